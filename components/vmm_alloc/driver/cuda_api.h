@@ -1,0 +1,83 @@
+// The part of libcuda's ABI that we call, declared here so that building needs no CUDA toolkit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "components/vmm_alloc/driver/driver.h"
+
+namespace mmgp::cuda {
+
+using Context = void*;
+
+constexpr int kLocationDevice = 1;
+constexpr int kAllocationPinned = 1;
+constexpr int kAccessReadWrite = 3;
+constexpr int kHandlePosixFile = 1;
+constexpr int kAttributePosixFileHandles = 103;
+constexpr int kAttributeRdmaWithVirtualMemory = 110;
+constexpr int kCaptureModeRelaxed = 2;
+constexpr unsigned kEventDisableTiming = 2;
+// The answer about the default stream while a stream that it synchronises with is capturing.
+constexpr Status kImplicitCapture{906};
+
+struct Location {
+  int type = kLocationDevice;
+  int id = 0;
+};
+
+struct PageProperties {
+  int type = kAllocationPinned;
+  int handle_types = 0;
+  Location location;
+  void* win32_metadata = nullptr;
+  unsigned char compression = 0;
+  unsigned char rdma = 0;
+  unsigned short usage = 0;
+  unsigned char reserved[4] = {};
+};
+static_assert(sizeof(PageProperties) == 32);
+
+struct Access {
+  Location location;
+  int flags = kAccessReadWrite;
+};
+
+// X(exported name, parameters...). All exist since CUDA 11.2.
+#define MMGP_CUDA_FUNCTIONS(X)                                                        \
+  X(cuInit, unsigned)                                                                 \
+  X(cuGetErrorString, Status, const char**)                                           \
+  X(cuDeviceGetCount, int*)                                                           \
+  X(cuDeviceGetAttribute, int*, int, int)                                             \
+  X(cuDevicePrimaryCtxRetain, Context*, int)                                          \
+  X(cuCtxGetCurrent, Context*)                                                        \
+  X(cuCtxSetCurrent, Context)                                                         \
+  X(cuCtxSynchronize, void)                                                           \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                          \
+  X(cuMemGetInfo_v2, Bytes*, Bytes*)                                                  \
+  X(cuMemGetAllocationGranularity, Bytes*, const PageProperties*, int)                \
+  X(cuMemAddressReserve, Address*, Bytes, Bytes, Address, std::uint64_t)              \
+  X(cuMemAddressFree, Address, Bytes)                                                 \
+  X(cuMemCreate, PageHandle*, Bytes, const PageProperties*, std::uint64_t)            \
+  X(cuMemRelease, PageHandle)                                                         \
+  X(cuMemMap, Address, Bytes, Bytes, PageHandle, std::uint64_t)                       \
+  X(cuMemSetAccess, Address, Bytes, const Access*, std::size_t)                       \
+  X(cuMemUnmap, Address, Bytes)                                                       \
+  X(cuStreamIsCapturing, StreamHandle, int*)                                          \
+  X(cuStreamQuery, StreamHandle)                                                      \
+  X(cuStreamWaitEvent, StreamHandle, EventHandle, unsigned)                           \
+  X(cuEventCreate, EventHandle*, unsigned)                                            \
+  X(cuEventDestroy_v2, EventHandle)                                                   \
+  X(cuEventRecord, EventHandle, StreamHandle)                                         \
+  X(cuEventQuery, EventHandle)                                                        \
+  X(cuMemcpyDtoDAsync_v2, Address, Address, Bytes, StreamHandle)                      \
+  X(cuMemcpyPeerAsync, Address, Context, Address, Context, Bytes, StreamHandle)
+
+struct Api {
+#define MMGP_DECLARE(name, ...) Status (*name)(__VA_ARGS__) = nullptr;  // NOLINT(bugprone-macro-parentheses)
+  MMGP_CUDA_FUNCTIONS(MMGP_DECLARE)
+  MMGP_DECLARE(cuStreamGetId, StreamHandle, std::uint64_t*)  // Null before CUDA 12.
+#undef MMGP_DECLARE
+};
+
+}  // namespace mmgp::cuda

@@ -1,0 +1,241 @@
+#include "components/vmm_alloc/driver/cuda_driver.h"
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+
+#include "components/vmm_alloc/driver/cuda_api.h"
+#include "components/vmm_alloc/driver/os.h"
+
+namespace mmgp {
+namespace {
+
+using namespace cuda;
+
+Api load_api() {
+  void* library = os::open_cuda_library();
+  if (!library) throw std::runtime_error("NVIDIA's driver library could not be loaded");
+  Api api;
+#define MMGP_FIND(name) api.name = reinterpret_cast<decltype(api.name)>(os::find_symbol(library, #name))
+#define MMGP_REQUIRE(name, ...) \
+  MMGP_FIND(name);              \
+  if (!api.name) throw std::runtime_error("NVIDIA's driver library has no " #name);
+  MMGP_CUDA_FUNCTIONS(MMGP_REQUIRE)
+  MMGP_FIND(cuStreamGetId);
+#undef MMGP_REQUIRE
+#undef MMGP_FIND
+  return api;
+}
+
+bool usable() { return !os::forked() && !os::exiting(); }
+
+class CudaDriver final : public Driver {
+ public:
+  std::string describe(Status status) override {
+    const char* text = nullptr;
+    if (!usable() || api_.cuGetErrorString(status, &text) != Status::kOk) text = nullptr;
+    return "CUDA error " + std::to_string(static_cast<int>(status)) + (text ? std::string(", ") + text : "");
+  }
+
+  Status device_count(int* count) override {
+    if (!usable()) return Status::kDeinitialized;
+    const Status status = api_.cuInit(0);
+    return status == Status::kOk ? api_.cuDeviceGetCount(count) : status;
+  }
+
+  Status granularity(int device, Bytes* unit) override {
+    const PageProperties plain = plain_pages(device);
+    return on(device, [&] { return api_.cuMemGetAllocationGranularity(unit, &plain, 0); });
+  }
+
+  Status memory_info(int device, Bytes* free, Bytes* total) override {
+    return on(device, [&] { return api_.cuMemGetInfo_v2(free, total); });
+  }
+
+  Status reserve_addresses(int device, Bytes size, Address* begin) override {
+    return on(device, [&] { return api_.cuMemAddressReserve(begin, size, 0, Address{}, 0); });
+  }
+
+  Status free_addresses(int device, Range range) override {
+    return on(device, [&] { return api_.cuMemAddressFree(range.begin, range.size()); });
+  }
+
+  Status create_page(int device, Bytes size, PageHandle* page) override {
+    return on(device, [&] {
+      PageProperties properties;
+      const Status status = page_properties(device, &properties);
+      return status == Status::kOk ? api_.cuMemCreate(page, size, &properties, 0) : status;
+    });
+  }
+
+  Status release_page(int device, PageHandle page) override {
+    return on(device, [&] { return api_.cuMemRelease(page); });
+  }
+
+  Status map(int device, Range range, PageHandle page) override {
+    return on(device, [&] { return api_.cuMemMap(range.begin, range.size(), 0, page, 0); });
+  }
+
+  Status grant_access(int device, Range range, int accessor) override {
+    const Access access{{kLocationDevice, accessor}};
+    return on(device, [&] { return api_.cuMemSetAccess(range.begin, range.size(), &access, 1); });
+  }
+
+  Status unmap(int device, Range range) override {
+    return on(device, [&] { return api_.cuMemUnmap(range.begin, range.size()); });
+  }
+
+  Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) override {
+    if (!api_.cuStreamGetId) return Status::kNotSupported;
+    return on(device, [&] { return api_.cuStreamGetId(stream, identity); });
+  }
+
+  Status is_capturing(int device, StreamHandle stream, bool* capturing) override {
+    int state = 0;
+    const Status status = on(device, [&] { return api_.cuStreamIsCapturing(stream, &state); });
+    *capturing = state != 0 || status == kImplicitCapture;
+    return status == kImplicitCapture ? Status::kOk : status;
+  }
+
+  Status query_stream(int device, StreamHandle stream) override {
+    return on(device, [&] { return api_.cuStreamQuery(stream); });
+  }
+
+  Status create_event(int device, EventHandle* event) override {
+    return on(device, [&] { return api_.cuEventCreate(event, kEventDisableTiming); });
+  }
+
+  Status destroy_event(int device, EventHandle event) override {
+    return on(device, [&] { return api_.cuEventDestroy_v2(event); });
+  }
+
+  Status record_event(int device, EventHandle event, StreamHandle stream) override {
+    return on(device, [&] { return api_.cuEventRecord(event, stream); });
+  }
+
+  Status query_event(int device, EventHandle event) override {
+    return on(device, [&] { return api_.cuEventQuery(event); });
+  }
+
+  Status wait_event(int device, StreamHandle stream, EventHandle event) override {
+    return on(device, [&] { return api_.cuStreamWaitEvent(stream, event, 0); });
+  }
+
+  Status synchronize(int device) override {
+    return on(device, [&] { return api_.cuCtxSynchronize(); });
+  }
+
+  Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) override {
+    return on(from_device, [&] {
+      if (to_device == from_device) return api_.cuMemcpyDtoDAsync_v2(to, from, size, stream);
+      // Without peer access, mapped pages can be copied by the peer form alone.
+      Context target = nullptr;
+      const Status status = context_of(to_device, &target);
+      if (status != Status::kOk) return status;
+      return api_.cuMemcpyPeerAsync(to, target, from, devices_[from_device].context, size, stream);
+    });
+  }
+
+ private:
+  struct PerDevice {
+    std::atomic<Context> context{nullptr};
+    std::mutex probing;
+    bool probed = false;
+    PageProperties properties;
+  };
+
+  static PageProperties plain_pages(int device) {
+    PageProperties properties;
+    properties.location.id = device;
+    return properties;
+  }
+
+  Status context_of(int device, Context* context) {
+    if (device < 0 || device >= static_cast<int>(devices_.size())) return Status::kInvalidDevice;
+    *context = devices_[device].context;
+    if (*context) return Status::kOk;
+    // Two threads may both get here. They are given the same context, which is never released.
+    Status status = api_.cuInit(0);
+    if (status == Status::kOk) status = api_.cuDevicePrimaryCtxRetain(context, device);
+    if (status == Status::kOk) devices_[device].context = *context;
+    return status;
+  }
+
+  // Runs `call` in the device's context, in a mode that does not invalidate other streams' captures, and leaves the
+  // thread as it was.
+  template <class Call>
+  Status on(int device, Call call) {
+    if (!usable()) return Status::kDeinitialized;
+    Context wanted = nullptr;
+    Context previous = nullptr;
+    Status status = context_of(device, &wanted);
+    if (status == Status::kOk) status = api_.cuCtxGetCurrent(&previous);
+    if (status == Status::kOk && previous != wanted) status = api_.cuCtxSetCurrent(wanted);
+    if (status != Status::kOk) return status;
+    int mode = kCaptureModeRelaxed;
+    const bool relaxed = api_.cuThreadExchangeStreamCaptureMode(&mode) == Status::kOk;
+    status = call();
+    if (relaxed) api_.cuThreadExchangeStreamCaptureMode(&mode);
+    if (previous != wanted) api_.cuCtxSetCurrent(previous);
+    return status;
+  }
+
+  bool advertises(int device, int attribute) const {
+    int value = 0;
+    return api_.cuDeviceGetAttribute(&value, attribute, device) == Status::kOk && value != 0;
+  }
+
+  // Whether a page can be exported or used for RDMA is fixed at its creation, and a driver may advertise a flag and
+  // fail only at set-access (WSL2 does). So each choice is tried all the way, the richest first.
+  Status page_properties(int device, PageProperties* properties) {
+    PerDevice& state = devices_[device];
+    const std::lock_guard lock(state.probing);
+    if (!state.probed) {
+      const bool files = advertises(device, kAttributePosixFileHandles);
+      const bool rdma = advertises(device, kAttributeRdmaWithVirtualMemory);
+      for (const auto& [with_files, with_rdma] : {std::pair{true, true}, {true, false}, {false, true}, {false, false}}) {
+        if ((with_files && !files) || (with_rdma && !rdma)) continue;
+        state.properties = plain_pages(device);
+        state.properties.handle_types = with_files ? kHandlePosixFile : 0;
+        state.properties.rdma = with_rdma ? 1 : 0;
+        const Status status = with_files || with_rdma ? try_page(state.properties) : Status::kOk;
+        if (status == Status::kOutOfMemory) return status;  // This says nothing about the flags.
+        if (status == Status::kOk) break;
+      }
+      state.probed = true;
+    }
+    *properties = state.properties;
+    return Status::kOk;
+  }
+
+  Status try_page(const PageProperties& properties) const {
+    Bytes size = 0;
+    Address address{};
+    PageHandle page{};
+    const Access access{properties.location};
+    Status status = api_.cuMemGetAllocationGranularity(&size, &properties, 0);
+    if (status == Status::kOk) status = api_.cuMemAddressReserve(&address, size, 0, Address{}, 0);
+    if (status != Status::kOk) return status;
+    status = api_.cuMemCreate(&page, size, &properties, 0);
+    if (status == Status::kOk) {
+      status = api_.cuMemMap(address, size, 0, page, 0);
+      if (status == Status::kOk) {
+        status = api_.cuMemSetAccess(address, size, &access, 1);
+        api_.cuMemUnmap(address, size);
+      }
+      api_.cuMemRelease(page);
+    }
+    api_.cuMemAddressFree(address, size);
+    return status;
+  }
+
+  const Api api_ = load_api();
+  std::array<PerDevice, kMaxDevices> devices_;
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> load_cuda_driver() { return std::make_unique<CudaDriver>(); }
+
+}  // namespace mmgp

@@ -1,0 +1,81 @@
+// The allocator's whole view of the GPU. `cuda_driver.h` is the real one and `sim/` the simulated one.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "components/vmm_alloc/driver/units.h"
+
+namespace mmgp {
+
+// CUDA's own result codes. The real driver may return others than those named here.
+enum class Status : int {
+  kOk = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kNotInitialized = 3,
+  kDeinitialized = 4,
+  kInvalidDevice = 101,
+  kInvalidHandle = 400,
+  kNotReady = 600,
+  kNotSupported = 801,
+  kIllegalInCapture = 900,
+  kUnknown = 999,
+};
+
+enum class PageHandle : std::uint64_t {};
+enum class EventHandle : std::uint64_t {};
+enum class StreamHandle : std::uint64_t {};
+
+constexpr int kMaxDevices = 128;  // PyTorch counts devices in a signed byte.
+
+constexpr StreamHandle kDefaultStream{0};
+// One handle, but another stream in each thread.
+constexpr StreamHandle kPerThreadStream{2};
+
+// Any call may fail, and one that fails has changed nothing. Any thread may call, whichever context is current in
+// it. Passing a stream that has been destroyed is undefined behaviour: the driver may crash.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  virtual std::string describe(Status status) = 0;
+  // Creates no context.
+  virtual Status device_count(int* count) = 0;
+  // The unit of all page sizes and mapped addresses.
+  virtual Status granularity(int device, Bytes* unit) = 0;
+  virtual Status memory_info(int device, Bytes* free, Bytes* total) = 0;
+
+  virtual Status reserve_addresses(int device, Bytes size, Address* begin) = 0;
+  // `range` is one whole reservation, with nothing mapped in it.
+  virtual Status free_addresses(int device, Range range) = 0;
+  virtual Status create_page(int device, Bytes size, PageHandle* page) = 0;
+  // The memory is back once the page's last mapping is gone too.
+  virtual Status release_page(int device, PageHandle page) = 0;
+  // `range` is reserved, unmapped and as large as the page. A page may be mapped many times.
+  virtual Status map(int device, Range range, PageHandle page) = 0;
+  // Lets the device `accessor` read and write `range`, which is made of whole mappings.
+  virtual Status grant_access(int device, Range range, int accessor) = 0;
+  // Does not wait. If queued work still uses `range`, the context dies.
+  virtual Status unmap(int device, Range range) = 0;
+
+  // A number that no other stream of this process has had, although its handle may have been used before.
+  virtual Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) = 0;
+  virtual Status is_capturing(int device, StreamHandle stream, bool* capturing) = 0;
+  // kNotReady while work is queued. Illegal on a stream that is capturing.
+  virtual Status query_stream(int device, StreamHandle stream) = 0;
+  virtual Status create_event(int device, EventHandle* event) = 0;
+  virtual Status destroy_event(int device, EventHandle event) = 0;
+  virtual Status record_event(int device, EventHandle event, StreamHandle stream) = 0;
+  // kNotReady until the work ahead of the event has run.
+  virtual Status query_event(int device, EventHandle event) = 0;
+  // Work queued on `stream` from now on runs after the event, which may be another device's. The CPU does not wait.
+  virtual Status wait_event(int device, StreamHandle stream, EventHandle event) = 0;
+  // Waits for all of the device's streams, destroyed ones included. Illegal during a capture.
+  virtual Status synchronize(int device) = 0;
+
+  // `stream` is the source device's. Works whether or not the two devices have access to each other.
+  virtual Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) = 0;
+};
+
+}  // namespace mmgp

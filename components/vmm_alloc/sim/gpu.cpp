@@ -1,0 +1,247 @@
+#include "components/vmm_alloc/sim/gpu.h"
+
+#include <cstring>
+#include <type_traits>
+
+#include "components/vmm_alloc/sim/prices.h"
+#include "components/vmm_alloc/sim/violation.h"
+
+namespace mmgp::sim {
+namespace {
+
+template <class Body>
+Status status_of(Body& body) {
+  if constexpr (std::is_void_v<decltype(body())>) {
+    body();
+    return Status::kOk;
+  } else {
+    return body();
+  }
+}
+
+Status ready_if(bool ready) { return ready ? Status::kOk : Status::kNotReady; }
+
+}  // namespace
+
+template <class Body>
+Status Gpu::checked(Body body) {
+  const std::lock_guard lock(mutex_);
+  try {
+    return status_of(body);
+  } catch (const Violation& violation) {
+    violations_.emplace_back(violation.what());
+    return Status::kInvalidValue;
+  }
+}
+
+template <class Body>
+Status Gpu::call(const char* name, int device, double price, Body body) {
+  return checked([&] {
+    ++usage_.calls;
+    usage_.microseconds += price;
+    if (device < 0 || device >= options_.devices) return Status::kInvalidDevice;
+    const Status injected = fault_ ? fault_(name) : Status::kOk;
+    return injected == Status::kOk ? status_of(body) : injected;
+  });
+}
+
+std::string Gpu::describe(Status status) { return "simulated error " + std::to_string(static_cast<int>(status)); }
+
+Status Gpu::device_count(int* count) {
+  return call(__func__, 0, 0, [&] { *count = options_.devices; });
+}
+
+Status Gpu::granularity(int device, Bytes* unit) {
+  return call(__func__, device, 0, [&] { *unit = options_.granule; });
+}
+
+Status Gpu::memory_info(int device, Bytes* free, Bytes* total) {
+  return call(__func__, device, price::kMemoryInfo, [&] {
+    *free = excess(options_.vram, memory_.used(device));
+    *total = options_.vram;
+  });
+}
+
+Status Gpu::reserve_addresses(int device, Bytes size, Address* begin) {
+  return call(__func__, device, price::kAddressCall,
+              [&] { return size > options_.largest_reservation ? Status::kOutOfMemory : memory_.reserve(size, begin); });
+}
+
+Status Gpu::free_addresses(int device, Range range) {
+  return call(__func__, device, price::kAddressCall, [&] { memory_.free_addresses(range); });
+}
+
+Status Gpu::create_page(int device, Bytes size, PageHandle* page) {
+  return call(__func__, device, price::create(size), [&] {
+    if (!options_.oversubscribes && size > excess(options_.vram, memory_.used(device))) return Status::kOutOfMemory;
+    *page = memory_.create(device, size);
+    return Status::kOk;
+  });
+}
+
+Status Gpu::release_page(int device, PageHandle page) {
+  return call(__func__, device, 0, [&] { usage_.microseconds += price::release(memory_.release(page)); });
+}
+
+Status Gpu::map(int device, Range range, PageHandle page) {
+  return call(__func__, device, price::map(range.size()), [&] { memory_.map(range, page); });
+}
+
+Status Gpu::grant_access(int device, Range range, int accessor) {
+  return call(__func__, device, 0, [&] {
+    if (accessor < 0 || accessor >= options_.devices) return Status::kInvalidDevice;
+    memory_.grant(range, accessor);
+    return Status::kOk;
+  });
+}
+
+Status Gpu::unmap(int device, Range range) {
+  return call(__func__, device, 0, [&] {
+    require(!queues_.may_use(range), "an address is unmapped under queued work");
+    usage_.microseconds += price::kUnmap * static_cast<double>(memory_.unmap(range));
+  });
+}
+
+Status Gpu::stream_identity(int device, StreamHandle stream, std::uint64_t* identity) {
+  return call(__func__, device, price::kStreamCall, [&] {
+    require(!queues_.is_capturing(device, stream), "a capturing stream is asked for its identity");
+    *identity = queues_.identity(device, stream);
+  });
+}
+
+Status Gpu::is_capturing(int device, StreamHandle stream, bool* capturing) {
+  return call(__func__, device, price::kStreamCall, [&] { *capturing = queues_.is_capturing(device, stream); });
+}
+
+Status Gpu::query_stream(int device, StreamHandle stream) {
+  return call(__func__, device, price::kStreamCall, [&] { return ready_if(queues_.query_stream(device, stream)); });
+}
+
+Status Gpu::create_event(int device, EventHandle* event) {
+  return call(__func__, device, price::kStreamCall, [&] { *event = queues_.create_event(device); });
+}
+
+Status Gpu::destroy_event(int device, EventHandle event) {
+  return call(__func__, device, price::kStreamCall, [&] { queues_.destroy_event(event); });
+}
+
+Status Gpu::record_event(int device, EventHandle event, StreamHandle stream) {
+  return call(__func__, device, price::kStreamCall, [&] { queues_.record(device, event, stream); });
+}
+
+Status Gpu::query_event(int device, EventHandle event) {
+  return call(__func__, device, price::kStreamCall, [&] { return ready_if(queues_.query_event(event)); });
+}
+
+Status Gpu::wait_event(int device, StreamHandle stream, EventHandle event) {
+  return call(__func__, device, price::kStreamCall, [&] { queues_.wait(device, stream, event); });
+}
+
+Status Gpu::synchronize(int device) {
+  return call(__func__, device, price::kStreamCall, [&] { queues_.synchronize(device); });
+}
+
+Status Gpu::copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) {
+  return call(__func__, from_device, price::kStreamCall, [&] {
+    const Range source = Range::of(from, size);
+    const Range target = Range::of(to, size);
+    const Touch read{0, source, memory_.translate(source, from_device)};
+    const Touch write{0, target, memory_.translate(target, to_device)};
+    queues_.launch(from_device, stream, read, {});
+    queues_.launch(from_device, stream, write, [=, backed = options_.backed] {
+      if (backed) std::memmove(reinterpret_cast<void*>(raw(to)), reinterpret_cast<void*>(raw(from)), size);
+    });
+  });
+}
+
+StreamHandle Gpu::create_stream(int device) {
+  const std::lock_guard lock(mutex_);
+  return queues_.create_stream(device);
+}
+
+void Gpu::destroy_stream(int device, StreamHandle stream) {
+  checked([&] { queues_.destroy_stream(device, stream); });
+}
+
+void Gpu::set_capturing(int device, StreamHandle stream, bool capturing) {
+  checked([&] { queues_.set_capturing(device, stream, capturing); });
+}
+
+void Gpu::launch(int device, StreamHandle stream, Range range, std::uint64_t owner, std::function<void()> body) {
+  checked([&] { queues_.launch(device, stream, {owner, range, memory_.translate(range, device)}, std::move(body)); });
+}
+
+void Gpu::order(int device, StreamHandle stream, int waiter_device, StreamHandle waiter) {
+  checked([&] {
+    const EventHandle event = queues_.create_event(device);
+    queues_.record(device, event, stream);
+    queues_.wait(waiter_device, waiter, event);
+    queues_.destroy_event(event);
+  });
+}
+
+void Gpu::finish_stream(int device, StreamHandle stream) {
+  checked([&] { queues_.synchronize_stream(device, stream); });
+}
+
+void Gpu::finish_event(EventHandle event) {
+  checked([&] { queues_.synchronize_event(event); });
+}
+
+void Gpu::advance(std::uint64_t choice) {
+  checked([&] { queues_.advance(choice); });
+}
+
+void Gpu::claim(int device, Range range) {
+  checked([&] {
+    for (const Range physical : memory_.translate(range, device)) {
+      const auto next = claims_.upper_bound(physical.begin);
+      require(next == claims_.end() || !next->second.overlaps(physical), "a byte has two live owners");
+      claims_[physical.end] = physical;
+    }
+  });
+}
+
+void Gpu::unclaim(int device, Range range) {
+  checked([&] {
+    for (const Range physical : memory_.translate(range, device)) {
+      require(claims_.erase(physical.end) == 1, "a live allocation's bytes moved");
+    }
+  });
+}
+
+void Gpu::inject(Fault fault) {
+  const std::lock_guard lock(mutex_);
+  fault_ = std::move(fault);
+}
+
+bool Gpu::is_device_address(Address address) const {
+  const std::lock_guard lock(mutex_);
+  return memory_.is_reserved(address);
+}
+
+Bytes Gpu::used(int device) const {
+  const std::lock_guard lock(mutex_);
+  return memory_.used(device);
+}
+
+Usage Gpu::usage() const {
+  const std::lock_guard lock(mutex_);
+  return {usage_.calls,       usage_.microseconds, memory_.pages(),
+          memory_.mappings(), queues_.events(),    memory_.address_space()};
+}
+
+void Gpu::check_no_leak() {
+  checked([&] {
+    require(memory_.pages() == 0, "a page leaked");
+    require(memory_.address_space() == 0, "a reservation leaked");
+    require(queues_.events() == 0, "an event leaked");
+  });
+}
+
+std::vector<std::string> Gpu::violations() const {
+  const std::lock_guard lock(mutex_);
+  return violations_;
+}
+
+}  // namespace mmgp::sim

@@ -1,0 +1,101 @@
+// A strict simulated GPU. It notes every use that real hardware would punish, and counts and prices the calls.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "components/vmm_alloc/driver/driver.h"
+#include "components/vmm_alloc/sim/memory.h"
+#include "components/vmm_alloc/sim/queues.h"
+
+namespace mmgp::sim {
+
+struct Options {
+  int devices = 1;
+  Bytes vram = 8 * GiB;
+  Bytes granule = 2 * MiB;
+  Bytes largest_reservation = Bytes{1} << 46;
+  bool backed = false;          // Addresses hold real bytes.
+  bool oversubscribes = false;  // As on Windows, pages are created beyond the VRAM without an error.
+};
+
+struct Usage {
+  std::uint64_t calls = 0;
+  double microseconds = 0;
+  std::size_t pages = 0;
+  std::size_t mappings = 0;
+  std::size_t events = 0;
+  Bytes address_space = 0;
+};
+
+class Gpu final : public Driver {
+ public:
+  // Asked before every driver call, with the name of its method. Any answer but kOk fails the call.
+  using Fault = std::function<Status(const char* call)>;
+
+  explicit Gpu(const Options& options = {}) : options_(options), memory_(options.granule, options.backed) {}
+
+  std::string describe(Status status) override;
+  Status device_count(int* count) override;
+  Status granularity(int device, Bytes* unit) override;
+  Status memory_info(int device, Bytes* free, Bytes* total) override;
+  Status reserve_addresses(int device, Bytes size, Address* begin) override;
+  Status free_addresses(int device, Range range) override;
+  Status create_page(int device, Bytes size, PageHandle* page) override;
+  Status release_page(int device, PageHandle page) override;
+  Status map(int device, Range range, PageHandle page) override;
+  Status grant_access(int device, Range range, int accessor) override;
+  Status unmap(int device, Range range) override;
+  Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) override;
+  Status is_capturing(int device, StreamHandle stream, bool* capturing) override;
+  Status query_stream(int device, StreamHandle stream) override;
+  Status create_event(int device, EventHandle* event) override;
+  Status destroy_event(int device, EventHandle event) override;
+  Status record_event(int device, EventHandle event, StreamHandle stream) override;
+  Status query_event(int device, EventHandle event) override;
+  Status wait_event(int device, StreamHandle stream, EventHandle event) override;
+  Status synchronize(int device) override;
+  Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) override;
+
+  // The application's side. These are neither counted nor failed.
+  StreamHandle create_stream(int device);
+  void destroy_stream(int device, StreamHandle stream);
+  void set_capturing(int device, StreamHandle stream, bool capturing);
+  // Queues a kernel that uses `range` on behalf of `owner`. `body` runs late, and must not call this object.
+  void launch(int device, StreamHandle stream, Range range, std::uint64_t owner, std::function<void()> body = {});
+  // Makes `waiter` wait for what is queued on `stream` now.
+  void order(int device, StreamHandle stream, int waiter_device, StreamHandle waiter);
+  void finish_stream(int device, StreamHandle stream);
+  void finish_event(EventHandle event);
+  void advance(std::uint64_t choice);
+  // Marks the physical bytes behind `range` as owned, or no longer so. Two owners of one byte are a violation.
+  void claim(int device, Range range);
+  void unclaim(int device, Range range);
+
+  void inject(Fault fault);
+  bool is_device_address(Address address) const;
+  Bytes used(int device) const;
+  Usage usage() const;
+  // Notes a violation if anything that the driver handed out has not come back.
+  void check_no_leak();
+  std::vector<std::string> violations() const;
+
+ private:
+  template <class Body>
+  Status checked(Body body);
+  template <class Body>
+  Status call(const char* name, int device, double price, Body body);
+
+  const Options options_;
+  mutable std::mutex mutex_;
+  Memory memory_;
+  Queues queues_;
+  std::map<Address, Range> claims_;  // Physical bytes, by end.
+  Fault fault_;
+  Usage usage_;
+  std::vector<std::string> violations_;
+};
+
+}  // namespace mmgp::sim

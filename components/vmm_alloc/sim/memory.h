@@ -1,0 +1,67 @@
+// The simulated GPUs' pages, reservations and mappings.
+#pragma once
+
+#include <bitset>
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "components/vmm_alloc/driver/driver.h"
+
+namespace mmgp::sim {
+
+// Physical bytes have numbers of their own, which are never used twice. A PageHandle is that of its first byte.
+class Memory {
+ public:
+  // If `backed`, addresses are real ones in this process and hold real bytes, aliases included.
+  Memory(Bytes granule, bool backed);
+  ~Memory();
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
+  Status reserve(Bytes size, Address* begin);
+  void free_addresses(Range range);
+  PageHandle create(int device, Bytes size);
+  // Returns the page's size.
+  Bytes release(PageHandle handle);
+  void map(Range range, PageHandle handle);
+  void grant(Range range, int accessor);
+  // Returns the number of mappings that it removed.
+  std::size_t unmap(Range range);
+
+  bool is_reserved(Address address) const;
+  // The physical bytes behind `range`, all of which `accessor` must have access to.
+  std::vector<Range> translate(Range range, int accessor) const;
+
+  Bytes used(int device) const;
+  Bytes address_space() const;
+  std::size_t pages() const { return pages_.size(); }
+  std::size_t mappings() const { return mappings_.size(); }
+
+ private:
+  struct Page {
+    int device = 0;
+    Bytes size = 0;
+    int mappings = 0;
+    bool released = false;
+  };
+  struct Mapping {
+    Range range;
+    PageHandle page{};
+    std::bitset<kMaxDevices> access;
+  };
+
+  std::vector<Address> whole_mappings(Range range) const;
+  void forget_if_unused(PageHandle handle);
+
+  Bytes granule_;
+  int file_ = -1;
+  Address next_address_{Bytes{1} << 40};
+  Bytes next_physical_;
+  std::map<Address, Range> reservations_;  // By end.
+  std::map<Address, Mapping> mappings_;    // By end.
+  std::unordered_map<PageHandle, Page> pages_;
+  std::unordered_map<int, Bytes> used_;
+};
+
+}  // namespace mmgp::sim
