@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "components/vmm_alloc/core/arena.h"
+
+namespace mmgp {
+
+constexpr Bytes kAlignment = 512;
+
+// One allocation.
+struct Block {
+  Extent extent;
+  Arena* arena = nullptr;
+  Bytes requested = 0;
+  std::vector<Timeline*> other_streams;  // From record_stream.
+
+  Bytes size() const { return extent.place.range.size(); }
+};
+
+}  // namespace mmgp

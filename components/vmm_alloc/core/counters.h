@@ -1,0 +1,87 @@
+// One device's statistics.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+namespace mmgp {
+
+struct Stat {
+  std::uint64_t current = 0;
+  std::uint64_t peak = 0;
+  std::uint64_t added = 0;
+  std::uint64_t removed = 0;
+
+  void add(std::uint64_t amount) {
+    current += amount;
+    added += amount;
+    peak = std::max(peak, current);
+  }
+  void remove(std::uint64_t amount) {
+    current -= amount;
+    removed += amount;
+  }
+  void set(std::uint64_t level) { level >= current ? add(level - current) : remove(current - level); }
+};
+
+// A figure for everything, and for its two parts: what is in slabs and the rest.
+struct SplitStat {
+  Stat all;
+  Stat small;
+  Stat large;
+
+  void add(bool is_small, std::uint64_t amount) {
+    all.add(amount);
+    (is_small ? small : large).add(amount);
+  }
+  void remove(bool is_small, std::uint64_t amount) {
+    all.remove(amount);
+    (is_small ? small : large).remove(amount);
+  }
+  void set(std::uint64_t in_small, std::uint64_t in_large) {
+    all.set(in_small + in_large);
+    small.set(in_small);
+    large.set(in_large);
+  }
+};
+
+struct Counters {
+  SplitStat blocks;
+  SplitStat allocated_bytes;
+  // "Active" also covers freed blocks that wait for other streams.
+  SplitStat active_blocks;
+  SplitStat active_bytes;
+  SplitStat requested_bytes;  // Active, before rounding.
+  SplitStat segments;         // Slabs and pages.
+  SplitStat reserved_bytes;
+  // Free, but in a slab or page that is partly in use.
+  SplitStat stranded_runs;
+  SplitStat stranded_bytes;
+
+  struct Events {
+    std::uint64_t recoveries = 0;
+    std::uint64_t failures = 0;
+    std::uint64_t synchronizations = 0;
+    std::uint64_t pages_created = 0;
+    std::uint64_t pages_released = 0;
+  } events;
+
+  std::uint64_t peak_since_mark = 0;
+  std::uint64_t small_cached = 0;
+  std::uint64_t free_runs = 0;
+  std::uint64_t views = 0;
+  std::uint64_t retired_views = 0;
+  std::uint64_t mappings = 0;
+  std::uint64_t mappings_made = 0;
+
+  template <class Visit>
+  void for_each_stat(Visit visit) {
+    for (SplitStat* split : {&blocks, &allocated_bytes, &active_blocks, &active_bytes, &requested_bytes, &segments,
+                             &reserved_bytes, &stranded_runs, &stranded_bytes}) {
+      for (Stat* stat : {&split->all, &split->small, &split->large}) visit(*stat);
+    }
+  }
+};
+
+}  // namespace mmgp

@@ -1,0 +1,44 @@
+// Freed blocks that other streams than their own may still be using.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "components/vmm_alloc/core/block.h"
+
+namespace mmgp {
+
+class DeferredFrees {
+ public:
+  // `release` gets each block once only its own stream can be using it.
+  explicit DeferredFrees(std::function<void(const Block&)> release) : release_(std::move(release)) {}
+
+  void add(Block block);
+  // Releases the blocks whose other streams are seen to have passed.
+  void collect();
+  // Releases blocks by making their own streams wait, on the GPU, for the others. True if it released any.
+  bool collect_by_waiting();
+
+  bool empty() const { return queues_.empty(); }
+  std::vector<Extent> extents() const;
+
+ private:
+  struct Waiting {
+    Epoch epoch;
+    std::shared_ptr<Block> block;  // Shared among the queues of its streams. The last one releases it.
+  };
+  struct Queue {
+    Timeline* timeline;
+    std::deque<Waiting> waiting;
+  };
+
+  template <class Ready>
+  bool release_while(Ready ready);
+
+  std::function<void(const Block&)> release_;
+  std::vector<Queue> queues_;  // None is empty.
+};
+
+}  // namespace mmgp

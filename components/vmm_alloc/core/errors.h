@@ -1,0 +1,34 @@
+// The ways in which an operation of the core fails. The C ABI turns each into a result code.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "components/vmm_alloc/driver/driver.h"
+
+namespace mmgp {
+
+struct DriverError : std::runtime_error {
+  DriverError(Status code, const std::string& text) : std::runtime_error(text), status(code) {}
+  Status status;
+};
+
+struct OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// `step` completes "the driver could not ...".
+inline void check(Driver& driver, Status status, const char* step) {
+  if (status != Status::kOk) {
+    throw DriverError(status, std::string("the driver could not ") + step + " (" + driver.describe(status) + ")");
+  }
+}
+
+[[noreturn]] inline void invariant_broken(const char* condition, const char* file, int line) {
+  throw std::logic_error(std::string("internal error at ") + file + ":" + std::to_string(line) + ": " + condition);
+}
+
+}  // namespace mmgp
+
+// Always on: stopping is better than handing out a byte twice.
+#define MMGP_CHECK(condition) ((condition) ? void() : ::mmgp::invariant_broken(#condition, __FILE__, __LINE__))

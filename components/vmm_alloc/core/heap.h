@@ -1,0 +1,90 @@
+// Pages, the views of them, and one arena for each stream: decides where a block goes. It never waits for the GPU.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "components/vmm_alloc/core/arena.h"
+#include "components/vmm_alloc/core/policy.h"
+#include "components/vmm_alloc/core/room.h"
+#include "components/vmm_alloc/core/trends.h"
+
+namespace mmgp {
+
+class Heap {
+ public:
+  Heap(Resources& resources, const Room& room, const Policy& policy)
+      : resources_(resources), room_(room), policy_(policy), pages_(resources), views_(resources, pages_) {}
+
+  Arena& arena_of(Timeline& timeline);
+
+  // Nothing if VRAM is short. If the driver fails, it throws and has kept no new page or view.
+  std::optional<Extent> allocate(Arena& arena, Bytes size);
+  // Only `arena`'s stream may still have work queued on the block.
+  void free(Arena& arena, const Extent& extent);
+
+  // Moves every free byte to `arena`, as far as waits on the GPU can order that. True if it got any.
+  bool gather(Arena& arena);
+  // These two need an idle device.
+  void drop_idle_views();
+  void release_free_pages();
+
+  bool has_whole_free_page() const;
+  bool has_cache() const;
+  // Retired views pile up when their streams never confirm anything.
+  bool too_many_mappings() const { return views_.mappings() > 4 * Policy::mappings_kept(pages_.count()); }
+  // The largest block that `arena` could have if `room` bytes of new pages were allowed.
+  Bytes largest_block(const Arena& arena, Bytes room) const;
+
+  const Pages& pages() const { return pages_; }
+  const Views& views() const { return views_; }
+  std::size_t free_runs() const;
+
+  struct SlabTotals {
+    std::size_t slabs = 0;
+    std::size_t spares = 0;
+    std::size_t free_runs = 0;
+    Bytes free_bytes = 0;
+  };
+  const SlabTotals& slab_totals() const { return slab_totals_; }
+
+  // `blocks` are all those that have not been freed.
+  void validate(const std::vector<Extent>& blocks) const;
+
+ private:
+  class SlabChange;
+  struct Site {
+    Address at;
+    Bytes lead;  // Free bytes just before it.
+  };
+
+  std::optional<Place> place(Arena& arena, Bytes size);
+  std::optional<Place> as_before(const Arena& arena, Range range) const;
+  std::optional<Place> find_cached(const Arena& arena, Bytes size) const;
+  std::optional<Place> make_place(Arena& arena, Bytes size, bool growing);
+  std::optional<Place> place_growing(Arena& arena, Bytes size);
+  bool borrow(Arena& arena, Bytes wanted);
+  Site growth_site(const Arena& arena, Bytes size);
+  Range grow(Arena& arena, Address at, Bytes bytes, Bytes request);
+  Place stitch(const std::vector<Range>& pieces);
+  void occupy(Arena& arena, const Place& place);
+  void vacate(Arena& arena, const Place& place);
+  void drop_spare_slabs();
+
+  Resources& resources_;
+  const Room& room_;
+  const Policy& policy_;
+  Pages pages_;
+  Views views_;
+  Habits habits_;
+  Trends trends_;
+  std::vector<std::unique_ptr<Arena>> arenas_;
+  Arena* last_arena_ = nullptr;
+  SlabTotals slab_totals_;
+  Bytes in_use_ = 0;
+  Bytes peak_in_use_ = 0;  // Since pages were last released.
+  std::uint64_t stitches_ = 0;
+};
+
+}  // namespace mmgp

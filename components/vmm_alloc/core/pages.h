@@ -1,0 +1,70 @@
+// The physical pages of a heap, each at its permanent home address. A byte is known by its address at home.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "components/vmm_alloc/core/resources.h"
+
+namespace mmgp {
+
+class Pages {
+ public:
+  explicit Pages(Resources& resources) : resources_(resources) {}
+
+  // Creates pages of these sizes side by side from `at`, which starts a gap at home. All of them, or none.
+  Range add(Address at, const std::vector<Bytes>& sizes);
+  // `range` is made of whole pages that nothing uses or aliases.
+  void remove(Range range);
+
+  // The page that holds this address.
+  Range page_at(Address address) const { return entries_[index_at(address)].home; }
+  // The pages that lie wholly inside `range`, which may be none; and those that it touches.
+  Range inside(Range range) const;
+  Range around(Range range) const { return {page_at(range.begin).begin, page_at(range.end - 1).end}; }
+  std::size_t count_in(Range range) const { return index_at(range.end - 1) - index_at(range.begin) + 1; }
+
+  // Calls `visit(home, physical)` for each page that `range` touches.
+  template <class Visit>
+  void for_each_in(Range range, Visit visit) const {
+    for (std::size_t i = index_at(range.begin); i < entries_.size() && entries_[i].home.begin < range.end; ++i) {
+      visit(entries_[i].home, entries_[i].page->physical);
+    }
+  }
+
+  // Keeps count of the free bytes that cannot be given away, because their page is partly in use.
+  void note_use(Range range, bool in_use);
+  Bytes stranded_bytes() const { return stranded_bytes_; }
+  std::size_t partly_used() const { return partly_used_; }
+
+  Bytes granule() const { return resources_.granule(); }
+  std::size_t count() const { return entries_.size(); }
+  Bytes bytes() const { return bytes_; }
+  // `free` holds every byte that is not in use.
+  void validate(const FreeRuns& free) const;
+
+ private:
+  struct Page {
+    Page(Resources& resources, Address at, Bytes size)
+        : physical(resources, size), mapping(resources, resources.home_space(), at, physical) {}
+    Physical physical;
+    Mapping mapping;
+  };
+  struct Entry {
+    Range home;
+    Bytes used = 0;  // By ranges that do not cover the whole page.
+    std::unique_ptr<Page> page;
+  };
+
+  std::size_t index_at(Address address) const;
+  void note_use_of(Entry& entry, Range range, bool in_use);
+
+  Resources& resources_;
+  std::vector<Entry> entries_;  // By address.
+  mutable std::size_t last_index_ = 0;
+  Bytes bytes_ = 0;
+  Bytes stranded_bytes_ = 0;
+  std::size_t partly_used_ = 0;
+};
+
+}  // namespace mmgp

@@ -1,0 +1,88 @@
+#include "components/vmm_alloc/core/resources.h"
+
+#include "components/vmm_alloc/core/errors.h"
+
+namespace mmgp {
+namespace {
+
+Bytes granule_of(Driver& driver, int device) {
+  Bytes granule = 0;
+  check(driver, driver.granularity(device, &granule), "tell its page size");
+  return granule;
+}
+
+std::pair<Bytes, Bytes> free_and_total(Driver& driver, int device) {
+  Bytes free = 0;
+  Bytes total = 0;
+  check(driver, driver.memory_info(device, &free, &total), "tell how much memory is free");
+  return {free, total};
+}
+
+Bytes first_step(Bytes vram) { return 2 * std::clamp(vram, 512 * MiB, 256 * GiB); }
+
+}  // namespace
+
+Physical::Physical(Resources& resources, Bytes size) : resources_(resources), size_(size) {
+  check(resources.driver_, resources.driver_.create_page(resources.device_, size, &handle_), "create a page");
+  resources.reserved_ += size;
+  ++resources.pages_created_;
+}
+
+Physical::~Physical() {
+  resources_.owed_releases_.push_back({handle_, size_});
+  resources_.retry_cleanups();
+}
+
+Mapping::Mapping(Resources& resources, AddressSpace& space, Address at, const Physical& page)
+    : resources_(resources), space_(space), range_(Range::of(at, page.size())) {
+  check(resources.driver_, resources.driver_.map(resources.device_, range_, page.handle()), "map a page");
+  space.gaps().take(range_);
+  resources.mapped_[at] = page.size();
+  ++resources.mappings_made_;
+}
+
+Mapping::~Mapping() {
+  resources_.mapped_.erase(range_.begin);
+  resources_.owed_unmaps_.push_back({&space_, range_});
+  resources_.retry_cleanups();
+}
+
+Resources::Resources(Driver& driver, int device)
+    : driver_(driver),
+      device_(device),
+      granule_(granule_of(driver, device)),
+      total_(free_and_total(driver, device).second),
+      home_space_(driver, device, granule_, first_step(total_)),
+      view_space_(driver, device, granule_, first_step(total_)) {}
+
+Bytes Resources::driver_free() const { return free_and_total(driver_, device_).first; }
+
+void Resources::grant_access(Range range) {
+  check(driver_, driver_.grant_access(device_, range, device_), "set access to a page");
+  for (const int peer : peers_) check(driver_, driver_.grant_access(device_, range, peer), "give a peer access");
+}
+
+void Resources::add_peer(int peer) {
+  if (peer == device_ || std::count(peers_.begin(), peers_.end(), peer) > 0) return;
+  for (const auto& [begin, size] : mapped_) {
+    check(driver_, driver_.grant_access(device_, Range::of(begin, size), peer), "give a peer access");
+  }
+  peers_.push_back(peer);
+}
+
+void Resources::retry_cleanups() {
+  // A page is back with the driver only when its last mapping is gone, so no release counts before the unmaps.
+  for (; !owed_unmaps_.empty(); owed_unmaps_.pop_front()) {
+    const OwedUnmap owed = owed_unmaps_.front();
+    if (driver_.unmap(device_, owed.range) != Status::kOk) return;
+    owed.space->gaps().add(owed.range);
+  }
+  for (; !owed_releases_.empty(); owed_releases_.pop_front()) {
+    const OwedRelease owed = owed_releases_.front();
+    if (driver_.release_page(device_, owed.handle) != Status::kOk) return;
+    reserved_ -= owed.size;
+    ++pages_released_;
+  }
+}
+
+}  // namespace mmgp

@@ -1,0 +1,109 @@
+// One device's pages and mappings as RAII objects, so that rolling back is what destructors do.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "components/vmm_alloc/core/address_space.h"
+#include "components/vmm_alloc/driver/driver.h"
+
+namespace mmgp {
+
+class Resources;
+
+class Physical {
+ public:
+  Physical(Resources& resources, Bytes size);
+  ~Physical();
+  Physical(const Physical&) = delete;
+  Physical& operator=(const Physical&) = delete;
+
+  PageHandle handle() const { return handle_; }
+  Bytes size() const { return size_; }
+
+ private:
+  Resources& resources_;
+  PageHandle handle_{};
+  Bytes size_;
+};
+
+// Whoever destroys one must know that no queued work uses its addresses.
+class Mapping {
+ public:
+  // `at` lies in a gap of `space`. The addresses are unusable until `Resources::grant_access`.
+  Mapping(Resources& resources, AddressSpace& space, Address at, const Physical& page);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  Range range() const { return range_; }
+
+ private:
+  Resources& resources_;
+  AddressSpace& space_;
+  Range range_;
+};
+
+class Resources {
+ public:
+  Resources(Driver& driver, int device);
+  ~Resources() { retry_cleanups(); }
+  Resources(const Resources&) = delete;
+  Resources& operator=(const Resources&) = delete;
+
+  Driver& driver() const { return driver_; }
+  int device() const { return device_; }
+  Bytes granule() const { return granule_; }
+  Bytes total() const { return total_; }
+  Bytes driver_free() const;
+
+  AddressSpace& home_space() { return home_space_; }
+  AddressSpace& view_space() { return view_space_; }
+  // Needs no lock.
+  bool contains(Address address) const { return home_space_.contains(address) || view_space_.contains(address); }
+
+  // To this device and its peers.
+  void grant_access(Range range);
+  // Covers what is mapped now and what will be.
+  void add_peer(int peer);
+  // A destructor cannot fail, so what the driver refused to undo waits for this.
+  void retry_cleanups();
+
+  // Includes pages whose release is still owed.
+  Bytes reserved() const { return reserved_; }
+  std::size_t mappings() const { return mapped_.size(); }
+  std::uint64_t pages_created() const { return pages_created_; }
+  std::uint64_t pages_released() const { return pages_released_; }
+  std::uint64_t mappings_made() const { return mappings_made_; }
+
+ private:
+  friend class Physical;
+  friend class Mapping;
+
+  struct OwedUnmap {
+    AddressSpace* space;
+    Range range;
+  };
+  struct OwedRelease {
+    PageHandle handle;
+    Bytes size;
+  };
+
+  Driver& driver_;
+  const int device_;
+  const Bytes granule_;
+  const Bytes total_;
+  AddressSpace home_space_;
+  AddressSpace view_space_;
+  std::vector<int> peers_;
+  std::map<Address, Bytes> mapped_;
+  std::deque<OwedUnmap> owed_unmaps_;
+  std::deque<OwedRelease> owed_releases_;
+  Bytes reserved_ = 0;
+  std::uint64_t pages_created_ = 0;
+  std::uint64_t pages_released_ = 0;
+  std::uint64_t mappings_made_ = 0;
+};
+
+}  // namespace mmgp

@@ -1,0 +1,58 @@
+// One stream's small blocks, packed into slabs so that they do not pin pages all over the heap.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "components/vmm_alloc/core/views.h"
+
+namespace mmgp {
+
+constexpr Bytes kLargestSmallBlock = 1 * MiB;
+constexpr Bytes kSlabSize = 2 * MiB;
+
+// The bytes of one block. A small one lies in a slab, and its place has no view even if the slab's has.
+struct Extent {
+  static constexpr std::size_t kNoSlab = ~std::size_t{0};
+
+  Place place;
+  std::size_t slab = kNoSlab;
+
+  bool small() const { return slab != kNoSlab; }
+};
+
+// An empty slab goes back at once, except the first. So the slabs depend on the live blocks and not on the past,
+// which lets a loop repeat itself (see habits.h).
+class Slabs {
+ public:
+  std::optional<Extent> take(Bytes size);
+  void add(Place slab);
+  // Returns the block's slab if that is to go back to the heap.
+  std::optional<Place> give_back(const Extent& extent);
+  // Gives up the first slab, if it is empty.
+  std::optional<Place> drop_spare();
+
+  bool has_spare() const { return has_spare_; }
+  std::size_t count() const { return slots_.size() - vacant_.size(); }
+  const FreeRuns& free() const { return free_; }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const Place& slab : slots_) {
+      if (!slab.range.empty()) visit(slab);
+    }
+  }
+
+ private:
+  // `free_` counts in made-up addresses, with a gap after each slot, so that no run spans two slabs.
+  static Range span_of(std::size_t slot) { return Range::of(Address{slot * 2 * kSlabSize}, kSlabSize); }
+  Place remove(std::size_t slot);
+
+  FreeRuns free_;
+  std::vector<Place> slots_;
+  std::set<std::size_t> vacant_;
+  bool has_spare_ = false;
+};
+
+}  // namespace mmgp

@@ -1,0 +1,93 @@
+#include "components/vmm_alloc/core/timeline.h"
+
+namespace mmgp {
+namespace {
+
+constexpr std::uint64_t kUnknownIdentity = ~std::uint64_t{0};
+
+}  // namespace
+
+Timeline::~Timeline() {
+  while (!marks_.empty()) drop_oldest_mark();
+  for (const EventHandle event : spare_events_) driver_.destroy_event(stream_.device, event);
+}
+
+bool Timeline::enter(bool permanent) {
+  named_ = true;
+  if (stream_.permanent) return true;
+  // With no earlier stream at this handle, there is none to tell it from.
+  std::uint64_t identity = 0;
+  if ((!permanent || identity_ != 0) && !known_to_capture()) {
+    const Status status = driver_.stream_identity(stream_.device, stream_.handle, &identity);
+    if (status != Status::kNotSupported) {
+      // A stream that the driver fails to identify counts as a new one, now and the next time.
+      identity = status == Status::kOk ? identity + 1 : kUnknownIdentity;
+      if (identity_ != 0 && (identity_ != identity || identity == kUnknownIdentity)) return false;
+      identity_ = identity;
+    }
+  }
+  stream_.permanent = permanent;
+  return true;
+}
+
+bool Timeline::known_to_capture() {
+  bool capturing = false;
+  return (stream_.permanent || named_) &&
+         driver_.is_capturing(stream_.device, stream_.handle, &capturing) == Status::kOk && capturing;
+}
+
+bool Timeline::is_capturing() {
+  bool capturing = false;
+  return driver_.is_capturing(stream_.device, stream_.handle, &capturing) != Status::kOk || capturing;
+}
+
+bool Timeline::close(Epoch epoch) {
+  if (epoch < now_) return true;
+  if (!reachable()) return false;
+  if (spare_events_.empty()) {
+    EventHandle event{};
+    if (driver_.create_event(stream_.device, &event) != Status::kOk) return false;
+    spare_events_.push_back(event);
+  }
+  if (driver_.record_event(stream_.device, spare_events_.back(), stream_.handle) != Status::kOk) return false;
+  marks_.push_back({now_++, spare_events_.back()});
+  spare_events_.pop_back();
+  return true;
+}
+
+void Timeline::poll() {
+  while (!marks_.empty() && driver_.query_event(stream_.device, marks_.front().event) == Status::kOk) {
+    passed_ = marks_.front().epoch;
+    drop_oldest_mark();
+  }
+}
+
+void Timeline::catch_up() {
+  poll();
+  if (!marks_.empty() || !reachable()) return;
+  if (driver_.query_stream(stream_.device, stream_.handle) == Status::kOk) {
+    all_passed();
+  } else {
+    close(now_);
+  }
+}
+
+bool Timeline::wait_for(Timeline& other, Epoch epoch) {
+  if (&other == this || other.has_passed(epoch)) return true;
+  if (!reachable() || !other.close(epoch)) return false;
+  const auto mark = std::partition_point(other.marks_.begin(), other.marks_.end(),
+                                         [&](const Mark& each) { return each.epoch < epoch; });
+  return driver_.wait_event(stream_.device, stream_.handle, mark->event) == Status::kOk;
+}
+
+void Timeline::all_passed() {
+  while (!marks_.empty()) drop_oldest_mark();
+  passed_ = now_++;
+}
+
+void Timeline::drop_oldest_mark() {
+  spare_events_.push_back(marks_.front().event);
+  marks_.pop_front();
+}
+
+}  // namespace mmgp

@@ -1,0 +1,81 @@
+// What is known about one stream's progress.
+//
+// Time is cut into epochs. A free only notes the open epoch, which costs no driver call. An event closes that epoch
+// when somebody needs to know, and the epoch has passed once the event has.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "components/vmm_alloc/core/free_runs.h"
+#include "components/vmm_alloc/driver/driver.h"
+
+namespace mmgp {
+
+struct StreamRef {
+  int device = 0;
+  StreamHandle handle{};
+  // It is never destroyed. Any other stream is touched only during a call that names it.
+  bool permanent = false;
+};
+
+// A driver failure here is never an error: the epoch just stays unconfirmed.
+class Timeline {
+ public:
+  Timeline(Driver& driver, StreamRef stream) : driver_(driver), stream_(stream) {}
+  ~Timeline();
+  Timeline(const Timeline&) = delete;
+  Timeline& operator=(const Timeline&) = delete;
+
+  const StreamRef& stream() const { return stream_; }
+  Epoch now() const { return now_; }
+  bool has_passed(Epoch epoch) const { return epoch <= passed_; }
+
+  // The present call names this stream, so it is alive until `leave`. False if its handle now stands for another
+  // stream than before, in which case `adopt_new_stream` must follow a synchronisation.
+  bool enter(bool permanent);
+  void leave() { named_ = false; }
+  void adopt_new_stream() { identity_ = 0; }
+  bool known_to_capture();
+
+  // Makes sure, if it can, that an event follows `epoch`.
+  bool close(Epoch epoch);
+  // Learns from the events that have passed.
+  void poll();
+  // The same, and also asks the stream itself. If that is busy, leaves an event for the next time.
+  void catch_up();
+  // Makes this stream wait, on the GPU only, for `epoch` of `other`.
+  bool wait_for(Timeline& other, Epoch epoch);
+  // The stream's device has been synchronised.
+  void all_passed();
+
+ private:
+  struct Mark {
+    Epoch epoch;
+    EventHandle event;
+  };
+
+  // Also true if the driver does not say.
+  bool is_capturing();
+  bool reachable() { return (stream_.permanent || named_) && !is_capturing(); }
+  void drop_oldest_mark();
+
+  Driver& driver_;
+  StreamRef stream_;
+  bool named_ = false;
+  std::uint64_t identity_ = 0;
+  Epoch now_ = 1;
+  Epoch passed_ = 0;
+  std::deque<Mark> marks_;
+  std::vector<EventHandle> spare_events_;
+};
+
+// A point in a stream's history.
+struct Fence {
+  Timeline* timeline;
+  Epoch epoch;
+
+  bool passed() const { return timeline->has_passed(epoch); }
+};
+
+}  // namespace mmgp

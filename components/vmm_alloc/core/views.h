@@ -1,0 +1,112 @@
+// Views: pages from anywhere, mapped side by side at a second address, and kept for reuse.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "components/vmm_alloc/core/pages.h"
+#include "components/vmm_alloc/core/timeline.h"
+
+namespace mmgp {
+
+class View {
+ public:
+  // Each of `homes` is made of whole pages, and no page occurs twice.
+  View(Resources& resources, const Pages& pages, const std::vector<Range>& homes);
+
+  Range range() const { return range_; }
+
+  // Calls `visit` with the home ranges behind `part` of this view, in order.
+  template <class Visit>
+  void for_each_home(Range part, Visit visit) const {
+    for (const Span& span : spans_) {
+      const Range here = Range::of(span.alias, span.home.size()).clip(part);
+      if (!here.empty()) visit(Range::of(span.home.begin + (here.begin - span.alias), here.size()));
+    }
+  }
+
+  // The view's addresses must stay mapped until this fence has passed.
+  void used_until(Fence fence);
+
+ private:
+  friend class Views;
+
+  struct Span {
+    Range home;
+    Address alias;
+  };
+  struct Alias {
+    Range home;
+    std::unique_ptr<Mapping> mapping;
+  };
+
+  std::optional<Range> find_free(const FreeRuns& free, Bytes size) const;
+
+  Range range_;
+  std::vector<Span> spans_;
+  std::vector<Alias> aliases_;
+  std::vector<Fence> users_;
+  std::size_t blocks_ = 0;
+  std::uint64_t last_use_ = 0;
+};
+
+// Where a block lies: at home if there is no view.
+struct Place {
+  Range range;
+  View* view = nullptr;
+
+  template <class Visit>
+  void for_each_home(Visit visit) const {
+    if (view) {
+      view->for_each_home(range, visit);
+    } else {
+      visit(range);
+    }
+  }
+};
+
+class Views {
+ public:
+  Views(Resources& resources, const Pages& pages) : resources_(resources), pages_(pages) {}
+
+  // A view in which these home ranges follow each other, and their place in it. Only the first may start, and only
+  // the last may end, inside a page.
+  Place stitch(const std::vector<Range>& pieces);
+  // A run of `size` free bytes in a view that exists. Home must have none.
+  std::optional<Place> find_free(const FreeRuns& free, Bytes size) const;
+  // The view in service that holds all of `range`, or null.
+  View* covering(Range range) const;
+
+  void block_added(View& view);
+  static void block_removed(View& view) { --view.blocks_; }
+
+  // Retires the least recently used views without blocks, down to this many mappings in service.
+  void retire_down_to(std::size_t mappings);
+  // Unmaps the retired views that nothing uses any more, and asks for the events that the others wait for.
+  void sweep();
+  // Unmaps every alias of these pages, on which no work is queued. That retires their views.
+  void forget_pages(const FreeRuns& homes);
+
+  std::size_t count() const { return in_service_.size() + retired_.size(); }
+  std::size_t retired() const { return retired_.size(); }
+  std::size_t mappings_in_service() const { return mappings_in_service_; }
+  std::size_t mappings() const { return mappings_; }
+  void validate(const std::map<const View*, std::size_t>& blocks) const;
+
+ private:
+  void retire(View& view);
+
+  Resources& resources_;
+  const Pages& pages_;
+  std::map<Address, std::unique_ptr<View>> in_service_;  // By end.
+  std::map<std::pair<Bytes, Address>, View*> by_size_;   // The same ones.
+  // These serve no new block, and go once they have none and their users have passed.
+  std::vector<std::unique_ptr<View>> retired_;
+  std::uint64_t clock_ = 0;
+  std::size_t mappings_in_service_ = 0;
+  std::size_t mappings_ = 0;
+};
+
+}  // namespace mmgp
