@@ -1,6 +1,9 @@
 // The free bytes that one stream may use without waiting, because their old users are ahead in its queue.
 #pragma once
 
+#include <memory>
+#include <vector>
+
 #include "components/vmm_alloc/core/habits.h"
 #include "components/vmm_alloc/core/slabs.h"
 #include "components/vmm_alloc/core/timeline.h"
@@ -20,5 +23,7 @@ struct Arena {
   Slabs slabs;
   Habits::Signature live;  // Of its large blocks and slabs.
 };
+
+using Arenas = std::vector<std::unique_ptr<Arena>>;
 
 }  // namespace mmgp

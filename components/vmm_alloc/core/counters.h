@@ -74,6 +74,7 @@ struct Counters {
   std::uint64_t retired_views = 0;
   std::uint64_t mappings = 0;
   std::uint64_t mappings_made = 0;
+  std::uint64_t driver_calls = 0;  // For all devices.
 
   template <class Visit>
   void for_each_stat(Visit visit) {

@@ -7,7 +7,8 @@ namespace mmgp {
 void DeferredFrees::add(Block block) {
   const auto shared = std::make_shared<Block>(std::move(block));
   for (Timeline* timeline : shared->other_streams) {
-    auto queue = std::find_if(queues_.begin(), queues_.end(), [&](const Queue& each) { return each.timeline == timeline; });
+    auto queue =
+        std::find_if(queues_.begin(), queues_.end(), [&](const Queue& each) { return each.timeline == timeline; });
     if (queue == queues_.end()) queue = queues_.insert(queue, {timeline, {}});
     queue->waiting.push_back({timeline->now(), shared});
     timeline->close(timeline->now());  // At once, or the block would also wait for work that is queued later.
@@ -38,8 +39,9 @@ void DeferredFrees::collect() {
 }
 
 bool DeferredFrees::collect_by_waiting() {
-  return release_while(
-      [](Timeline& timeline, const Waiting& first) { return first.block->arena->timeline.wait_for(timeline, first.epoch); });
+  return release_while([](Timeline& timeline, const Waiting& first) {
+    return first.block->arena->timeline.wait_for(timeline, first.epoch);
+  });
 }
 
 std::vector<Extent> DeferredFrees::extents() const {

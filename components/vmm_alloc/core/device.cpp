@@ -92,6 +92,7 @@ void Device::set_limits(const Limits& limits) {
 
 void Device::add_peer(int peer) {
   const std::lock_guard lock(mutex_);
+  check(resources_.driver(), resources_.driver().enable_peer(resources_.device(), peer), "give a peer access");
   resources_.add_peer(peer);
 }
 
@@ -122,6 +123,7 @@ Counters Device::counters() {
   now.retired_views = heap_.views().retired();
   now.mappings = resources_.mappings();
   now.mappings_made = resources_.mappings_made();
+  now.driver_calls = resources_.driver().calls();
   return now;
 }
 

@@ -4,11 +4,6 @@
 #include "components/vmm_alloc/core/stitch_plan.h"
 
 namespace mmgp {
-namespace {
-
-constexpr std::size_t kGapsCompared = 64;
-
-}  // namespace
 
 // Keeps the totals true across a change to one arena's slabs.
 class Heap::SlabChange {
@@ -91,9 +86,8 @@ void Heap::release_free_pages() {
     pages_.remove(run.range);
     return true;
   });
-  habits_.clear();
+  placer_.forget_habits();
   peak_in_use_ = in_use_;
-  stitches_ = 0;
 }
 
 bool Heap::has_whole_free_page() const { return pages_.bytes() > in_use_ + pages_.stranded_bytes(); }
@@ -118,129 +112,9 @@ std::size_t Heap::free_runs() const {
 }
 
 std::optional<Place> Heap::place(Arena& arena, Bytes size) {
-  Address& habit = habits_.recall(arena.live, size);
-  std::optional<Place> found;
-  if (habit != Address{}) found = as_before(arena, Range::of(habit, size));
-  if (!found && trends_.is_growing(size)) found = place_growing(arena, size);
-  if (!found) found = find_cached(arena, size);
-  if (!found) found = make_place(arena, size, false);
-  if (!found) return std::nullopt;
-  habit = found->range.begin;
-  occupy(arena, *found);
+  const auto found = placer_.find({arena, size, std::max(peak_in_use_, in_use_ + size)});
+  if (found) occupy(arena, *found);
   return found;
-}
-
-std::optional<Place> Heap::as_before(const Arena& arena, Range range) const {
-  if (arena.free.contains(range)) return Place{range};
-  const Place place{range, views_.covering(range)};
-  if (!place.view) return std::nullopt;
-  bool free = true;
-  place.for_each_home([&](Range home) { free = free && arena.free.contains(home); });
-  return free ? std::optional(place) : std::nullopt;
-}
-
-std::optional<Place> Heap::find_cached(const Arena& arena, Bytes size) const {
-  if (const auto run = arena.free.best_fit(size)) return Place{Range::of(run->range.begin, size)};
-  return views_.find_free(arena.free, size);
-}
-
-std::optional<Place> Heap::place_growing(Arena& arena, Bytes size) {
-  Bytes unit = 512;
-  while (T[10] && unit * 2 <= size / T[10]) unit *= 2;
-  const Bytes padded = round_up(size, unit);
-  std::optional<Place> found;
-  if (const auto run = arena.free.best_fit(padded)) found = Place{Range::of(run->range.begin, padded)};
-  if (!found && T[11]) found = views_.find_free(arena.free, padded);
-  if (!found) {
-    const Bytes peak = std::max(peak_in_use_, in_use_ + size);
-    const Site site = growth_site(arena, padded);
-    const Bytes at_home = round_up(padded - site.lead, pages_.granule());
-    if (pages_.bytes() + at_home <= peak + std::min<Bytes>(std::max<Bytes>(T[9] * size, T[13] * peak), peak / T[12]) && at_home <= room_.left()) {
-      grow(arena, site.at, at_home, size);
-    }
-    found = find_cached(arena, padded);
-  }
-  if (!found) found = make_place(arena, padded, true);
-  if (found) found->range.begin = found->range.end - size;
-  return found;
-}
-
-std::optional<Place> Heap::make_place(Arena& arena, Bytes size, bool) {
-  StitchPlan plan = plan_stitch(arena.free, pages_, size);
-  if (plan.missing > 0) {
-    for (const auto& other : arenas_) {
-      if (other.get() != &arena && other->free.total() > 0) other->timeline.catch_up();
-    }
-  }
-  while (plan.missing > 0 && borrow(arena, plan.missing)) {
-    if (const auto cached = find_cached(arena, size)) return cached;
-    plan = plan_stitch(arena.free, pages_, size);
-  }
-
-  const Bytes granule = pages_.granule();
-  const Bytes peak = std::max(peak_in_use_, in_use_ + size);
-  const Bytes slack = Policy::slack(peak, static_cast<double>(stitches_));
-  const Bytes allowance = round_down(excess(peak + slack, pages_.bytes()), granule);
-  if (plan.missing == 0 && allowance == 0) return stitch(plan.pieces);
-
-  const Site site = growth_site(arena, size);
-  const Bytes at_home = round_up(size - site.lead, granule);
-  const Bytes least = round_up(plan.missing, granule);
-  if (least == 0 && at_home > allowance) return stitch(plan.pieces);
-  const Bytes room = round_down(room_.left(), granule);
-  if (least > room) return std::nullopt;
-  Bytes bytes = at_home <= std::min(room, std::max(allowance, least)) ? at_home : least;
-  if (bytes == 0) return stitch(plan.pieces);
-  const Bytes page = policy_.page_size(size, peak, granule);
-  const Bytes gap = resources_.home_space().gaps().run_at(site.at)->range.size();
-  bytes = std::max(bytes, std::min({round_up(bytes, page), allowance, room, gap}));
-
-  const Range grown = grow(arena, site.at, bytes, size);
-  if (const auto cached = find_cached(arena, size)) return cached;
-  try {
-    return stitch(plan_stitch(arena.free, pages_, size).pieces);
-  } catch (...) {
-    arena.free.take(grown);
-    pages_.remove(grown);
-    throw;
-  }
-}
-
-bool Heap::borrow(Arena& arena, Bytes wanted) {
-  return std::any_of(arenas_.begin(), arenas_.end(), [&](const auto& other) {
-    return other.get() != &arena && arena.borrow_idle(*other, pages_, wanted) > 0;
-  });
-}
-
-Heap::Site Heap::growth_site(const Arena& arena, Bytes size) {
-  AddressSpace& space = resources_.home_space();
-  Site best{space.find_gap(size), 0};
-  std::size_t seen = 0;
-  space.gaps().largest_first([&](Run gap) {
-    const auto before = arena.free.run_at(gap.range.begin - 1);
-    const Bytes lead = before ? before->range.size() : 0;
-    if (lead > best.lead && lead + gap.range.size() >= size) best = {gap.range.begin, lead};
-    return ++seen < kGapsCompared;
-  });
-  return best;
-}
-
-Range Heap::grow(Arena& arena, Address at, Bytes bytes, Bytes request) {
-  const Bytes page = policy_.page_size(request, std::max(peak_in_use_, in_use_ + request), pages_.granule());
-  std::vector<Bytes> sizes(bytes / page, page);
-  if (bytes % page != 0) sizes.push_back(bytes % page);
-  const Range grown = pages_.add(at, sizes);
-  arena.free.add(grown);
-  return grown;
-}
-
-Place Heap::stitch(const std::vector<Range>& pieces) {
-  MMGP_CHECK(!pieces.empty());
-  const std::size_t kept = Policy::mappings_kept(pages_.count());
-  if (views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
-  views_.sweep();
-  ++stitches_;
-  return views_.stitch(pieces);
 }
 
 void Heap::occupy(Arena& arena, const Place& place) {

@@ -1,21 +1,18 @@
-// Pages, the views of them, and one arena for each stream: decides where a block goes. It never waits for the GPU.
+// Pages, the views of them, and one arena for each stream: keeps the books on every byte. It never waits for the GPU.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "components/vmm_alloc/core/arena.h"
-#include "components/vmm_alloc/core/policy.h"
-#include "components/vmm_alloc/core/room.h"
-#include "components/vmm_alloc/core/trends.h"
+#include "components/vmm_alloc/core/placer.h"
 
 namespace mmgp {
 
 class Heap {
  public:
   Heap(Resources& resources, const Room& room, const Policy& policy)
-      : resources_(resources), room_(room), policy_(policy), pages_(resources), views_(resources, pages_) {}
+      : pages_(resources), views_(resources, pages_), placer_(resources, room, policy, pages_, views_, arenas_) {}
 
   Arena& arena_of(Timeline& timeline);
 
@@ -54,37 +51,20 @@ class Heap {
 
  private:
   class SlabChange;
-  struct Site {
-    Address at;
-    Bytes lead;  // Free bytes just before it.
-  };
 
   std::optional<Place> place(Arena& arena, Bytes size);
-  std::optional<Place> as_before(const Arena& arena, Range range) const;
-  std::optional<Place> find_cached(const Arena& arena, Bytes size) const;
-  std::optional<Place> make_place(Arena& arena, Bytes size, bool growing);
-  std::optional<Place> place_growing(Arena& arena, Bytes size);
-  bool borrow(Arena& arena, Bytes wanted);
-  Site growth_site(const Arena& arena, Bytes size);
-  Range grow(Arena& arena, Address at, Bytes bytes, Bytes request);
-  Place stitch(const std::vector<Range>& pieces);
   void occupy(Arena& arena, const Place& place);
   void vacate(Arena& arena, const Place& place);
   void drop_spare_slabs();
 
-  Resources& resources_;
-  const Room& room_;
-  const Policy& policy_;
   Pages pages_;
   Views views_;
-  Habits habits_;
-  Trends trends_;
-  std::vector<std::unique_ptr<Arena>> arenas_;
+  Arenas arenas_;
+  Placer placer_;
   Arena* last_arena_ = nullptr;
   SlabTotals slab_totals_;
   Bytes in_use_ = 0;
   Bytes peak_in_use_ = 0;  // Since pages were last released.
-  std::uint64_t stitches_ = 0;
 };
 
 }  // namespace mmgp

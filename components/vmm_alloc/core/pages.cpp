@@ -14,8 +14,8 @@ Range Pages::add(Address at, const std::vector<Bytes>& sizes) {
     all.end = all.end + size;
   }
   resources_.grant_access(all);
-  const auto before = std::partition_point(entries_.begin(), entries_.end(),
-                                           [&](const Entry& entry) { return entry.home.begin < at; });
+  const auto before =
+      std::partition_point(entries_.begin(), entries_.end(), [&](const Entry& entry) { return entry.home.begin < at; });
   entries_.insert(before, std::make_move_iterator(fresh.begin()), std::make_move_iterator(fresh.end()));
   bytes_ += all.size();
   return all;

@@ -1,7 +1,7 @@
-// The allocator's trade-offs between memory and driver time.
+// The allocator's trade-offs between memory and driver time. docs/how-it-works.md gives the reasons for the numbers.
 #pragma once
 
-#include <vector>
+#include <cstddef>
 
 #include "components/vmm_alloc/driver/units.h"
 
@@ -12,11 +12,14 @@ struct Policy {
   Bytes large_request = 256 * MiB;
   Bytes largest_page = 32 * MiB;
 
-  Bytes page_size(Bytes request, Bytes footprint, Bytes granule) const;
-  static Bytes slack(Bytes peak, double churn);
+  // The driver charges by the page, and a partly used page is lost to other blocks. So pages grow with the job.
+  Bytes page_size(Bytes request, Bytes peak, Bytes granule) const;
+  // How far new pages may go beyond the peak of bytes in use, to save a view.
+  static Bytes slack(Bytes peak);
+  // The same for a block of a growing series (see trends.h), which needs holes for a few of its kind.
+  static Bytes slack_for_growing(Bytes request, Bytes peak);
+  // The bound on the cache of views.
   static std::size_t mappings_kept(std::size_t pages);
 };
-
-extern double T[16];
 
 }  // namespace mmgp

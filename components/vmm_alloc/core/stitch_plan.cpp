@@ -46,8 +46,9 @@ Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
     const auto in_that_page = [&](Range tail) { return tail.begin == page; };
     found.tails.erase(std::remove_if(found.tails.begin(), found.tails.end(), in_that_page), found.tails.end());
   }
-  std::sort(found.tails.begin(), found.tails.end(),
-            [](Range one, Range other) { return std::pair(one.size(), one.begin) < std::pair(other.size(), other.begin); });
+  std::sort(found.tails.begin(), found.tails.end(), [](Range one, Range other) {
+    return std::pair(one.size(), one.begin) < std::pair(other.size(), other.begin);
+  });
   // The driver charges by the page, so the largest pages come first.
   std::sort(found.wholes.begin(), found.wholes.end(), [](const WholePages& one, const WholePages& other) {
     return std::tuple(other.mean_page, other.range.size(), one.range.begin) <

@@ -20,6 +20,7 @@ constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kEventDisableTiming = 2;
 // The answer about the default stream while a stream that it synchronises with is capturing.
 constexpr Status kImplicitCapture{906};
+constexpr Status kPeerAlreadyEnabled{704};
 
 struct Location {
   int type = kLocationDevice;
@@ -44,33 +45,33 @@ struct Access {
 };
 
 // X(exported name, parameters...). All exist since CUDA 11.2.
-#define MMGP_CUDA_FUNCTIONS(X)                                                        \
-  X(cuInit, unsigned)                                                                 \
-  X(cuGetErrorString, Status, const char**)                                           \
-  X(cuDeviceGetCount, int*)                                                           \
-  X(cuDeviceGetAttribute, int*, int, int)                                             \
-  X(cuDevicePrimaryCtxRetain, Context*, int)                                          \
-  X(cuCtxGetCurrent, Context*)                                                        \
-  X(cuCtxSetCurrent, Context)                                                         \
-  X(cuCtxSynchronize, void)                                                           \
-  X(cuThreadExchangeStreamCaptureMode, int*)                                          \
-  X(cuMemGetInfo_v2, Bytes*, Bytes*)                                                  \
-  X(cuMemGetAllocationGranularity, Bytes*, const PageProperties*, int)                \
-  X(cuMemAddressReserve, Address*, Bytes, Bytes, Address, std::uint64_t)              \
-  X(cuMemAddressFree, Address, Bytes)                                                 \
-  X(cuMemCreate, PageHandle*, Bytes, const PageProperties*, std::uint64_t)            \
-  X(cuMemRelease, PageHandle)                                                         \
-  X(cuMemMap, Address, Bytes, Bytes, PageHandle, std::uint64_t)                       \
-  X(cuMemSetAccess, Address, Bytes, const Access*, std::size_t)                       \
-  X(cuMemUnmap, Address, Bytes)                                                       \
-  X(cuStreamIsCapturing, StreamHandle, int*)                                          \
-  X(cuStreamQuery, StreamHandle)                                                      \
-  X(cuStreamWaitEvent, StreamHandle, EventHandle, unsigned)                           \
-  X(cuEventCreate, EventHandle*, unsigned)                                            \
-  X(cuEventDestroy_v2, EventHandle)                                                   \
-  X(cuEventRecord, EventHandle, StreamHandle)                                         \
-  X(cuEventQuery, EventHandle)                                                        \
-  X(cuMemcpyDtoDAsync_v2, Address, Address, Bytes, StreamHandle)                      \
+#define MMGP_CUDA_FUNCTIONS(X)                                             \
+  X(cuInit, unsigned)                                                      \
+  X(cuGetErrorString, Status, const char**)                                \
+  X(cuDeviceGetAttribute, int*, int, int)                                  \
+  X(cuDevicePrimaryCtxRetain, Context*, int)                               \
+  X(cuCtxGetCurrent, Context*)                                             \
+  X(cuCtxSetCurrent, Context)                                              \
+  X(cuCtxEnablePeerAccess, Context, unsigned)                              \
+  X(cuCtxSynchronize, void)                                                \
+  X(cuThreadExchangeStreamCaptureMode, int*)                               \
+  X(cuMemGetInfo_v2, Bytes*, Bytes*)                                       \
+  X(cuMemGetAllocationGranularity, Bytes*, const PageProperties*, int)     \
+  X(cuMemAddressReserve, Address*, Bytes, Bytes, Address, std::uint64_t)   \
+  X(cuMemAddressFree, Address, Bytes)                                      \
+  X(cuMemCreate, PageHandle*, Bytes, const PageProperties*, std::uint64_t) \
+  X(cuMemRelease, PageHandle)                                              \
+  X(cuMemMap, Address, Bytes, Bytes, PageHandle, std::uint64_t)            \
+  X(cuMemSetAccess, Address, Bytes, const Access*, std::size_t)            \
+  X(cuMemUnmap, Address, Bytes)                                            \
+  X(cuStreamIsCapturing, StreamHandle, int*)                               \
+  X(cuStreamQuery, StreamHandle)                                           \
+  X(cuStreamWaitEvent, StreamHandle, EventHandle, unsigned)                \
+  X(cuEventCreate, EventHandle*, unsigned)                                 \
+  X(cuEventDestroy_v2, EventHandle)                                        \
+  X(cuEventRecord, EventHandle, StreamHandle)                              \
+  X(cuEventQuery, EventHandle)                                             \
+  X(cuMemcpyDtoDAsync_v2, Address, Address, Bytes, StreamHandle)           \
   X(cuMemcpyPeerAsync, Address, Context, Address, Context, Bytes, StreamHandle)
 
 struct Api {

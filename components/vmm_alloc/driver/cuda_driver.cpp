@@ -38,10 +38,21 @@ class CudaDriver final : public Driver {
     return "CUDA error " + std::to_string(static_cast<int>(status)) + (text ? std::string(", ") + text : "");
   }
 
-  Status device_count(int* count) override {
-    if (!usable()) return Status::kDeinitialized;
-    const Status status = api_.cuInit(0);
-    return status == Status::kOk ? api_.cuDeviceGetCount(count) : status;
+  std::uint64_t calls() const override { return calls_.load(std::memory_order_relaxed); }
+
+  Status adopt_thread(int device) override {
+    Context wanted = nullptr;
+    Context current = nullptr;
+    Status status = context_of(device, &wanted);
+    if (status == Status::kOk) status = api_.cuCtxGetCurrent(&current);
+    return status == Status::kOk && !current ? api_.cuCtxSetCurrent(wanted) : status;
+  }
+
+  Status enable_peer(int device, int accessor) override {
+    Context owner = nullptr;
+    Status status = context_of(device, &owner);
+    if (status == Status::kOk) status = on(accessor, [&] { return api_.cuCtxEnablePeerAccess(owner, 0); });
+    return status == kPeerAlreadyEnabled ? Status::kOk : status;
   }
 
   Status granularity(int device, Bytes* unit) override {
@@ -127,7 +138,7 @@ class CudaDriver final : public Driver {
   }
 
   Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) override {
-    return on(from_device, [&] {
+    return in_context(from_device, [&] {
       if (to_device == from_device) return api_.cuMemcpyDtoDAsync_v2(to, from, size, stream);
       // Without peer access, mapped pages can be copied by the peer form alone.
       Context target = nullptr;
@@ -152,21 +163,29 @@ class CudaDriver final : public Driver {
   }
 
   Status context_of(int device, Context* context) {
+    if (!usable()) return Status::kDeinitialized;
     if (device < 0 || device >= static_cast<int>(devices_.size())) return Status::kInvalidDevice;
     *context = devices_[device].context;
     if (*context) return Status::kOk;
     // Two threads may both get here. They are given the same context, which is never released.
     Status status = api_.cuInit(0);
+    // Only now: a child that is forked before the driver starts can still use it.
+    os::watch_process();
     if (status == Status::kOk) status = api_.cuDevicePrimaryCtxRetain(context, device);
     if (status == Status::kOk) devices_[device].context = *context;
     return status;
   }
 
+  template <class Call>
+  Status on(int device, Call call) {
+    calls_.fetch_add(1, std::memory_order_relaxed);
+    return in_context(device, call);
+  }
+
   // Runs `call` in the device's context, in a mode that does not invalidate other streams' captures, and leaves the
   // thread as it was.
   template <class Call>
-  Status on(int device, Call call) {
-    if (!usable()) return Status::kDeinitialized;
+  Status in_context(int device, Call call) {
     Context wanted = nullptr;
     Context previous = nullptr;
     Status status = context_of(device, &wanted);
@@ -194,7 +213,8 @@ class CudaDriver final : public Driver {
     if (!state.probed) {
       const bool files = advertises(device, kAttributePosixFileHandles);
       const bool rdma = advertises(device, kAttributeRdmaWithVirtualMemory);
-      for (const auto& [with_files, with_rdma] : {std::pair{true, true}, {true, false}, {false, true}, {false, false}}) {
+      for (const auto& [with_files, with_rdma] :
+           {std::pair{true, true}, {true, false}, {false, true}, {false, false}}) {
         if ((with_files && !files) || (with_rdma && !rdma)) continue;
         state.properties = plain_pages(device);
         state.properties.handle_types = with_files ? kHandlePosixFile : 0;
@@ -232,6 +252,7 @@ class CudaDriver final : public Driver {
 
   const Api api_ = load_api();
   std::array<PerDevice, kMaxDevices> devices_;
+  std::atomic<std::uint64_t> calls_{0};
 };
 
 }  // namespace

@@ -40,8 +40,13 @@ class Driver {
   virtual ~Driver() = default;
 
   virtual std::string describe(Status status) = 0;
-  // Creates no context.
-  virtual Status device_count(int* count) = 0;
+  // How many calls have been made to manage memory and streams, on any device.
+  virtual std::uint64_t calls() const = 0;
+
+  // Makes the device's context current in this thread if none is, as the CUDA runtime's own allocation would.
+  virtual Status adopt_thread(int device) = 0;
+  // Lets `accessor` use the ordinary allocations of `device`. Pages need `grant_access` instead.
+  virtual Status enable_peer(int device, int accessor) = 0;
   // The unit of all page sizes and mapped addresses.
   virtual Status granularity(int device, Bytes* unit) = 0;
   virtual Status memory_info(int device, Bytes* free, Bytes* total) = 0;

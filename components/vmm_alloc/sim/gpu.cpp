@@ -47,8 +47,13 @@ Status Gpu::call(const char* name, int device, double price, Body body) {
 
 std::string Gpu::describe(Status status) { return "simulated error " + std::to_string(static_cast<int>(status)); }
 
-Status Gpu::device_count(int* count) {
-  return call(__func__, 0, 0, [&] { *count = options_.devices; });
+Status Gpu::adopt_thread(int device) {
+  return call(__func__, device, 0, [] {});
+}
+
+Status Gpu::enable_peer(int device, int accessor) {
+  return call(__func__, device, 0,
+              [&] { return accessor >= 0 && accessor < options_.devices ? Status::kOk : Status::kInvalidDevice; });
 }
 
 Status Gpu::granularity(int device, Bytes* unit) {
@@ -63,8 +68,9 @@ Status Gpu::memory_info(int device, Bytes* free, Bytes* total) {
 }
 
 Status Gpu::reserve_addresses(int device, Bytes size, Address* begin) {
-  return call(__func__, device, price::kAddressCall,
-              [&] { return size > options_.largest_reservation ? Status::kOutOfMemory : memory_.reserve(size, begin); });
+  return call(__func__, device, price::kAddressCall, [&] {
+    return size > options_.largest_reservation ? Status::kOutOfMemory : memory_.reserve(size, begin);
+  });
 }
 
 Status Gpu::free_addresses(int device, Range range) {

@@ -38,7 +38,9 @@ class Gpu final : public Driver {
   explicit Gpu(const Options& options = {}) : options_(options), memory_(options.granule, options.backed) {}
 
   std::string describe(Status status) override;
-  Status device_count(int* count) override;
+  std::uint64_t calls() const override { return usage().calls; }
+  Status adopt_thread(int device) override;
+  Status enable_peer(int device, int accessor) override;
   Status granularity(int device, Bytes* unit) override;
   Status memory_info(int device, Bytes* free, Bytes* total) override;
   Status reserve_addresses(int device, Bytes size, Address* begin) override;

@@ -89,7 +89,8 @@ void Memory::map(Range range, PageHandle handle) {
   const auto next = mappings_.upper_bound(range.begin);
   require(next == mappings_.end() || !next->second.range.overlaps(range), "an address is mapped twice");
   if (file_ >= 0) {
-    void* at = mmap(host(range.begin), range.size(), PROT_NONE, MAP_SHARED | MAP_FIXED, file_, static_cast<off_t>(handle));
+    void* at =
+        mmap(host(range.begin), range.size(), PROT_NONE, MAP_SHARED | MAP_FIXED, file_, static_cast<off_t>(handle));
     require(at != MAP_FAILED, "the host refused a mapping");
   }
   mappings_[range.end] = {range, handle, {}};
@@ -163,7 +164,8 @@ void Memory::forget_if_unused(PageHandle handle) {
   const Page page = pages_.at(handle);
   if (!page.released || page.mappings > 0) return;
   if (file_ >= 0) {
-    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(handle), static_cast<off_t>(page.size));
+    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(handle),
+              static_cast<off_t>(page.size));
   }
   used_[page.device] -= page.size;
   pages_.erase(handle);

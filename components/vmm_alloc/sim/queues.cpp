@@ -55,7 +55,9 @@ void Queues::launch(int device, StreamHandle handle, Touch touch, std::function<
   unconfirmed_.push_back({index, ++stream.clock[index], std::move(touch)});
 }
 
-bool Queues::query_stream(int device, StreamHandle handle) { return confirm_if_done(eager_stream(device, handle).clock); }
+bool Queues::query_stream(int device, StreamHandle handle) {
+  return confirm_if_done(eager_stream(device, handle).clock);
+}
 
 void Queues::synchronize_stream(int device, StreamHandle handle) { finish(eager_stream(device, handle).clock); }
 

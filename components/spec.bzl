@@ -1,0 +1,59 @@
+"""The one description of the native libraries. Literals only: Bazel loads it, and mmgp.native.compiler parses it."""
+
+# By folder under components/.
+SOURCES = {
+    "vmm_alloc/driver": [
+        "cuda_driver.cpp",
+        "os_linux.cpp",
+    ],
+    "vmm_alloc/sim": [
+        "gpu.cpp",
+        "memory.cpp",
+        "queues.cpp",
+    ],
+    "vmm_alloc/core": [
+        "address_space.cpp",
+        "allocator.cpp",
+        "arena.cpp",
+        "deferred_frees.cpp",
+        "device.cpp",
+        "free_runs.cpp",
+        "habits.cpp",
+        "heap.cpp",
+        "pages.cpp",
+        "placer.cpp",
+        "policy.cpp",
+        "resources.cpp",
+        "shortage_text.cpp",
+        "slabs.cpp",
+        "stitch_plan.cpp",
+        "streams.cpp",
+        "timeline.cpp",
+        "trends.cpp",
+        "views.cpp",
+    ],
+    "vmm_alloc/api": [
+        "vmm_alloc.cpp",
+    ],
+    "vmm_alloc/torch": [
+        "backend.cpp",
+        "compat.cpp",
+        "entry.cpp",
+        "statistics.cpp",
+        "unsupported.cpp",
+    ],
+}
+
+LIBRARIES = {
+    "vmm_alloc": {
+        "folders": ["vmm_alloc/driver", "vmm_alloc/sim", "vmm_alloc/core", "vmm_alloc/api"],
+        "copts": ["-std=c++17", "-fvisibility=hidden"],
+        "linkopts": ["-ldl", "-pthread", "-Wl,-soname,libvmm_alloc.so"],
+        "exports": "vmm_alloc/api/exports.lds",
+    },
+    "vmm_backend": {
+        "folders": ["vmm_alloc/torch"],
+        "copts": ["-std=c++20", "-fvisibility=hidden", "-fvisibility-inlines-hidden"],
+        "linkopts": ["-pthread"],
+    },
+}

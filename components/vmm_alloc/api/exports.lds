@@ -1,0 +1,4 @@
+{
+  global: mmgp_*;
+  local: *;
+};

@@ -1,0 +1,231 @@
+#include "components/vmm_alloc/api/vmm_alloc.h"
+
+#include <array>
+#include <cstdio>
+
+#include "components/vmm_alloc/core/allocator.h"
+#include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/driver/cuda_driver.h"
+#include "components/vmm_alloc/driver/os.h"
+#include "components/vmm_alloc/sim/gpu.h"
+
+using namespace mmgp;
+
+struct mmgp_allocator {
+  mmgp_allocator(std::unique_ptr<Driver> gpu, const Policy& policy)
+      : driver(std::move(gpu)), simulated(dynamic_cast<sim::Gpu*>(driver.get())), core(*driver, policy) {}
+
+  // The parent's threads may have held the locks, and its driver does not work here.
+  bool orphaned() const { return !simulated && os::forked(); }
+
+  std::unique_ptr<Driver> driver;
+  sim::Gpu* simulated;
+  Allocator core;
+};
+
+namespace {
+
+// It has no destructor, so it still works in a thread that is ending.
+thread_local std::array<char, 1024> last_error;
+
+mmgp_result fail(mmgp_result result, const char* text) {
+  std::snprintf(last_error.data(), last_error.size(), "%s", text);
+  return result;
+}
+
+template <class Body>
+mmgp_result guarded(Body body) {
+  try {
+    body();
+    return MMGP_OK;
+  } catch (const OutOfMemory& error) {
+    return fail(MMGP_OUT_OF_MEMORY, error.what());
+  } catch (const std::invalid_argument& error) {
+    return fail(MMGP_INVALID_ARGUMENT, error.what());
+  } catch (const DriverError& error) {
+    if (error.status != Status::kOutOfMemory) return fail(MMGP_FAILED, error.what());
+    // There was no room for the context itself.
+    std::snprintf(last_error.data(), last_error.size(), "CUDA out of memory. Setting up failed: %s.", error.what());
+    return MMGP_OUT_OF_MEMORY;
+  } catch (const std::exception& error) {
+    return fail(MMGP_FAILED, error.what());
+  }
+}
+
+template <class Body>
+mmgp_result with_core(mmgp_allocator* allocator, Body body) {
+  if (!allocator) return fail(MMGP_INVALID_ARGUMENT, "the allocator is null");
+  if (allocator->orphaned())
+    return fail(MMGP_FAILED, "CUDA cannot be used in a child that was forked after it started");
+  return guarded([&] { body(allocator->core); });
+}
+
+mmgp_result if_used(mmgp_allocator* allocator, int index, void (Device::*action)()) {
+  return with_core(allocator, [&](Allocator& core) {
+    if (Device* device = core.device_if_used(index)) (device->*action)();
+  });
+}
+
+sim::Gpu& simulated_gpu(mmgp_allocator* allocator) {
+  if (!allocator || !allocator->simulated) throw std::invalid_argument("this allocator is not a simulated one");
+  return *allocator->simulated;
+}
+
+Policy from_c(const mmgp_policy* policy) {
+  return policy ? Policy{policy->large_request, policy->largest_page} : Policy{};
+}
+
+StreamRef from_c(mmgp_stream stream) { return {stream.device, StreamHandle{stream.handle}, stream.permanent != 0}; }
+
+mmgp_receipt to_c(const Receipt& from) {
+  return {raw(from.address), from.size, from.allocated, from.reserved, from.device};
+}
+
+mmgp_stat to_c(const Stat& stat) { return {stat.current, stat.peak, stat.added, stat.removed}; }
+
+mmgp_split_stat to_c(const SplitStat& stat) { return {to_c(stat.all), to_c(stat.small), to_c(stat.large)}; }
+
+mmgp_counters to_c(const Counters& from) {
+  mmgp_counters to{};
+  to.blocks = to_c(from.blocks);
+  to.allocated_bytes = to_c(from.allocated_bytes);
+  to.active_blocks = to_c(from.active_blocks);
+  to.active_bytes = to_c(from.active_bytes);
+  to.requested_bytes = to_c(from.requested_bytes);
+  to.segments = to_c(from.segments);
+  to.reserved_bytes = to_c(from.reserved_bytes);
+  to.stranded_runs = to_c(from.stranded_runs);
+  to.stranded_bytes = to_c(from.stranded_bytes);
+  to.recoveries = from.events.recoveries;
+  to.failures = from.events.failures;
+  to.synchronizations = from.events.synchronizations;
+  to.pages_created = from.events.pages_created;
+  to.pages_released = from.events.pages_released;
+  to.peak_since_mark = from.peak_since_mark;
+  to.small_cached = from.small_cached;
+  to.free_runs = from.free_runs;
+  to.views = from.views;
+  to.retired_views = from.retired_views;
+  to.mappings = from.mappings;
+  to.mappings_made = from.mappings_made;
+  to.driver_calls = from.driver_calls;
+  return to;
+}
+
+}  // namespace
+
+int32_t mmgp_vmm_abi() { return MMGP_VMM_ABI; }
+
+const char* mmgp_vmm_version() { return MMGP_VMM_VERSION; }
+
+const char* mmgp_last_error() { return last_error.data(); }
+
+mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator) {
+  return guarded([&] { *allocator = new mmgp_allocator(load_cuda_driver(), from_c(policy)); });
+}
+
+mmgp_result mmgp_open_simulated(const mmgp_policy* policy, uint64_t vram, mmgp_allocator** allocator) {
+  sim::Options options;
+  options.vram = vram;
+  return guarded([&] { *allocator = new mmgp_allocator(std::make_unique<sim::Gpu>(options), from_c(policy)); });
+}
+
+void mmgp_close(mmgp_allocator* allocator) {
+  if (allocator && !allocator->orphaned()) delete allocator;
+}
+
+mmgp_result mmgp_allocate(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt) {
+  return with_core(allocator, [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream))); });
+}
+
+mmgp_result mmgp_free(mmgp_allocator* allocator, uint64_t address, mmgp_receipt* receipt) {
+  *receipt = {};
+  if (allocator && allocator->orphaned()) return MMGP_OK;
+  return with_core(allocator, [&](Allocator& core) { *receipt = to_c(core.free(Address{address})); });
+}
+
+mmgp_result mmgp_record_stream(mmgp_allocator* allocator, uint64_t address, mmgp_stream stream) {
+  return with_core(allocator, [&](Allocator& core) { core.record_stream(Address{address}, from_c(stream)); });
+}
+
+mmgp_result mmgp_empty_cache(mmgp_allocator* allocator) {
+  return with_core(allocator, [](Allocator& core) { core.empty_cache(); });
+}
+
+mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share) {
+  return with_core(allocator, [&](Allocator& core) { core.set_limit(bytes, share); });
+}
+
+mmgp_result mmgp_set_fraction(mmgp_allocator* allocator, int32_t device, double fraction) {
+  return with_core(allocator, [&](Allocator& core) { core.set_fraction(device, fraction); });
+}
+
+mmgp_result mmgp_get_fraction(mmgp_allocator* allocator, int32_t device, double* fraction) {
+  return with_core(allocator, [&](Allocator& core) { *fraction = core.fraction(device); });
+}
+
+mmgp_result mmgp_set_pressure_callback(mmgp_allocator* allocator, mmgp_pressure_callback callback) {
+  return with_core(allocator, [&](Allocator& core) { core.set_pressure_callback(callback); });
+}
+
+mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_counters* counters) {
+  return with_core(allocator, [&](Allocator& core) {
+    Device* used = core.device_if_used(device);
+    *counters = used ? to_c(used->counters()) : mmgp_counters{};
+  });
+}
+
+mmgp_result mmgp_reset_peaks(mmgp_allocator* allocator, int32_t device) {
+  return if_used(allocator, device, &Device::reset_peaks);
+}
+
+mmgp_result mmgp_reset_totals(mmgp_allocator* allocator, int32_t device) {
+  return if_used(allocator, device, &Device::reset_totals);
+}
+
+mmgp_result mmgp_reset_mark(mmgp_allocator* allocator, int32_t device) {
+  return if_used(allocator, device, &Device::reset_mark);
+}
+
+mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, mmgp_memory* memory) {
+  return with_core(allocator, [&](Allocator& core) {
+    const Device::Memory now = core.device(device).memory();
+    *memory = {now.room, now.total, now.limit};
+  });
+}
+
+mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream stream, uint64_t* size) {
+  return with_core(allocator,
+                   [&](Allocator& core) { *size = core.device(stream.device).largest_block(from_c(stream)); });
+}
+
+mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device) {
+  return with_core(allocator, [&](Allocator& core) {
+    check(core.driver(), core.driver().adopt_thread(device), "make the device's context current");
+  });
+}
+
+mmgp_result mmgp_enable_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor) {
+  return with_core(allocator, [&](Allocator& core) { core.device(device).add_peer(accessor); });
+}
+
+int32_t mmgp_copy(mmgp_allocator* allocator, int32_t to_device, uint64_t to, uint64_t from, uint64_t size,
+                  mmgp_stream stream) {
+  Status status = Status::kUnknown;
+  with_core(allocator, [&](Allocator& core) {
+    status =
+        core.driver().copy(to_device, Address{to}, stream.device, Address{from}, size, StreamHandle{stream.handle});
+  });
+  return static_cast<int32_t>(status);
+}
+
+mmgp_result mmgp_simulated_stream(mmgp_allocator* allocator, mmgp_stream* stream) {
+  return guarded([&] { *stream = {static_cast<uint64_t>(simulated_gpu(allocator).create_stream(0)), 0, 1}; });
+}
+
+mmgp_result mmgp_simulated_usage(mmgp_allocator* allocator, mmgp_driver_usage* usage) {
+  return guarded([&] {
+    const sim::Usage now = simulated_gpu(allocator).usage();
+    *usage = {now.calls, now.microseconds};
+  });
+}

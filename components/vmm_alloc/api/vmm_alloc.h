@@ -1,0 +1,131 @@
+/* The C ABI of vmm_alloc.
+ *
+ * Any thread may call any function. None lets an exception out: one that does not return MMGP_OK leaves the reason in
+ * mmgp_last_error, and the allocator stays usable.
+ */
+#pragma once
+
+/* NOLINTBEGIN(modernize-*): this header is C. */
+#include <stdint.h>
+
+#define MMGP_VMM_VERSION "0.1.0"
+/* Goes up whenever a caller built for the previous header would break. */
+#define MMGP_VMM_ABI 1
+
+#define MMGP_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { MMGP_OK, MMGP_OUT_OF_MEMORY, MMGP_INVALID_ARGUMENT, MMGP_FAILED } mmgp_result;
+
+typedef struct mmgp_allocator mmgp_allocator;
+
+/* Requests from `large_request` bytes up may get pages of `largest_page` bytes. */
+typedef struct {
+  uint64_t large_request;
+  uint64_t largest_page;
+} mmgp_policy;
+
+typedef struct {
+  uint64_t handle; /* A CUstream. */
+  int32_t device;
+  int32_t permanent; /* Not 0 if it is never destroyed. Any other stream is touched only in calls that name it. */
+} mmgp_stream;
+
+/* What an allocation or a free did, and the device's totals just after it. */
+typedef struct {
+  uint64_t address;
+  uint64_t size;
+  uint64_t allocated;
+  uint64_t reserved;
+  int32_t device;
+} mmgp_receipt;
+
+typedef struct {
+  uint64_t room; /* What the allocator may still take: the least of the driver's free VRAM and what the limit leaves. */
+  uint64_t total;
+  uint64_t limit; /* UINT64_MAX if there is none. */
+} mmgp_memory;
+
+typedef struct {
+  uint64_t current, peak, added, removed;
+} mmgp_stat;
+
+typedef struct {
+  mmgp_stat all, in_slabs, outside_slabs;
+} mmgp_split_stat;
+
+/* See core/counters.h. */
+typedef struct {
+  mmgp_split_stat blocks, allocated_bytes, active_blocks, active_bytes, requested_bytes;
+  mmgp_split_stat segments, reserved_bytes, stranded_runs, stranded_bytes;
+  uint64_t recoveries, failures, synchronizations, pages_created, pages_released;
+  uint64_t peak_since_mark, small_cached, free_runs, views, retired_views, mappings, mappings_made, driver_calls;
+} mmgp_counters;
+
+typedef struct {
+  uint64_t calls;
+  double microseconds;
+} mmgp_driver_usage;
+
+/* Called by the thread that is short, with no lock held. A positive answer asks for another try. */
+typedef int64_t (*mmgp_pressure_callback)(uint64_t size, int32_t device);
+
+MMGP_API int32_t mmgp_vmm_abi(void);
+MMGP_API const char* mmgp_vmm_version(void);
+/* Why this thread's last failed call failed. */
+MMGP_API const char* mmgp_last_error(void);
+
+/* An allocator on NVIDIA's driver, which it loads but does not start. A device gets its context at its first use. */
+MMGP_API mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator);
+/* An allocator on one simulated GPU with `vram` free bytes. Its addresses hold nothing. */
+MMGP_API mmgp_result mmgp_open_simulated(const mmgp_policy* policy, uint64_t vram, mmgp_allocator** allocator);
+/* Frees everything, live blocks too. No other call may be under way. */
+MMGP_API void mmgp_close(mmgp_allocator* allocator);
+
+/* The block may be used on `stream` at once, and on other streams after they have waited for that one. A size of 0
+ * gives the address 0. */
+MMGP_API mmgp_result mmgp_allocate(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt);
+/* Work on the block may still be queued on its own stream and on the recorded ones. The address 0 is ignored, and so is
+ * every address in a forked child. */
+MMGP_API mmgp_result mmgp_free(mmgp_allocator* allocator, uint64_t address, mmgp_receipt* receipt);
+MMGP_API mmgp_result mmgp_record_stream(mmgp_allocator* allocator, uint64_t address, mmgp_stream stream);
+/* Waits for the devices, and gives every wholly free page back to the driver. */
+MMGP_API mmgp_result mmgp_empty_cache(mmgp_allocator* allocator);
+
+/* Caps what each device reserves, at `bytes` (0 for no cap) and at `share` of its VRAM (1 for no cap). */
+MMGP_API mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share);
+/* A second, independent cap on one device. */
+MMGP_API mmgp_result mmgp_set_fraction(mmgp_allocator* allocator, int32_t device, double fraction);
+MMGP_API mmgp_result mmgp_get_fraction(mmgp_allocator* allocator, int32_t device, double* fraction);
+/* Null unsets it. A callback that is replaced may still be running. */
+MMGP_API mmgp_result mmgp_set_pressure_callback(mmgp_allocator* allocator, mmgp_pressure_callback callback);
+
+/* These four leave an unused device without a context. */
+MMGP_API mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_counters* counters);
+MMGP_API mmgp_result mmgp_reset_peaks(mmgp_allocator* allocator, int32_t device);
+MMGP_API mmgp_result mmgp_reset_totals(mmgp_allocator* allocator, int32_t device);
+MMGP_API mmgp_result mmgp_reset_mark(mmgp_allocator* allocator, int32_t device);
+
+MMGP_API mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, mmgp_memory* memory);
+/* The largest block that `stream` could have now, without a wait. */
+MMGP_API mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream stream, uint64_t* size);
+
+/* Makes the device's context current in this thread if none is. No other call changes the current context. */
+MMGP_API mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device);
+/* Lets `accessor` use the memory of `device`, present and future. */
+MMGP_API mmgp_result mmgp_enable_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor);
+/* Queues a copy on a stream of the source device, with or without peer access. Returns CUDA's own result code. */
+MMGP_API int32_t mmgp_copy(mmgp_allocator* allocator, int32_t to_device, uint64_t to, uint64_t from, uint64_t size,
+                           mmgp_stream stream);
+
+/* For a simulated allocator only: a new stream, and the count and price of the driver calls so far. */
+MMGP_API mmgp_result mmgp_simulated_stream(mmgp_allocator* allocator, mmgp_stream* stream);
+MMGP_API mmgp_result mmgp_simulated_usage(mmgp_allocator* allocator, mmgp_driver_usage* usage);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */

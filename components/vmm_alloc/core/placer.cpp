@@ -1,0 +1,140 @@
+#include "components/vmm_alloc/core/placer.h"
+
+#include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/core/stitch_plan.h"
+
+namespace mmgp {
+namespace {
+
+constexpr std::size_t kGapsCompared = 64;
+
+}  // namespace
+
+std::optional<Place> Placer::find(const Request& request) {
+  Address& habit = habits_.recall(request.arena.live, request.size);
+  std::optional<Place> found;
+  if (habit != Address{}) found = as_before(request.arena, Range::of(habit, request.size));
+  if (!found && trends_.is_growing(request.size)) found = grow_for_trend(request);
+  if (!found) found = find_cached(request);
+  if (!found) found = make_place(request);
+  if (found) habit = found->range.begin;
+  return found;
+}
+
+std::optional<Place> Placer::as_before(const Arena& arena, Range range) const {
+  if (arena.free.contains(range)) return Place{range};
+  const Place place{range, views_.covering(range)};
+  if (!place.view) return std::nullopt;
+  bool free = true;
+  place.for_each_home([&](Range home) { free = free && arena.free.contains(home); });
+  return free ? std::optional(place) : std::nullopt;
+}
+
+std::optional<Place> Placer::find_cached(const Request& request) const {
+  if (const auto run = request.arena.free.best_fit(request.size))
+    return Place{Range::of(run->range.begin, request.size)};
+  return views_.find_free(request.arena.free, request.size);
+}
+
+std::optional<Place> Placer::grow_for_trend(const Request& request) {
+  if (request.arena.free.best_fit(request.size)) return std::nullopt;
+  const Bytes allowance = excess(request.peak + Policy::slack_for_growing(request.size, request.peak), pages_.bytes());
+  if (allowance == 0) return std::nullopt;
+  const Site site = growth_site(request);
+  if (site.needed > allowance || site.needed > room_.left()) return std::nullopt;
+  return grow_if_possible(request, site.at, site.needed);
+}
+
+std::optional<Place> Placer::make_place(const Request& request) {
+  Arena& arena = request.arena;
+  StitchPlan plan = plan_stitch(arena.free, pages_, request.size);
+  for (const auto& other : arenas_) {
+    if (plan.missing > 0 && other.get() != &arena && other->free.total() > 0) other->timeline.catch_up();
+  }
+  while (plan.missing > 0 && borrow(arena, plan.missing)) {
+    if (const auto cached = find_cached(request)) return cached;
+    plan = plan_stitch(arena.free, pages_, request.size);
+  }
+
+  const Bytes granule = pages_.granule();
+  const Bytes least = round_up(plan.missing, granule);
+  const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.bytes()), granule);
+  if (least == 0 && allowance == 0) return stitch(plan.pieces);
+  // Asking for the room costs a driver call. It also keeps an absurd request from reserving addresses.
+  const Bytes room_if_needed = least > 0 ? round_down(room_.left(), granule) : 0;
+  if (least > room_if_needed) return std::nullopt;
+  const Site site = growth_site(request);
+  if (least == 0 && site.needed > allowance) return stitch(plan.pieces);
+  const Bytes room = least > 0 ? room_if_needed : round_down(room_.left(), granule);
+
+  // Within the allowance it takes more than the least, to fit the block at home and to make the last page a full one.
+  Bytes wanted = site.needed <= std::min(room, std::max(allowance, least)) ? site.needed : least;
+  const Bytes gap = resources_.home_space().gaps().run_at(site.at)->range.size();
+  const Bytes page = policy_.page_size(request.size, request.peak, granule);
+  wanted = std::max(wanted, std::min({round_up(wanted, page), allowance, room, gap}));
+  if (wanted > least) {
+    if (const auto found = grow_if_possible(request, site.at, wanted)) return found;
+  }
+  if (least == 0) return stitch(plan.pieces);
+  return grow_and_place(request, least <= gap ? site.at : resources_.home_space().find_gap(least), least);
+}
+
+std::optional<Place> Placer::grow_and_place(const Request& request, Address at, Bytes bytes) {
+  const Bytes page = policy_.page_size(request.size, request.peak, pages_.granule());
+  std::vector<Bytes> sizes(bytes / page, page);
+  if (bytes % page != 0) sizes.push_back(bytes % page);
+  const Range grown = pages_.add(at, sizes);
+  FreeRuns& free = request.arena.free;
+  free.add(grown);
+  if (const auto cached = find_cached(request)) return cached;
+  try {
+    return stitch(plan_stitch(free, pages_, request.size).pieces);
+  } catch (...) {
+    free.take(grown);
+    pages_.remove(grown);
+    throw;
+  }
+}
+
+// The driver's figure of free memory includes what it needs itself, and other processes may take some meanwhile.
+std::optional<Place> Placer::grow_if_possible(const Request& request, Address at, Bytes bytes) {
+  try {
+    return grow_and_place(request, at, bytes);
+  } catch (const DriverError& error) {
+    if (error.status != Status::kOutOfMemory) throw;
+    return std::nullopt;
+  }
+}
+
+bool Placer::borrow(Arena& arena, Bytes wanted) {
+  return std::any_of(arenas_.begin(), arenas_.end(), [&](const auto& other) {
+    return other.get() != &arena && arena.borrow_idle(*other, pages_, wanted) > 0;
+  });
+}
+
+Placer::Site Placer::growth_site(const Request& request) {
+  AddressSpace& space = resources_.home_space();
+  Address at = space.find_gap(request.size);
+  Bytes longest_lead = 0;
+  std::size_t seen = 0;
+  space.gaps().largest_first([&](Run gap) {
+    const auto before = request.arena.free.run_at(gap.range.begin - 1);
+    const Bytes lead = before ? before->range.size() : 0;
+    if (lead > longest_lead && lead + gap.range.size() >= request.size) {
+      at = gap.range.begin;
+      longest_lead = lead;
+    }
+    return ++seen < kGapsCompared;
+  });
+  return {at, round_up(request.size - longest_lead, pages_.granule())};
+}
+
+Place Placer::stitch(const std::vector<Range>& pieces) {
+  MMGP_CHECK(!pieces.empty());
+  const std::size_t kept = Policy::mappings_kept(pages_.count());
+  if (views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
+  views_.sweep();
+  return views_.stitch(pieces);
+}
+
+}  // namespace mmgp

@@ -1,0 +1,56 @@
+// Decides where a large block or a slab goes, and makes the pages or the view for it. It never waits for the GPU.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "components/vmm_alloc/core/arena.h"
+#include "components/vmm_alloc/core/policy.h"
+#include "components/vmm_alloc/core/room.h"
+#include "components/vmm_alloc/core/trends.h"
+
+namespace mmgp {
+
+class Placer {
+ public:
+  struct Request {
+    Arena& arena;
+    Bytes size;
+    Bytes peak;  // Of the bytes in use, with this request.
+  };
+
+  Placer(Resources& resources, const Room& room, const Policy& policy, Pages& pages, Views& views, const Arenas& arenas)
+      : resources_(resources), room_(room), policy_(policy), pages_(pages), views_(views), arenas_(arenas) {}
+
+  // A place whose bytes are free in the request's arena, or nothing if VRAM is short. If the driver fails, it throws
+  // and has kept no new page or view.
+  std::optional<Place> find(const Request& request);
+  void forget_habits() { habits_.clear(); }
+
+ private:
+  struct Site {
+    Address at;
+    Bytes needed;  // The new pages with which the block fits there, after the free bytes just before it.
+  };
+
+  std::optional<Place> as_before(const Arena& arena, Range range) const;
+  std::optional<Place> find_cached(const Request& request) const;
+  std::optional<Place> grow_for_trend(const Request& request);
+  std::optional<Place> make_place(const Request& request);
+  std::optional<Place> grow_and_place(const Request& request, Address at, Bytes bytes);
+  std::optional<Place> grow_if_possible(const Request& request, Address at, Bytes bytes);
+  bool borrow(Arena& arena, Bytes wanted);
+  Site growth_site(const Request& request);
+  Place stitch(const std::vector<Range>& pieces);
+
+  Resources& resources_;
+  const Room& room_;
+  const Policy& policy_;
+  Pages& pages_;
+  Views& views_;
+  const Arenas& arenas_;
+  Habits habits_;
+  Trends trends_;
+};
+
+}  // namespace mmgp

@@ -1,0 +1,54 @@
+// An allocator on a simulated GPU, used as an application would, so that the GPU can judge it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "components/vmm_alloc/core/allocator.h"
+#include "components/vmm_alloc/sim/gpu.h"
+
+namespace mmgp::testing {
+
+constexpr StreamRef kMain{0, kDefaultStream, true};
+
+struct Tensor {
+  Range range;
+  StreamRef stream;
+  std::uint64_t id = 0;
+};
+
+sim::Options gpu_of(Bytes vram);
+
+// When it ends, it fails the test on any violation, wrong byte or leak.
+class Rig {
+ public:
+  explicit Rig(const sim::Options& options = {});
+  ~Rig();
+  Rig(const Rig&) = delete;
+  Rig& operator=(const Rig&) = delete;
+
+  StreamRef new_stream(int device = 0, bool permanent = true);
+  // Allocates, and queues a kernel that writes the tensor.
+  Tensor make(Bytes size, StreamRef stream = kMain);
+  // Queues a kernel on the tensor's own stream that checks what was written.
+  void read(const Tensor& tensor) { read_on(tensor, tensor.stream); }
+  // The same on another stream, with the wait and the record_stream that this takes.
+  void share(const Tensor& tensor, StreamRef other);
+  // Reads it once more, and frees it without waiting.
+  void drop(const Tensor& tensor);
+
+  Allocator& allocator() { return *allocator_; }
+  Counters counters(int device = 0) { return allocator_->device(device).counters(); }
+
+  sim::Gpu gpu;
+
+ private:
+  void read_on(const Tensor& tensor, StreamRef stream);
+
+  const sim::Options options_;
+  std::unique_ptr<Allocator> allocator_ = std::make_unique<Allocator>(gpu, Policy{});
+  std::atomic<std::uint64_t> last_id_{0};
+  std::atomic<int> wrong_words_{0};
+};
+
+}  // namespace mmgp::testing

@@ -1,0 +1,185 @@
+#include "components/vmm_alloc/torch/backend.h"
+
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include "components/vmm_alloc/torch/statistics.h"
+
+namespace mmgp::binding {
+namespace {
+
+Backend* the_backend = nullptr;
+
+void delete_block(void* pointer) { the_backend->raw_delete(pointer); }
+
+void check(mmgp_result result) {
+  TORCH_CHECK_WITH(OutOfMemoryError, result != MMGP_OUT_OF_MEMORY, mmgp_last_error());
+  TORCH_CHECK(result == MMGP_OK, "mmgp: ", mmgp_last_error());
+}
+
+std::uint64_t number(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+c10::DeviceIndex current_device() {
+  c10::DeviceIndex device = 0;
+  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  return device;
+}
+
+// PyTorch never destroys its own streams. Their ids are 0 or odd, and an external stream's id is its even handle.
+mmgp_stream describe(c10::cuda::CUDAStream stream) {
+  const bool permanent = stream.id() == 0 || (stream.id() & 1) != 0;
+  return {number(stream.stream()), stream.device_index(), permanent ? 1 : 0};
+}
+
+mmgp_stream current_stream(c10::DeviceIndex device) { return describe(c10::cuda::getCurrentCUDAStream(device)); }
+
+void tell_profiler(void* pointer, std::int64_t change, const mmgp_receipt& receipt) {
+  c10::reportMemoryUsageToProfiler(pointer, change, receipt.allocated, receipt.reserved,
+                                   c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(receipt.device)));
+}
+
+}  // namespace
+
+Backend::Backend(mmgp_allocator* core) : core_(core) { the_backend = this; }
+
+void Backend::init(int device_count) {
+  const double fraction = torch_api::CUDAAllocatorConfig::per_process_memory_fraction();
+  for (int device = device_count_; device < device_count; ++device) check(mmgp_set_fraction(core_, device, fraction));
+  device_count_ = std::max(device_count_.load(), device_count);
+}
+
+c10::DataPtr Backend::allocate(std::size_t size) {
+  const DeviceIndex device = current_device();
+  void* pointer = size == 0 ? nullptr : allocate_on(current_stream(device), size);
+  return {pointer, pointer, &delete_block, c10::Device(c10::kCUDA, device)};
+}
+
+void* Backend::raw_alloc(std::size_t size) {
+  return size == 0 ? nullptr : allocate_on(current_stream(current_device()), size);
+}
+
+void* Backend::raw_alloc_with_stream(std::size_t size, cudaStream_t stream) {
+  if (size == 0) return nullptr;
+  const mmgp_stream current = current_stream(current_device());
+  const mmgp_stream other{number(stream), current.device, stream == nullptr ? 1 : 0};
+  return allocate_on(other.handle == current.handle ? current : other, size);
+}
+
+void Backend::raw_delete(void* pointer) {
+  if (!pointer) return;
+  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
+    (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, number(pointer));
+  }
+  mmgp_receipt receipt;
+  check(mmgp_free(core_, number(pointer), &receipt));
+  if (receipt.size > 0) tell_profiler(pointer, -static_cast<std::int64_t>(receipt.size), receipt);
+}
+
+c10::DeleterFnPtr Backend::raw_deleter() const { return &delete_block; }
+
+void Backend::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
+  // Memory that came from elsewhere, as through DLPack, is its owner's to keep alive.
+  if (pointer.get_deleter() == &delete_block) check(mmgp_record_stream(core_, number(pointer.get()), describe(stream)));
+}
+
+void Backend::emptyCache(PoolId pool) {
+  if (pool == PoolId{0, 0}) check(mmgp_empty_cache(core_));
+}
+
+double Backend::getMemoryFraction(DeviceIndex device) {
+  double fraction = 1;
+  check(mmgp_get_fraction(core_, checked(device), &fraction));
+  return fraction;
+}
+
+void Backend::setMemoryFraction(double fraction, DeviceIndex device) {
+  check(mmgp_set_fraction(core_, checked(device), fraction));
+}
+
+std::pair<std::size_t, std::size_t> Backend::getMemoryInfo(DeviceIndex device) {
+  mmgp_memory memory;
+  check(mmgp_get_memory(core_, checked(device), &memory));
+  return {memory.room, memory.total};
+}
+
+// cuDNN's callers pass in the largest size that they know of, or 0.
+void Backend::cacheInfo(DeviceIndex device, std::size_t* largest) {
+  std::uint64_t size = 0;
+  check(mmgp_largest_block(core_, current_stream(checked(device)), &size));
+  *largest = std::max<std::size_t>(*largest, size);
+}
+
+torch_api::DeviceStats Backend::getDeviceStats(DeviceIndex device) {
+  mmgp_counters counters;
+  check(mmgp_get_counters(core_, checked(device), &counters));
+  return to_torch(counters);
+}
+
+void Backend::resetAccumulatedStats(DeviceIndex device) { check(mmgp_reset_totals(core_, checked(device))); }
+
+void Backend::resetPeakStats(DeviceIndex device) { check(mmgp_reset_peaks(core_, checked(device))); }
+
+void Backend::attachOutOfMemoryObserver(torch_api::OutOfMemoryObserver observer) {
+  const std::lock_guard lock(observers_mutex_);
+  observers_.push_back(std::move(observer));
+}
+
+void Backend::enablePeerAccess(DeviceIndex accessor, DeviceIndex device) {
+  check(mmgp_enable_peer(core_, checked(device), checked(accessor)));
+}
+
+// The driver's result codes are the runtime's too.
+cudaError_t Backend::memcpyAsync(void* to, int to_device, const void* from, int from_device, std::size_t size,
+                                 cudaStream_t stream, bool /*peer_access*/) {
+  return static_cast<cudaError_t>(
+      mmgp_copy(core_, to_device, number(to), number(from), size, {number(stream), from_device, 0}));
+}
+
+void Backend::copy_data(void* to, const void* from, std::size_t size) const {
+  const mmgp_stream stream = current_stream(current_device());
+  C10_CUDA_CHECK(static_cast<cudaError_t>(mmgp_copy(core_, stream.device, number(to), number(from), size, stream)));
+}
+
+c10::DeviceIndex Backend::checked(DeviceIndex device) const {
+  TORCH_CHECK(device >= 0 && device < device_count_, "Invalid device argument ", static_cast<int>(device),
+              ": there are ", device_count_.load(), " devices, or CUDA has not started.");
+  return device;
+}
+
+void* Backend::allocate_on(mmgp_stream stream, std::size_t size) {
+  // Libraries rely on a first tensor to give their thread a context.
+  static thread_local bool adopted = false;
+  if (C10_UNLIKELY(!adopted)) {
+    check(mmgp_adopt_thread(core_, stream.device));
+    adopted = true;
+  }
+  mmgp_receipt receipt;
+  const mmgp_result result = mmgp_allocate(core_, size, stream, &receipt);
+  if (C10_UNLIKELY(result != MMGP_OK)) {
+    if (result == MMGP_OUT_OF_MEMORY) report_shortage(static_cast<DeviceIndex>(stream.device), size);
+    check(result);
+  }
+  void* pointer = reinterpret_cast<void*>(receipt.address);
+  tell_profiler(pointer, static_cast<std::int64_t>(receipt.size), receipt);
+  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
+    (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, receipt.address);
+  }
+  return pointer;
+}
+
+void Backend::report_shortage(DeviceIndex device, std::size_t size) {
+  const std::string text = mmgp_last_error();
+  mmgp_counters counters{};
+  mmgp_memory memory{};
+  if (mmgp_get_counters(core_, device, &counters) == MMGP_OK && mmgp_get_memory(core_, device, &memory) == MMGP_OK) {
+    c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(size), counters.allocated_bytes.all.current,
+                                     counters.reserved_bytes.all.current, c10::Device(c10::kCUDA, device));
+    std::unique_lock lock(observers_mutex_);
+    const auto observers = observers_;
+    lock.unlock();
+    for (const auto& observer : observers) observer(device, size, std::min(memory.limit, memory.total), memory.room);
+  }
+  C10_THROW_ERROR(OutOfMemoryError, text);
+}
+
+}  // namespace mmgp::binding

@@ -1,0 +1,79 @@
+// c10's CUDAAllocator over the C ABI. It translates, and decides nothing.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "components/vmm_alloc/api/vmm_alloc.h"
+#include "components/vmm_alloc/torch/compat.h"
+
+namespace mmgp::binding {
+
+class Backend final : public VersionedAllocator {
+ public:
+  using DeviceIndex = c10::DeviceIndex;
+  using PoolId = c10::MempoolId_t;
+
+  // There is one in a process, and it is never destroyed: tensors may outlive every static object.
+  explicit Backend(mmgp_allocator* core);
+
+  std::string name() override { return "mmgp"; }
+  void init(int device_count) override;
+  bool initialized() override { return device_count_ > 0; }
+
+  c10::DataPtr allocate(std::size_t size) override;
+  void* raw_alloc(std::size_t size) override;
+  void* raw_alloc_with_stream(std::size_t size, cudaStream_t stream) override;
+  void raw_delete(void* pointer) override;
+  c10::DeleterFnPtr raw_deleter() const override;
+  using VersionedAllocator::recordStream;
+  void recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) override;
+  void emptyCache(PoolId pool) override;
+
+  double getMemoryFraction(DeviceIndex device) override;
+  void setMemoryFraction(double fraction, DeviceIndex device) override;
+  std::pair<std::size_t, std::size_t> getMemoryInfo(DeviceIndex device) override;
+  void cacheInfo(DeviceIndex device, std::size_t* largest) override;
+  torch_api::DeviceStats getDeviceStats(DeviceIndex device) override;
+  void resetAccumulatedStats(DeviceIndex device) override;
+  void resetPeakStats(DeviceIndex device) override;
+  void attachOutOfMemoryObserver(torch_api::OutOfMemoryObserver observer) override;
+  std::vector<torch_api::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex /*device*/) override { return {}; }
+
+  void enablePeerAccess(DeviceIndex accessor, DeviceIndex device) override;
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, std::size_t size,
+                          cudaStream_t stream, bool peer_access) override;
+  void copy_data(void* to, const void* from, std::size_t size) const override;
+
+  // In unsupported.cpp.
+  void enable(bool caching) override;
+  bool isEnabled() const override { return true; }
+  void beginAllocateToPool(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) override;
+  void endAllocateToPool(DeviceIndex device, PoolId pool) override;
+  void releasePool(DeviceIndex device, PoolId pool) override;
+  void createOrIncrefPool(DeviceIndex device, PoolId pool, std::shared_ptr<CUDAAllocator> allocator) override;
+  std::shared_ptr<torch_api::AllocatorState> getCheckpointState(DeviceIndex device, PoolId pool) override;
+  torch_api::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
+                                                    std::shared_ptr<torch_api::AllocatorState> state) override;
+  void* getBaseAllocation(void* pointer, std::size_t* size) override;
+  torch_api::ShareableHandle shareIpcHandle(void* pointer) override;
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
+  torch_api::SnapshotInfo snapshot(PoolId pool, bool include_traces) override;
+  bool isHistoryEnabled() override { return false; }
+  void recordHistory(bool enabled, torch_api::CreateContextFn recorder, std::size_t most_entries,
+                     torch_api::RecordContext when, bool clear, const std::vector<std::string>& skipped) override;
+  void attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) override;
+
+ private:
+  DeviceIndex checked(DeviceIndex device) const;
+  void* allocate_on(mmgp_stream stream, std::size_t size);
+  [[noreturn]] void report_shortage(DeviceIndex device, std::size_t size);
+
+  mmgp_allocator* const core_;
+  std::atomic<int> device_count_{0};
+  std::mutex observers_mutex_;
+  std::vector<torch_api::OutOfMemoryObserver> observers_;
+};
+
+}  // namespace mmgp::binding
