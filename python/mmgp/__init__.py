@@ -1,0 +1,10 @@
+"""A memory system for PyTorch. Call `mmgp.install()` before the first use of CUDA.
+
+Importing this package imports no torch and starts nothing.
+"""
+
+from mmgp import allocator
+from mmgp.startup import install
+
+__all__ = ["allocator", "install"]
+__version__ = "0.1.0"

@@ -1,0 +1,132 @@
+"""The VRAM allocator. Everywhere, `device=None` is the current device."""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from mmgp.allocator import events, settings
+from mmgp.allocator.devices import Device, index_of
+from mmgp.allocator.installation import Installation, Mode
+from mmgp.allocator.pressure import Callback
+from mmgp.native import abi
+from mmgp.native.vmm_alloc import library_path
+from mmgp.sizes import Size, in_words
+
+__all__ = [
+    "STATS",
+    "active",
+    "describe",
+    "events",
+    "install",
+    "library_path",
+    "mark_peak",
+    "mark_reset",
+    "room",
+    "set_pressure_callback",
+    "set_vram_limit",
+    "stats",
+]
+
+_READERS: dict[str, Callable[[abi.Counters], int]] = {
+    "allocated": lambda c: c.allocated_bytes.all.current,
+    "reserved": lambda c: c.reserved_bytes.all.current,
+    "peak_allocated": lambda c: c.allocated_bytes.all.peak,
+    "peak_reserved": lambda c: c.reserved_bytes.all.peak,
+    "small_cached": lambda c: c.small_cached,
+    "stranded": lambda c: c.stranded_bytes.all.current,
+    "chunks": lambda c: c.segments.outside_slabs.current,
+    "cached_ranges": lambda c: c.free_runs,
+    "stale_ranges": lambda c: c.retired_views,
+    "live_large": lambda c: c.blocks.outside_slabs.current,
+    "recoveries": lambda c: c.recoveries,
+    "views": lambda c: c.views,
+    "mappings": lambda c: c.mappings,
+    "mappings_made": lambda c: c.mappings_made,
+    "driver_calls": lambda c: c.driver_calls,
+    # This version neither spills nor has graph pools.
+    "spilled": lambda c: 0,
+    "driver_spilled": lambda c: 0,
+    "graph_pools": lambda c: 0,
+}
+STATS = tuple(_READERS)
+
+_installation = Installation()
+
+if TYPE_CHECKING:
+    active: Mode | None
+else:
+
+    def __getattr__(name: str) -> Mode | None:
+        if name == "active":
+            return _installation.mode
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def install(
+    mode: Mode = "vmm", large_mb: float = settings.LARGE_MB, chunk_mb: float = settings.CHUNK_MB, spill: bool = False
+) -> None:
+    """From now on CUDA tensors come from mmgp ("vmm"), or from PyTorch's expandable segments ("expandable").
+
+    It creates no context. Tensors from `large_mb` up may use pages of `chunk_mb`. The same mode again does nothing.
+    If it raises, nothing has changed.
+    """
+    if mode not in ("vmm", "expandable"):
+        raise ValueError(f'mode must be "vmm" or "expandable", not {mode!r}')
+    if spill not in (True, False):
+        raise ValueError(f"spill must be True or False, not {spill!r}")
+    if spill and mode == "expandable":
+        raise ValueError('only the "vmm" mode can spill')
+    _installation.install(mode, settings.parse_policy(large_mb, chunk_mb), spill)
+
+
+def describe() -> str:
+    """One line on where CUDA tensors come from."""
+    if _installation.core is None:
+        return "PyTorch's own allocator" + (", with expandable segments." if _installation.mode else ".")
+    limit = _installation.limit
+    cap = f"{limit.share * 100:g}%" if limit.share else in_words(limit.nbytes) if limit.nbytes else "none"
+    return f"vmm_alloc {_installation.core.library.version} is PyTorch's CUDA backend. VRAM limit: {cap}."
+
+
+def stats(device: Device = None) -> dict[str, int]:
+    """The figures named in STATS. All are 0 unless the "vmm" mode is installed."""
+    counters = _counters(device)
+    return {name: read(counters) for name, read in _READERS.items()}
+
+
+def set_vram_limit(nbytes: int | str) -> None:
+    """Caps what the process reserves on each device: bytes, or text such as "12GiB" or "80%". 0 lifts the cap.
+
+    Live tensors stay, even if they exceed it.
+    """
+    limit = settings.parse_limit(nbytes)
+    _installation.set_limit(limit)
+    if _installation.core is None and limit != Size():
+        warnings.warn('The VRAM limit has no effect until the "vmm" mode is installed.', RuntimeWarning, stacklevel=2)
+
+
+def set_pressure_callback(fn: Callback | None) -> None:
+    """A thread that is short of VRAM calls `fn(size, device)`, and tries again if it answers with a count of bytes."""
+    if fn is not None and not callable(fn):
+        raise ValueError(f"the pressure callback must be callable or None, not {fn!r}")
+    _installation.pressure.set(fn)
+
+
+def mark_reset(device: Device = None) -> None:
+    """Starts `mark_peak` afresh. PyTorch's own peaks are not affected."""
+    if _installation.core is not None:
+        _installation.core.reset_mark(index_of(device))
+
+
+def mark_peak(device: Device = None) -> int:
+    """The peak of allocated bytes since `mark_reset`."""
+    return int(_counters(device).peak_since_mark)
+
+
+def room(device: Device = None) -> int:
+    """The bytes of VRAM that the allocator may still take from the driver. This starts CUDA."""
+    return _installation.memory(device)[0]
+
+
+def _counters(device: Device) -> abi.Counters:
+    return abi.Counters() if _installation.core is None else _installation.core.counters(index_of(device))

@@ -1,0 +1,58 @@
+"""Which GPU an argument means, and what NVML says about it."""
+
+import numbers
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "int | str | torch.device | None"
+
+
+def index_of(device: Device) -> int:
+    """None, and a device with no index, mean the current one. This does not start CUDA."""
+    import torch
+
+    index: int | None = None
+    if isinstance(device, numbers.Integral) and not isinstance(device, bool):
+        index = int(device)
+    elif device is not None:
+        try:
+            named = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise ValueError(f"{device!r} is not a device") from None
+        if named.type != "cuda":
+            raise ValueError(f"{device!r} is not a CUDA device")
+        index = named.index
+    if index is None:
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+    if not 0 <= index < torch.cuda.device_count():
+        raise ValueError(f"there is no GPU {index}: PyTorch sees {torch.cuda.device_count()}")
+    return index
+
+
+class Nvml:
+    """Under WSL and on Windows, NVML sees other processes' VRAM where CUDA does not."""
+
+    def __init__(self) -> None:
+        self._handles: dict[int, Any] = {}
+
+    def free(self, index: int) -> int | None:
+        """None if NVML is missing, or does not know the device."""
+        import torch
+
+        try:
+            import pynvml
+        except ImportError:
+            return None
+        try:
+            if index not in self._handles:
+                self._handles[index] = None  # A failure is not tried again.
+                pynvml.nvmlInit()
+                # By UUID, because NVML numbers the devices in its own way and ignores CUDA_VISIBLE_DEVICES.
+                uuid = getattr(torch.cuda.get_device_properties(index), "uuid", "")
+                self._handles[index] = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            handle = self._handles[index]
+            return None if handle is None else int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+        except pynvml.NVMLError:
+            return None

@@ -1,0 +1,73 @@
+"""Asks NVIDIA's driver what it can do. It also runs as a script, so it imports nothing of ours."""
+
+import ctypes
+import json
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+
+_NOT_INITIALIZED = 3
+_VIRTUAL_MEMORY_SUPPORTED = 102
+_SECONDS_TO_START = 120
+
+
+@dataclass
+class Driver:
+    load_error: str | None = None
+    version: int = 0  # As 11020 for CUDA 11.2.
+    start_status: int = 0
+    names: list[str] = field(default_factory=list)
+    virtual_memory: list[bool] = field(default_factory=list)
+
+
+def probe() -> Driver:
+    """Starting the driver would fix CUDA_VISIBLE_DEVICES and keep forked children off the GPU, so a child does it."""
+    try:
+        cuda = _load()
+    except OSError as error:
+        return Driver(load_error=str(error))
+    started = hasattr(cuda, "cuDeviceGetCount") and cuda.cuDeviceGetCount(_out(ctypes.c_int())) != _NOT_INITIALIZED
+    if not started and sys.executable and not getattr(sys, "frozen", False):
+        try:
+            child = subprocess.run(
+                [sys.executable, "-I", "-S", __file__],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_SECONDS_TO_START,
+                check=True,
+            )
+            return Driver(**json.loads(child.stdout))
+        except (OSError, ValueError, subprocess.SubprocessError):
+            pass  # An application that embeds Python may have no interpreter to start.
+    return _ask(cuda)
+
+
+def _load() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _out(value: ctypes.c_int) -> object:
+    return ctypes.byref(value)
+
+
+def _ask(cuda: ctypes.CDLL) -> Driver:
+    driver, number = Driver(), ctypes.c_int()
+    try:
+        cuda.cuDriverGetVersion(_out(number))
+        driver.version = number.value
+        driver.start_status = cuda.cuInit(0) or cuda.cuDeviceGetCount(_out(number))
+        for device in range(0 if driver.start_status else number.value):
+            failed = cuda.cuDeviceGetAttribute(_out(number), _VIRTUAL_MEMORY_SUPPORTED, device)
+            driver.virtual_memory.append(not failed and number.value != 0)
+            name = ctypes.create_string_buffer(256)
+            if hasattr(cuda, "cuDeviceGetName"):
+                cuda.cuDeviceGetName(name, len(name) - 1, device)
+            driver.names.append(name.value.decode(errors="replace") or "unnamed")
+    except AttributeError as error:
+        if not driver.start_status and driver.version == 0:
+            driver.load_error = str(error)
+    return driver
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_ask(_load()))))

@@ -1,0 +1,98 @@
+"""The sink that every layer reports to. It keeps the latest events, and only between `start` and `stop`."""
+
+import itertools
+import mmap
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+CAPACITY = 100_000
+
+Event = dict[str, Any]
+
+
+class _Log(Sequence[Event]):
+    """Reads as a sequence, oldest first, of copies."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._recorded = 0
+        self._entries: deque[Event] = deque(maxlen=CAPACITY)
+        self._new_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._new_lock)
+
+    def _new_lock(self) -> None:
+        self._lock = threading.RLock()  # A finalizer that records can run in the middle of any of these methods.
+
+    def _count_user(self, change: int) -> None:
+        with self._lock:
+            self._users = max(self._users + change, 0)
+
+    def _append(self, event: Event) -> None:
+        with self._lock:
+            event["t"] = time.perf_counter()
+            self._entries.append(event)
+            self._recorded += 1
+
+    def _since(self, cursor: int) -> tuple[list[Event], int]:
+        with self._lock:
+            recorded = self._recorded
+            latest = list(itertools.islice(reversed(self._entries), max(recorded - cursor, 0)))
+        return [dict(event) for event in reversed(latest)], recorded
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Event]:
+        return iter(self._since(0)[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index] if isinstance(index, slice) else dict(self._entries[index])
+
+
+events = _Log()
+
+
+def start() -> None:
+    """Calls are counted, so that users can nest: recording goes on until each has called `stop`."""
+    events._count_user(1)
+
+
+def stop() -> None:
+    events._count_user(-1)
+
+
+def record(kind: str, text: str, **values: object) -> None:
+    """Notes an event, with the time and the process's memory. It costs nothing while stopped."""
+    if events._users:
+        events._append({"t": 0.0, "kind": kind, "text": text, **_ram(), **_vram(), **values})
+
+
+def since(cursor: int = 0) -> tuple[list[Event], int]:
+    """The events that followed `cursor` and are still kept, and the cursor for the next call. The first is 0."""
+    return events._since(cursor)
+
+
+def _ram() -> dict[str, int]:
+    try:
+        with open("/proc/self/statm", encoding="ascii") as file:
+            resident, shared = map(int, file.read().split()[1:3])
+    except OSError:
+        resident = shared = 0
+    return {"ram_private": (resident - shared) * mmap.PAGESIZE, "ram_resident": resident * mmap.PAGESIZE}
+
+
+def _vram() -> dict[str, int]:
+    try:
+        cuda = sys.modules["torch"].cuda
+        if not cuda.is_initialized():
+            return {}
+        stats = cuda.memory_stats_as_nested_dict()
+        return {f"vram_{name}": stats[f"{name}_bytes"]["all"]["current"] for name in ("allocated", "reserved")}
+    except (KeyError, AttributeError, RuntimeError):  # No torch, half-imported torch, or an allocator without figures.
+        return {}

@@ -1,0 +1,27 @@
+"""Turns on PyTorch's own expandable segments."""
+
+import os
+import re
+import sys
+
+from mmgp.errors import UnavailableError
+
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads the first that is set.
+
+
+def enable() -> None:
+    """Keeps the user's other settings. Child processes inherit the result through the environment."""
+    import torch
+
+    if sys.platform != "linux":
+        raise UnavailableError("PyTorch has expandable segments on Linux only.")
+    if (name := torch.cuda.get_allocator_backend()) != "native":
+        raise RuntimeError(f"Expandable segments need PyTorch's native allocator, but its settings chose {name}.")
+    variable = next((each for each in _VARIABLES if each in os.environ), _VARIABLES[0])
+    in_force = getattr(torch._C, "_accelerator_getAllocatorSettings", str)() or os.environ.get(variable, "")
+    entries = [entry.strip() for entry in re.split(r",(?![^\[]*\])", in_force)]  # A value may be a [list, of, pairs].
+    kept = [entry for entry in entries if entry and entry.split(":")[0].strip() != "expandable_segments"]
+    settings = ",".join([*kept, "expandable_segments:True"])
+    apply = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
+    apply(settings)
+    os.environ[variable] = settings

@@ -1,0 +1,93 @@
+"""The process's one installed allocator."""
+
+import functools
+import sys
+import threading
+from typing import Literal
+
+from mmgp.allocator import driver_probe, expandable, requirements
+from mmgp.allocator.devices import Device, Nvml, index_of
+from mmgp.allocator.pressure import Pressure
+from mmgp.errors import UnavailableError
+from mmgp.native import abi
+from mmgp.native.backend import Backend
+from mmgp.native.pytorch import Torch
+from mmgp.native.vmm_alloc import Core, Library
+from mmgp.sizes import Size
+
+Mode = Literal["vmm", "expandable"]
+
+
+class Installation:
+    """The limit and the pressure callback may be set first: they take effect with the install."""
+
+    def __init__(self) -> None:
+        self.mode: Mode | None = None
+        self.core: Core | None = None
+        self.limit = Size()
+        self.pressure = Pressure()
+        self._nvml = Nvml()
+        self._lock = threading.RLock()
+
+    def install(self, mode: Mode, policy: abi.Policy, spill: bool) -> None:
+        with self._lock:
+            if self.mode not in (None, mode):
+                raise RuntimeError(f'The "{self.mode}" allocator is already installed, and a process has only one.')
+            if self.mode is None:
+                torch = Torch.installed()
+                requirements.check_torch(torch)
+                requirements.check_cuda_not_started()
+                requirements.check_driver(driver_probe.probe())
+                torch.require_cuda()
+            if spill:
+                raise NotImplementedError("This version of mmgp cannot spill to RAM.")
+            if self.mode is None:
+                expandable.enable() if mode == "expandable" else self._install_vmm(torch, policy)
+                self.mode = mode
+
+    def set_limit(self, limit: Size) -> None:
+        with self._lock:
+            if self.core is not None:
+                self.core.set_limit(limit.nbytes, limit.share or 1)
+            self.limit = limit
+
+    def memory(self, device: Device) -> tuple[int, int]:
+        """The room on a GPU, and its size. This starts CUDA."""
+        import torch
+
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        index = index_of(device)
+        if self.core is None:
+            room, total = torch.cuda.mem_get_info(index)
+        else:
+            memory = self.core.memory(index)
+            room, total = memory.room, memory.total
+        system_free = self._nvml.free(index)
+        return (room if system_free is None else min(room, system_free)), total
+
+    def _install_vmm(self, torch: Torch, policy: abi.Policy) -> None:
+        library = Library()
+        backend = Backend(torch, library)
+        try:
+            core = Core(library, policy)
+        except RuntimeError as error:
+            raise UnavailableError(f"{error}. Update the driver.") from None
+        try:
+            backend.install(core)
+        except RuntimeError:
+            core.close()
+            raise
+        self.core = core
+        self.set_limit(self.limit)
+        self.pressure.attach(core)
+        self._wrap_mem_get_info()
+
+    def _wrap_mem_get_info(self) -> None:
+        """It asks the driver and not the allocator, so it would not know of the limit."""
+        cuda = sys.modules["torch"].cuda
+
+        @functools.wraps(cuda.mem_get_info)
+        def mem_get_info(device: Device = None) -> tuple[int, int]:
+            return self.memory(device)
+
+        cuda.mem_get_info = cuda.memory.mem_get_info = mem_get_info

@@ -1,0 +1,30 @@
+"""Checks the allocator's arguments before anything is changed."""
+
+import numbers
+
+from mmgp.native import abi
+from mmgp.sizes import MIB, Size, parse_size
+
+LARGE_MB = 256
+CHUNK_MB = 32
+
+
+def parse_policy(large_mb: object, chunk_mb: object) -> abi.Policy:
+    large, chunk = _mebibytes("large_mb", large_mb), _mebibytes("chunk_mb", chunk_mb)
+    if chunk % (2 * MIB) != 0:
+        raise ValueError(f"chunk_mb must be a multiple of 2, the driver's smallest page, not {chunk_mb!r}")
+    return abi.Policy(large, chunk)
+
+
+def parse_limit(value: object) -> Size:
+    """Any limit of nothing, "0%" included, is no limit."""
+    limit = parse_size(value)
+    if limit.share is not None and limit.share > 1:
+        raise ValueError(f"a VRAM limit cannot be more than 100%, as {value!r} is")
+    return limit if limit.share else Size(limit.nbytes)
+
+
+def _mebibytes(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= MIB * MIB:
+        raise ValueError(f"{name} must be a positive number of MiB, not {value!r}")
+    return max(int(float(value) * MIB), 1)

@@ -1,0 +1,73 @@
+"""Train a real model with varying shapes under PyTorch's allocators and mmgp's, and compare them."""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+from mmgp.allocator import driver_probe, requirements
+from mmgp.cli import replay
+from mmgp.errors import UnavailableError
+from mmgp.native.pytorch import Torch
+from mmgp.replay import bundled_traces, read_trace, simulate
+from mmgp.sizes import in_words
+
+_SETTINGS = {
+    "default": "",
+    "expandable segments": "expandable_segments:True",
+    "cudaMallocAsync": "backend:cudaMallocAsync",
+    "mmgp": "",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "With no GPU, it replays a bundled trace on the simulated one."
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    try:
+        _check_machine()
+    except UnavailableError as reason:
+        print(f"The demo cannot run on a real GPU. {reason}\n")
+        return _replay_instead()
+    print("Training GPT-2 (124M parameters, random weights), with another sequence length at each step.\n")
+    print(f"{'allocator':<20}{'tensors':>10}{'VRAM taken':>12}{'ratio':>8}{'seconds':>9}{'last loss':>11}", flush=True)
+    return 0 if [_show_run(name) for name in _SETTINGS][-1] else 1
+
+
+def _check_machine() -> None:
+    requirements.check_driver(driver_probe.probe())
+    torch = Torch.installed()
+    requirements.check_torch(torch)
+    torch.require_cuda()
+    if importlib.util.find_spec("transformers") is None:
+        raise UnavailableError("Its model needs the package transformers.")
+
+
+def _replay_instead() -> int:
+    print("Replaying a bundled trace instead: fine-tuning Llama 3.2 1B, with another sequence length at each step.\n")
+    try:
+        print(replay.describe(simulate(read_trace(bundled_traces()["llama_finetune"]))))
+    except UnavailableError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _show_run(name: str) -> bool:
+    """A process has one allocator for good, so each gets its own."""
+    environment = {key: value for key, value in os.environ.items() if not key.endswith("ALLOC_CONF")}
+    environment["PYTORCH_CUDA_ALLOC_CONF"] = _SETTINGS[name]
+    command = [sys.executable, "-m", "mmgp.cli.demo_job", name]
+    job = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    if job.returncode != 0:
+        last_line = (job.stderr.strip().splitlines() or [f"exit status {job.returncode}"])[-1]
+        print(f"{name:<20}failed: {last_line[:200]}", flush=True)
+        return False
+    result = json.loads(job.stdout.splitlines()[-1])
+    live, taken = result["live"], result["taken"]
+    figures = f"{in_words(live):>10}{in_words(taken):>12}{taken / live:>8.3f}{result['seconds']:>9.2f}"
+    print(f"{name:<20}{figures}{result['loss']:>11.4f}", flush=True)
+    return True

@@ -1,0 +1,93 @@
+"""Say what is installed, which way into PyTorch is used and why, and what to do about a problem."""
+
+import argparse
+import os
+import platform
+from collections.abc import Callable
+
+import mmgp
+from mmgp.allocator import driver_probe, requirements
+from mmgp.errors import UnavailableError
+from mmgp.native import compiler
+from mmgp.native.backend import Backend
+from mmgp.native.pytorch import Torch
+from mmgp.native.vmm_alloc import Library
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It changes nothing but the cache of compiled libraries, and exits 0 whatever it finds."
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    _show("mmgp", f"{mmgp.__version__}, in {os.path.dirname(mmgp.__file__)}")
+    _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    _show("Compiler", _compiler())
+    passed = [_check("vmm_alloc", _library), _check("PyTorch", _torch), _check("Driver", _driver)]
+    if passed[0] and passed[1]:
+        passed.append(_check("Backend", _backend))
+    _show("NVML", _nvml())
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if value := os.environ.get(name):
+            _show("Settings", f"{name}={value}; mmgp takes precedence, but honours per_process_memory_fraction")
+    if all(passed):
+        print("\nWay into PyTorch: the backend, because it builds and loads for this PyTorch.")
+        print("Call mmgp.install() before CUDA starts, or use `mmgp run SCRIPT`.")
+    else:
+        print("\nWay into PyTorch: none, because of the problems above.")
+        print("Until they are mended, mmgp.install() warns and leaves PyTorch's own allocator in place.")
+    return 0
+
+
+def _show(subject: str, text: str) -> None:
+    print(f"{subject:<10} {text}", flush=True)
+
+
+def _check(subject: str, describe: Callable[[], str]) -> bool:
+    try:
+        _show(subject, describe())
+    except UnavailableError as error:
+        _show(subject, f"PROBLEM: {error}")
+        return False
+    return True
+
+
+def _compiler() -> str:
+    try:
+        return " ".join(compiler.find_compiler())
+    except compiler.CompileError as error:
+        return f"{error} One is needed once for each PyTorch version."
+
+
+def _library() -> str:
+    library = Library()
+    return f"{library.version}, {library.path}"
+
+
+def _torch() -> str:
+    torch = Torch.installed()
+    requirements.check_torch(torch)
+    torch.require_cuda()
+    return f"{torch.version}, for CUDA {torch.cuda}"
+
+
+def _driver() -> str:
+    driver = driver_probe.probe()
+    requirements.check_driver(driver)
+    return f"CUDA {requirements.cuda_version(driver.version)}, with {', '.join(driver.names)}"
+
+
+def _backend() -> str:
+    return str(Backend(Torch.installed(), Library()).path)
+
+
+def _nvml() -> str:
+    without = "room() goes by CUDA's figure alone"
+    try:
+        import pynvml
+    except ImportError:
+        return f"nvidia-ml-py is not installed; {without}"
+    try:
+        pynvml.nvmlInit()
+        return f"driver {pynvml.nvmlSystemGetDriverVersion()}"
+    except pynvml.NVMLError as error:
+        return f"{error}; {without}"

@@ -1,0 +1,67 @@
+"""components/vmm_alloc/api/vmm_alloc.h, as far as Python calls it."""
+
+from ctypes import CFUNCTYPE, POINTER, Structure, c_double, c_int32, c_int64, c_uint64, c_void_p
+from typing import Any
+
+NUMBER = 1
+OK, OUT_OF_MEMORY, INVALID_ARGUMENT = 0, 1, 2
+
+
+def _fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Policy(Structure):
+    _fields_ = _fields(c_uint64, "large_request largest_page")
+
+
+class Stream(Structure):
+    _fields_ = _fields(c_uint64, "handle") + _fields(c_int32, "device permanent")
+
+
+class Receipt(Structure):
+    _fields_ = _fields(c_uint64, "address size allocated reserved") + _fields(c_int32, "device")
+
+
+class Memory(Structure):
+    _fields_ = _fields(c_uint64, "room total limit")
+
+
+class Stat(Structure):
+    _fields_ = _fields(c_uint64, "current peak added removed")
+
+
+class SplitStat(Structure):
+    _fields_ = _fields(Stat, "all in_slabs outside_slabs")
+
+
+class Counters(Structure):
+    _fields_ = (
+        _fields(SplitStat, "blocks allocated_bytes active_blocks active_bytes requested_bytes")
+        + _fields(SplitStat, "segments reserved_bytes stranded_runs stranded_bytes")
+        + _fields(c_uint64, "recoveries failures synchronizations pages_created pages_released")
+        + _fields(c_uint64, "peak_since_mark small_cached free_runs views retired_views mappings mappings_made")
+        + _fields(c_uint64, "driver_calls")
+    )
+
+
+class DriverUsage(Structure):
+    _fields_ = _fields(c_uint64, "calls") + _fields(c_double, "microseconds")
+
+
+PressureCallback = CFUNCTYPE(c_int64, c_uint64, c_int32)
+
+# The parameters of the functions that return a result code.
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "mmgp_open": (POINTER(Policy), POINTER(c_void_p)),
+    "mmgp_open_simulated": (POINTER(Policy), c_uint64, POINTER(c_void_p)),
+    "mmgp_allocate": (c_void_p, c_uint64, Stream, POINTER(Receipt)),
+    "mmgp_free": (c_void_p, c_uint64, POINTER(Receipt)),
+    "mmgp_set_limit": (c_void_p, c_uint64, c_double),
+    "mmgp_set_pressure_callback": (c_void_p, PressureCallback),
+    "mmgp_get_counters": (c_void_p, c_int32, POINTER(Counters)),
+    "mmgp_reset_mark": (c_void_p, c_int32),
+    "mmgp_get_memory": (c_void_p, c_int32, POINTER(Memory)),
+    "mmgp_simulated_stream": (c_void_p, POINTER(Stream)),
+    "mmgp_simulated_usage": (c_void_p, POINTER(DriverUsage)),
+}

@@ -1,0 +1,115 @@
+"""The library vmm_alloc, which needs neither torch nor a GPU to load."""
+
+import ctypes
+import sys
+from pathlib import Path
+from typing import Any
+
+from mmgp.errors import UnavailableError
+from mmgp.native import abi, cache
+
+PACKAGED = cache.PACKAGE / "libvmm_alloc.so"
+
+
+def library_path() -> Path:
+    """The path of this platform's vmm_alloc. A checkout has none until its first use compiles it."""
+    return PACKAGED if PACKAGED.is_file() else cache.path_of("vmm_alloc")
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise UnavailableError(
+            f"The library {path.name} is missing or could not be loaded ({error}). "
+            "Reinstall mmgp from its repository, or run `python -m mmgp.allocator.build`."
+        ) from None
+
+
+class Library:
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise UnavailableError("This version of mmgp runs on Linux only.")
+        self.path = library_path()
+        if not self.path.is_file():
+            cache.build("vmm_alloc", self.path)
+        self.functions = open_library(self.path)
+        if not hasattr(self.functions, "mmgp_vmm_abi"):
+            raise UnavailableError(f"{self.path} is not mmgp's library. Reinstall mmgp from its repository.")
+        self.functions.mmgp_vmm_version.restype = ctypes.c_char_p
+        self.version: str = self.functions.mmgp_vmm_version().decode()
+        if (number := self.functions.mmgp_vmm_abi()) != abi.NUMBER:
+            raise UnavailableError(
+                f"{self.path} is vmm_alloc {self.version} with ABI {number}, but this package needs ABI {abi.NUMBER}. "
+                "Reinstall mmgp from its repository."
+            )
+        self.functions.mmgp_last_error.restype = ctypes.c_char_p
+        self.functions.mmgp_close.argtypes = (ctypes.c_void_p,)
+        for name, parameters in abi.FUNCTIONS.items():
+            getattr(self.functions, name).argtypes = parameters
+
+    def check(self, result: int) -> None:
+        if result != abi.OK:
+            kind = {abi.OUT_OF_MEMORY: ShortageError, abi.INVALID_ARGUMENT: ValueError}.get(result, RuntimeError)
+            raise kind(self.functions.mmgp_last_error().decode(errors="replace"))
+
+
+class ShortageError(RuntimeError):
+    """VRAM is short."""
+
+
+class Core:
+    """An allocator: on NVIDIA's driver, or on a simulated GPU with `simulated_vram` free bytes."""
+
+    def __init__(self, library: Library, policy: abi.Policy | None = None, simulated_vram: int | None = None) -> None:
+        self.library = library
+        self.handle = ctypes.c_void_p()
+        if simulated_vram is None:
+            library.check(library.functions.mmgp_open(policy, self.handle))
+        else:
+            library.check(library.functions.mmgp_open_simulated(policy, simulated_vram, self.handle))
+
+    def close(self) -> None:
+        self.library.functions.mmgp_close(self.handle)
+        self.handle = ctypes.c_void_p()
+
+    def allocate(self, size: int, stream: abi.Stream) -> int:
+        receipt = abi.Receipt()
+        self._call("mmgp_allocate", size, stream, receipt)
+        return int(receipt.address)
+
+    def free(self, address: int) -> None:
+        self._call("mmgp_free", address, abi.Receipt())
+
+    def set_limit(self, nbytes: int, share: float) -> None:
+        self._call("mmgp_set_limit", nbytes, share)
+
+    def set_pressure_callback(self, callback: object) -> None:
+        """`callback` is an abi.PressureCallback, which must live for as long as it might be running."""
+        self._call("mmgp_set_pressure_callback", callback)
+
+    def counters(self, device: int) -> abi.Counters:
+        counters = abi.Counters()
+        self._call("mmgp_get_counters", device, counters)
+        return counters
+
+    def reset_mark(self, device: int) -> None:
+        self._call("mmgp_reset_mark", device)
+
+    def memory(self, device: int) -> abi.Memory:
+        memory = abi.Memory()
+        self._call("mmgp_get_memory", device, memory)
+        return memory
+
+    def simulated_stream(self) -> abi.Stream:
+        stream = abi.Stream()
+        self._call("mmgp_simulated_stream", stream)
+        return stream
+
+    def simulated_usage(self) -> abi.DriverUsage:
+        usage = abi.DriverUsage()
+        self._call("mmgp_simulated_usage", usage)
+        return usage
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        self.library.check(getattr(self.library.functions, name)(self.handle, *arguments))

@@ -1,0 +1,6 @@
+"""Runs an allocation trace through the real allocator, on a simulated GPU."""
+
+from mmgp.replay.simulation import Outcome, simulate
+from mmgp.replay.trace import Trace, TraceError, bundled_traces, read_trace
+
+__all__ = ["Outcome", "Trace", "TraceError", "bundled_traces", "read_trace", "simulate"]

@@ -1,0 +1,49 @@
+"""`mmgp.install`: every part that this machine can have, in one call."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+from mmgp import allocator
+from mmgp.allocator.settings import parse_limit
+from mmgp.errors import UnavailableError
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    installed: bool
+    detail: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `install` did. Print it."""
+
+    parts: tuple[Part, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{part.name}: {'on' if part.installed else 'off'}. {part.detail}" for part in self.parts)
+
+
+def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_limit: int | str | None = None) -> Report:
+    """Makes CUDA tensors come from mmgp. Call it before CUDA starts; a later call applies changed settings.
+
+    `vram_limit` caps what the process reserves on each GPU: bytes, or text such as "12GiB" or "80%". 0 lifts the cap,
+    and None leaves it as it is. A part that the machine cannot have is skipped with a warning. This version neither
+    spills nor has a RAM allocator: `spill=True` raises NotImplementedError, and `ram` changes nothing.
+    """
+    if not isinstance(spill, bool) and spill != "auto":
+        raise ValueError(f'spill must be True, False or "auto", not {spill!r}')
+    if not isinstance(ram, bool):
+        raise ValueError(f"ram must be True or False, not {ram!r}")
+    if vram_limit is not None:
+        parse_limit(vram_limit)
+    try:
+        allocator.install(spill=spill is True)
+    except UnavailableError as reason:
+        warnings.warn(f"mmgp's VRAM allocator is skipped. {reason}", RuntimeWarning, stacklevel=2)
+        return Report((Part("VRAM allocator", False, str(reason)),))
+    if vram_limit is not None:
+        allocator.set_vram_limit(vram_limit)
+    return Report((Part("VRAM allocator", True, allocator.describe()),))

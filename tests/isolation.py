@@ -1,0 +1,81 @@
+"""A process has one allocator for good, so each test that installs one runs in a process of its own.
+
+The body of a test marked `@in_child(...)` runs there, with its parameters. It takes no fixtures.
+"""
+
+import functools
+import importlib.util
+import inspect
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def environment(**extra):
+    kept = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
+    path = [str(ROOT / "python"), str(ROOT / "tests"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**kept, "PYTHONPATH": os.pathsep.join(path), **{name: str(value) for name, value in extra.items()}}
+
+
+def python(*arguments, env=None, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=env or environment(), capture_output=True, text=True, timeout=600, **options)
+
+
+@functools.cache
+def has_gpu():
+    from mmgp.allocator import driver_probe
+
+    return bool(driver_probe.probe().names)
+
+
+def environment_for(machine, **extra):
+    """`machine` is "simulated", "gpu", or "any" for a test that needs no GPU."""
+    if machine == "gpu" and not has_gpu():
+        pytest.skip("there is no NVIDIA GPU")
+    if machine == "simulated":
+        import stand_in
+
+        extra = {"LD_PRELOAD": stand_in.build(), **extra}
+    return environment(**extra)
+
+
+def in_child(machine=None, **variables):
+    """With no `machine`, the test runs on both the simulated GPU and a real one, and must launch no kernel."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(machine=machine, **parameters):
+            env = environment_for(machine, **{**variables, **parameters.get("variables", {})})
+            result = python(__file__, inspect.getfile(body), body.__name__, machine, json.dumps(parameters), env=env)
+            assert result.returncode == 0, result.stdout + result.stderr
+
+        if machine is not None:
+            return pytest.mark.gpu(test) if machine == "gpu" else test
+        signature = inspect.signature(body)
+        extra = inspect.Parameter("machine", inspect.Parameter.KEYWORD_ONLY)
+        test.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])
+        return pytest.mark.parametrize("machine", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])(test)
+
+    return decorate
+
+
+def _run_body(file, name, machine, parameters):
+    sys.path.insert(0, os.path.dirname(file))
+    module = importlib.import_module(Path(file).stem)
+    getattr(module, name).__wrapped__(**json.loads(parameters))
+    if machine == "simulated":
+        import stand_in
+
+        violation = stand_in.controls().stand_in_first_violation()
+        assert not violation, violation
+
+
+if __name__ == "__main__":
+    _run_body(*sys.argv[1:])

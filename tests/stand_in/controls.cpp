@@ -1,0 +1,29 @@
+// What a test asks of the stand-in, through ctypes.
+#include <string>
+
+#include "tests/stand_in/machine.h"
+
+using namespace stand_in;
+
+extern "C" {
+
+int stand_in_started() { return machine().started ? 1 : 0; }
+unsigned stand_in_contexts() { return machine().contexts; }
+int stand_in_current_context() { return current_context; }
+int stand_in_calls() { return static_cast<int>(gpu().calls()); }
+int stand_in_used_mib(int device) { return static_cast<int>(gpu().used(device) / mmgp::MiB); }
+
+const char* stand_in_first_violation() {
+  static std::string first;
+  const auto all = gpu().violations();
+  first = all.empty() ? "" : all.front();
+  return first.c_str();
+}
+
+// The next `times` calls of this method of `Driver` fail.
+void stand_in_fail(const char* method, int status, int times) {
+  gpu().inject([name = std::string(method), status, times](const char* call) mutable {
+    return name == call && times-- > 0 ? static_cast<mmgp::Status>(status) : mmgp::Status::kOk;
+  });
+}
+}

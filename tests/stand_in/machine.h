@@ -1,0 +1,43 @@
+// The machine behind the stand-in for libcuda and the CUDA runtime: simulated GPUs that hold real bytes.
+#pragma once
+
+#include <atomic>
+#include <cstdlib>
+
+#include "components/vmm_alloc/sim/gpu.h"
+
+namespace stand_in {
+
+inline long setting(const char* name, long otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::strtol(text, nullptr, 10) : otherwise;
+}
+
+struct Machine {
+  static mmgp::sim::Options options() {
+    mmgp::sim::Options chosen;
+    chosen.devices = static_cast<int>(setting("STAND_IN_DEVICES", 1));
+    chosen.vram = static_cast<mmgp::Bytes>(setting("STAND_IN_VRAM_MIB", 1024)) * mmgp::MiB;
+    chosen.backed = true;
+    return chosen;
+  }
+
+  mmgp::sim::Gpu gpu{options()};
+  std::atomic<bool> started{false};
+  std::atomic<unsigned> contexts{0};  // A bit for each device.
+};
+
+// It is never destroyed, because PyTorch calls the runtime from its static destructors.
+inline Machine& machine() {
+  static auto* const instance = new Machine;
+  return *instance;
+}
+
+inline mmgp::sim::Gpu& gpu() { return machine().gpu; }
+
+// The device whose context is current in this thread, or -1.
+inline thread_local int current_context = -1;
+
+inline int current_device() { return std::max(current_context, 0); }
+
+}  // namespace stand_in

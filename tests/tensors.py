@@ -1,0 +1,22 @@
+"""Tensors that need no kernel, so that they work on the simulated GPU too."""
+
+import torch
+
+MIB = 1 << 20
+
+
+def empty(mib, device="cuda"):
+    return torch.empty(int(mib * MIB), dtype=torch.uint8, device=device)
+
+
+def pattern(mib, seed):
+    words = torch.arange(int(mib * MIB) // 4, dtype=torch.int32) * 7 + seed
+    return words.view(torch.uint8)
+
+
+def filled(mib, seed, device="cuda"):
+    return pattern(mib, seed).to(device, non_blocking=True)
+
+
+def holds(tensor, seed):
+    return torch.equal(tensor.cpu(), pattern(tensor.numel() / MIB, seed))

@@ -1,0 +1,56 @@
+"""`mmgp run`, `doctor` and `demo`."""
+
+import pytest
+
+from isolation import environment_for, has_gpu, python
+
+JOB = """
+import sys, torch, neighbour
+print(__name__, sys.argv[1:], torch.cuda.get_allocator_backend(), torch.cuda.mem_get_info()[0] >> 20)
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
+def test_run_installs_first_and_passes_on_arguments_and_status(tmp_path, target):
+    (tmp_path / "job.py").write_text(JOB)
+    (tmp_path / "neighbour.py").touch()
+    arguments = ["run", "--vram-limit", "64MiB", *target, "-m", "--vram-limit", "--", "-h"]
+    result = python("-m", "mmgp", *arguments, cwd=tmp_path, env=environment_for("simulated"))
+    assert (result.returncode, result.stdout) == (3, "__main__ ['-m', '--vram-limit', '--', '-h'] mmgp 64\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "there is no file missing.py"),
+        (["-m", "missing"], "there is no module missing"),
+        (["--vram-limit", "much", __file__], "'much' is not a size"),
+    ],
+)
+def test_run_explains_a_mistake(arguments, message):
+    result = python("-m", "mmgp", "run", *arguments)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("machine", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_doctor_names_the_way_into_pytorch(machine):
+    result = python("-m", "mmgp", "doctor", env=environment_for(machine))
+    assert "Way into PyTorch: the backend" in result.stdout
+    assert "PROBLEM" not in result.stdout
+
+
+def test_doctor_says_what_to_do():
+    result = python("-m", "mmgp", "doctor", env=environment_for("simulated", STAND_IN_VERSION=11000))
+    assert "PROBLEM: The NVIDIA driver supports CUDA 11.0, which is older than 11.2. Update it." in result.stdout
+    assert "Way into PyTorch: none" in result.stdout
+
+
+@pytest.mark.skipif(has_gpu(), reason="there is a GPU")
+def test_demo_replays_a_trace_when_there_is_no_gpu():
+    result = python("-m", "mmgp", "demo")
+    assert result.returncode == 0
+    assert "no NVIDIA GPU" in result.stdout
+    assert "On a simulated GPU" in result.stdout

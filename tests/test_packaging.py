@@ -1,0 +1,59 @@
+"""The installed package, and the facts that are written down in more than one place."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+
+import mmgp
+from isolation import ROOT, environment_for, python
+from mmgp.native import abi, compiler
+from mmgp.native.vmm_alloc import Library
+
+COMPONENTS = ROOT / "components"
+
+
+def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("components", "python"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, source)
+    result = python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source)
+    assert result.returncode == 0, result.stderr
+    shutil.rmtree(source)
+
+    env = environment_for("simulated", PYTHONPATH=site, XDG_CACHE_HOME=tmp_path / "cache")
+    script = (
+        "import mmgp, torch; mmgp.install(); print(mmgp.allocator.library_path(), torch.cuda.get_allocator_backend())"
+    )
+    assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
+    assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
+    built = python("-m", "mmgp.allocator.build", env=env).stdout
+    assert re.findall(r"(\w+)\.so: needs glibc 2\.\d+", built) == ["libvmm_alloc", "libvmm_backend"]
+
+
+def test_the_spec_lists_every_source():
+    for folder, listed in compiler.read_spec(COMPONENTS)["SOURCES"].items():
+        assert listed == sorted(path.name for path in (COMPONENTS / folder).glob("*.cpp") if "_test" not in path.name)
+
+
+def test_the_python_structures_match_the_header(tmp_path):
+    checks = []
+    for structure in abi.Structure.__subclasses__():
+        if structure.__module__ == abi.__name__:
+            name = "mmgp" + re.sub("[A-Z]", lambda match: "_" + match[0].lower(), structure.__name__)
+            checks.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
+            checks += [
+                f"offsetof({name}, {field}) == {getattr(structure, field).offset}" for field, _ in structure._fields_
+            ]
+    assert len(checks) > 40
+    program = tmp_path / "check.cpp"
+    program.write_text("#include <cstddef>\n" + "".join(f"static_assert({check});\n" for check in checks))
+    header = COMPONENTS / "vmm_alloc/api/vmm_alloc.h"
+    subprocess.run([*compiler.find_compiler(), "-std=c++17", "-fsyntax-only", "-include", header, program], check=True)
+
+
+def test_each_changelog_starts_with_the_present_version():
+    for folder, version in [(ROOT, mmgp.__version__), (COMPONENTS / "vmm_alloc", Library().version)]:
+        assert re.findall(r"^## (\S+)", (folder / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version
