@@ -28,6 +28,7 @@ struct Material {
 Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
   Material found;
   std::size_t seen = 0;
+  std::size_t crumbs = 0;
   free.largest_first([&](Run run) {
     const Range whole = pages.inside(run.range);
     if (whole.begin <= whole.end) {  // Otherwise it touches no boundary.
@@ -39,7 +40,9 @@ Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
       found.wholes.push_back({whole, whole.size() / pages.count_in(whole)});
       found.whole_bytes += whole.size();
     }
-    return ++seen < kRunsCompared || (found.whole_bytes < size && run.range.size() >= pages.granule() / 2);
+    if (++seen >= kRunsCompared && found.whole_bytes >= size) return false;
+    // Crumbs are counted apart, so that new pages cannot push a run that an earlier plan counted on out of sight.
+    return run.range.size() >= pages.granule() / 2 || ++crumbs < kRunsCompared;
   });
   if (!found.head.empty()) {
     const Address page = pages.page_at(found.head.begin).begin;
