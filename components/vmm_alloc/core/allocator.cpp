@@ -5,8 +5,8 @@
 namespace mmgp {
 namespace {
 
-// How often a pressure callback may claim success while no block is freed.
-constexpr int kMostIdleAnswers = 3;
+// How often in a row a pressure callback may claim success while no more VRAM is to be had.
+constexpr int kMostIdleAnswers = 8;
 
 int checked(int index) {
   if (index < 0 || index >= kMaxDevices) throw std::invalid_argument("there is no device " + std::to_string(index));
@@ -22,16 +22,18 @@ void check_share(double share) {
 Receipt Allocator::allocate(Bytes size, StreamRef stream) {
   if (size == 0) return {};
   Device& target = device(stream.device);
+  Bytes most_available = 0;
   for (int idle_answers = 0;;) {
     try {
       return target.allocate(size, stream);
     } catch (const OutOfMemory&) {
-      const Bytes before = target.counters().allocated_bytes.all.current;
-      if (idle_answers == kMostIdleAnswers || !relieve(size, stream.device)) {
+      const Device::Memory memory = target.memory();
+      idle_answers = memory.room + memory.cached > most_available ? 0 : idle_answers + 1;
+      most_available = std::max(most_available, memory.room + memory.cached);
+      if (idle_answers >= kMostIdleAnswers || !relieve(size, stream.device)) {
         target.note_failure();
         throw;
       }
-      if (target.counters().allocated_bytes.all.current >= before) ++idle_answers;
     }
   }
 }

@@ -13,6 +13,11 @@ namespace mmgp {
 struct Arena {
   explicit Arena(Timeline& stream, Habits::Signature salt) : timeline(stream), live(salt) {}
 
+  bool has_free(const Place& place) const {
+    bool all = true;
+    place.for_each_home([&](Range home) { all = all && free.contains(home); });
+    return all;
+  }
   // Takes runs of `other` that its stream has finished with, about `wanted` bytes of them. Returns how many.
   Bytes borrow_idle(Arena& other, const Pages& pages, Bytes wanted);
   // Takes all of `other`'s runs, if this stream can be made to wait for them on the GPU.

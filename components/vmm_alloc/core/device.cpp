@@ -82,6 +82,7 @@ void Device::record_stream(Address address, StreamRef stream) {
 void Device::empty_cache() {
   const std::lock_guard lock(mutex_);
   release_cache();
+  resources_.finish_cleanups();
 }
 
 void Device::set_limits(const Limits& limits) {
@@ -98,7 +99,7 @@ void Device::add_peer(int peer) {
 
 Device::Memory Device::memory() {
   const std::lock_guard lock(mutex_);
-  return {room_.left(), resources_.total(), room_.limit()};
+  return {room_.left(), resources_.total(), room_.limit(), cached()};
 }
 
 Bytes Device::largest_block(StreamRef stream) {
@@ -179,8 +180,7 @@ Extent Device::obtain(Arena& arena, Bytes size) {
   if (const auto extent = attempt()) return *extent;
 
   // cuDNN asks for workspaces that cannot fit, as a matter of course. Those cost no wait.
-  const Bytes cached = resources_.reserved() - counters_.allocated_bytes.all.current;
-  if (failure || size <= cached + room_.left()) {
+  if (failure || size <= cached() + room_.left()) {
     ++counters_.events.recoveries;
     const bool collected = deferred_.collect_by_waiting();
     if (heap_.gather(arena) || collected) {
@@ -193,6 +193,7 @@ Extent Device::obtain(Arena& arena, Bytes size) {
     }
   }
   if (failure) std::rethrow_exception(failure);
+  resources_.finish_cleanups();
   report_shortage(size);
 }
 

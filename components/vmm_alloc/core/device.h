@@ -42,6 +42,7 @@ class Device {
     Bytes room;
     Bytes total;
     Bytes limit;
+    Bytes cached;  // Reserved, but not allocated.
   };
   Memory memory();
   Bytes largest_block(StreamRef stream);
@@ -61,6 +62,7 @@ class Device {
   [[noreturn]] void report_shortage(Bytes size);
   Blocks::iterator find(Address address);
   void release(const Block& block);
+  Bytes cached() const { return resources_.reserved() - counters_.allocated_bytes.all.current; }
   bool synchronize();
   void release_cache();
   void update_levels();

@@ -11,7 +11,7 @@ namespace mmgp {
 
 class Heap {
  public:
-  Heap(Resources& resources, const Room& room, const Policy& policy)
+  Heap(Resources& resources, Room& room, const Policy& policy)
       : pages_(resources), views_(resources, pages_), placer_(resources, room, policy, pages_, views_, arenas_) {}
 
   Arena& arena_of(Timeline& timeline);

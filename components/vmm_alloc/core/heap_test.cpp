@@ -1,6 +1,7 @@
 // Where blocks go, and what that costs.
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "components/vmm_alloc/core/errors.h"
@@ -17,17 +18,19 @@ void leave_holes(Rig& rig, Bytes block, std::size_t count) {
 }
 
 TEST_CASE("holes of whole pages serve their sum with no more VRAM") {
-  Rig rig;
-  rig.allocator().set_limit(GiB, 1);
-  leave_holes(rig, 64 * MiB, 16);
-  rig.make(512 * MiB);
-  CHECK(rig.gpu.used(0) == GiB);
-  CHECK(rig.counters().events.synchronizations == 0);
+  for (const Bytes block : {16 * MiB, 64 * MiB, 512 * MiB}) {
+    Rig rig(gpu_of(80 * GiB));
+    rig.allocator().set_limit(32 * block, 1);
+    leave_holes(rig, block, 32);
+    rig.make(16 * block);
+    CHECK(rig.gpu.used(0) == 32 * block);
+    CHECK(rig.counters().events.synchronizations == 0);
+  }
 }
 
 TEST_CASE("ragged holes lose at most two pages for each survivor") {
-  constexpr Bytes kBlock = 37 * MiB + 1536;
-  constexpr Bytes kPage = 4 * MiB;
+  constexpr Bytes kBlock = 137 * MiB + 1536;
+  constexpr Bytes kPage = Policy::kOrdinaryPage;
   Rig rig;
   rig.allocator().set_limit(16 * kBlock + 8 * (2 * kPage), 1);
   leave_holes(rig, kBlock, 16);
@@ -67,7 +70,7 @@ TEST_CASE("small blocks share a slab") {
 }
 
 // One pass of a job whose sizes and order follow from the seed.
-void run_pass(Rig& rig, std::uint64_t seed, const std::vector<StreamRef>& streams = {kMain}) {
+void run_pass(Rig& rig, std::uint64_t seed, const std::vector<StreamRef>& streams = {kMain}, bool streams_keep_up = false) {
   std::mt19937_64 random(seed);
   std::vector<Tensor> live;
   for (int i = 0; i < 120; ++i) {
@@ -78,6 +81,7 @@ void run_pass(Rig& rig, std::uint64_t seed, const std::vector<StreamRef>& stream
       rig.drop(live.back());
       live.pop_back();
     }
+    if (streams_keep_up) rig.gpu.synchronize(0);
   }
   for (const Tensor& tensor : live) rig.drop(tensor);
   for (const StreamRef stream : streams) rig.gpu.finish_stream(0, stream.handle);
@@ -93,6 +97,59 @@ TEST_CASE("a loop makes no driver call after its third pass") {
     for (int pass = 0; pass < 5; ++pass) run_pass(rig, seed);
     CHECK(rig.gpu.usage().calls == calls);
   }
+}
+
+TEST_CASE("a loop on two streams that share their pages maps nothing after its third pass") {
+  for (std::uint64_t seed = 0; seed < 30; ++seed) {
+    CAPTURE(seed);
+    Rig rig;
+    const std::vector<StreamRef> streams{kMain, rig.new_stream()};
+    const auto run_passes = [&](int count) {
+      for (int pass = 0; pass < count; ++pass) run_pass(rig, seed, streams, true);
+      return rig.counters().mappings_made;
+    };
+    const std::uint64_t settled = run_passes(3);
+    CHECK(run_passes(5) == settled);
+  }
+}
+
+TEST_CASE("hundreds of live blocks leave crumbs that never make a request fail") {
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    CAPTURE(seed);
+    Rig rig(gpu_of(80 * GiB));
+    std::mt19937_64 random(seed);
+    std::vector<Tensor> live;
+    for (int step = 0; step < 2000; ++step) {
+      live.push_back(rig.make(MiB + random() % (2 * MiB << random() % 5)));
+      if (random() % 100 < 75) {
+        std::swap(live[random() % live.size()], live.back());
+        rig.drop(live.back());
+        live.pop_back();
+      }
+      rig.gpu.finish_stream(0, kDefaultStream);
+    }
+    CHECK(rig.counters().blocks.all.current == live.size());
+  }
+}
+
+TEST_CASE("views that no event can confirm are dropped after one wait, before they pile up") {
+  Rig rig(gpu_of(600 * MiB));
+  const StreamRef foreign = rig.new_stream(0, false);
+  // With no event, and a stream that is always busy, nothing is ever seen to have passed.
+  rig.gpu.inject([](const char* call) { return std::string(call) == "record_event" ? Status::kUnknown : Status::kOk; });
+  std::mt19937_64 random(0);
+  std::vector<Address> live(256);
+  for (Address& block : live) block = rig.allocator().allocate(2 * MiB, foreign).address;
+  std::size_t most_mappings = 0;
+  for (int step = 0; step < 600; ++step) {
+    std::shuffle(live.begin(), live.end(), random);
+    for (std::size_t i = 0; i < 100; ++i) rig.allocator().free(live[i]);
+    rig.drop(rig.make(200 * MiB, foreign));
+    for (std::size_t i = 0; i < 100; ++i) live[i] = rig.allocator().allocate(2 * MiB, foreign).address;
+    most_mappings = std::max(most_mappings, rig.gpu.usage().mappings);
+  }
+  CHECK(rig.counters().events.synchronizations == 1);
+  CHECK(most_mappings < 5 * Policy::mappings_kept(256));
 }
 
 TEST_CASE("a thousand runs with varying shapes level off") {

@@ -11,23 +11,63 @@ constexpr std::size_t kGapsCompared = 64;
 }  // namespace
 
 std::optional<Place> Placer::find(const Request& request) {
+  if (arenas_.size() == 1) return find_by_own_habit(request);
+  // Streams that share bytes repeat themselves only together, so what all of them hold decides first.
+  Habits::Signature everything = Habits::signature(Range::of(Address{request.arena.live}, 1));
+  for (const auto& arena : arenas_) everything += arena->live;
+  Address& habit = shared_habits_.recall(everything, request.size);
+  std::optional<Place> found = place_at(habit, request.size);
+  if (!found || !reclaim(request.arena, *found)) found = find_by_own_habit(request);
+  if (found) habit = found->range.begin;
+  return found;
+}
+
+std::optional<Place> Placer::find_by_own_habit(const Request& request) {
   Address& habit = habits_.recall(request.arena.live, request.size);
+  if (const auto before = place_at(habit, request.size); before && request.arena.has_free(*before)) return before;
   std::optional<Place> found;
-  if (habit != Address{}) found = as_before(request.arena, Range::of(habit, request.size));
-  if (!found && trends_.is_growing(request.size)) found = grow_for_trend(request);
+  if (trends_.is_growing(request.size)) found = grow_for_trend(request);
   if (!found) found = find_cached(request);
   if (!found) found = make_place(request);
   if (found) habit = found->range.begin;
   return found;
 }
 
-std::optional<Place> Placer::as_before(const Arena& arena, Range range) const {
-  if (arena.free.contains(range)) return Place{range};
-  const Place place{range, views_.covering(range)};
-  if (!place.view) return std::nullopt;
-  bool free = true;
-  place.for_each_home([&](Range home) { free = free && arena.free.contains(home); });
-  return free ? std::optional(place) : std::nullopt;
+// Says nothing about whether it is free, or whether there are pages at a home address.
+std::optional<Place> Placer::place_at(Address address, Bytes size) const {
+  if (address == Address{}) return std::nullopt;
+  const Range range = Range::of(address, size);
+  if (resources_.home_space().contains(address)) return Place{range};
+  View* view = views_.covering(range);
+  return view ? std::optional(Place{range, view}) : std::nullopt;
+}
+
+// Moves the place's bytes to `arena`, if each is free there or in an arena whose stream has finished with it.
+bool Placer::reclaim(Arena& arena, const Place& place) {
+  if (arena.has_free(place)) return true;
+  std::vector<std::pair<Arena*, Range>> moves;
+  bool possible = true;
+  place.for_each_home([&](Range home) {
+    while (possible && !home.empty()) {
+      possible = std::any_of(arenas_.begin(), arenas_.end(), [&](const auto& holder) {
+        const auto run = holder->free.run_at(home.begin);
+        if (!run) return false;
+        if (holder.get() != &arena) {
+          if (!holder->timeline.has_passed(run->epoch)) holder->timeline.catch_up();
+          if (!holder->timeline.has_passed(run->epoch)) return false;
+          moves.emplace_back(holder.get(), run->range.clip(home));
+        }
+        home.begin = run->range.end;
+        return true;
+      });
+    }
+  });
+  if (!possible) return false;
+  for (const auto& [holder, range] : moves) {
+    holder->free.take(range);
+    arena.free.add(range);
+  }
+  return true;
 }
 
 std::optional<Place> Placer::find_cached(const Request& request) const {
@@ -41,7 +81,7 @@ std::optional<Place> Placer::grow_for_trend(const Request& request) {
   const Bytes allowance = excess(request.peak + Policy::slack_for_growing(request.size, request.peak), pages_.bytes());
   if (allowance == 0) return std::nullopt;
   const Site site = growth_site(request);
-  if (site.needed > allowance || site.needed > room_.left()) return std::nullopt;
+  if (site.needed > allowance || site.needed > room_.left_up_to(site.needed)) return std::nullopt;
   return grow_if_possible(request, site.at, site.needed);
 }
 
@@ -60,18 +100,18 @@ std::optional<Place> Placer::make_place(const Request& request) {
   const Bytes least = round_up(plan.missing, granule);
   const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.bytes()), granule);
   if (least == 0 && allowance == 0) return stitch(plan.pieces);
-  // Asking for the room costs a driver call. It also keeps an absurd request from reserving addresses.
-  const Bytes room_if_needed = least > 0 ? round_down(room_.left(), granule) : 0;
-  if (least > room_if_needed) return std::nullopt;
-  const Site site = growth_site(request);
-  if (least == 0 && site.needed > allowance) return stitch(plan.pieces);
-  const Bytes room = least > 0 ? room_if_needed : round_down(room_.left(), granule);
+  const Bytes spare = round_down(room_.left_up_to(std::max(least, allowance)), granule);
+  if (least > spare) return std::nullopt;
 
-  // Within the allowance it takes more than the least, to fit the block at home and to make the last page a full one.
-  Bytes wanted = site.needed <= std::min(room, std::max(allowance, least)) ? site.needed : least;
-  const Bytes gap = resources_.home_space().gaps().run_at(site.at)->range.size();
-  const Bytes page = policy_.page_size(request.size, request.peak, granule);
-  wanted = std::max(wanted, std::min({round_up(wanted, page), allowance, room, gap}));
+  // Within the allowance it takes more than the least: to fit the block at home, and to make the last page a full
+  // one, unless the block would then share a page that it could have had to itself.
+  const Site site = growth_site(request);
+  const Bytes gap = resources_.home_space().gaps().run_at(site.at).value_or(Run{}).range.size();
+  Bytes wanted = site.needed <= spare ? site.needed : least;
+  if (request.size % Policy::kOrdinaryPage != 0) {
+    const Bytes page = policy_.page_size(request.size, request.peak, granule);
+    wanted = std::max(wanted, std::min({round_up(wanted, page), allowance, spare, gap}));
+  }
   if (wanted > least) {
     if (const auto found = grow_if_possible(request, site.at, wanted)) return found;
   }

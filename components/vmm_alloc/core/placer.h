@@ -19,13 +19,13 @@ class Placer {
     Bytes peak;  // Of the bytes in use, with this request.
   };
 
-  Placer(Resources& resources, const Room& room, const Policy& policy, Pages& pages, Views& views, const Arenas& arenas)
+  Placer(Resources& resources, Room& room, const Policy& policy, Pages& pages, Views& views, const Arenas& arenas)
       : resources_(resources), room_(room), policy_(policy), pages_(pages), views_(views), arenas_(arenas) {}
 
   // A place whose bytes are free in the request's arena, or nothing if VRAM is short. If the driver fails, it throws
   // and has kept no new page or view.
   std::optional<Place> find(const Request& request);
-  void forget_habits() { habits_.clear(); }
+  void forget_habits() { habits_.clear(); shared_habits_.clear(); }
 
  private:
   struct Site {
@@ -33,7 +33,9 @@ class Placer {
     Bytes needed;  // The new pages with which the block fits there, after the free bytes just before it.
   };
 
-  std::optional<Place> as_before(const Arena& arena, Range range) const;
+  std::optional<Place> find_by_own_habit(const Request& request);
+  std::optional<Place> place_at(Address address, Bytes size) const;
+  bool reclaim(Arena& arena, const Place& place);
   std::optional<Place> find_cached(const Request& request) const;
   std::optional<Place> grow_for_trend(const Request& request);
   std::optional<Place> make_place(const Request& request);
@@ -44,12 +46,13 @@ class Placer {
   Place stitch(const std::vector<Range>& pieces);
 
   Resources& resources_;
-  const Room& room_;
+  Room& room_;
   const Policy& policy_;
   Pages& pages_;
   Views& views_;
   const Arenas& arenas_;
   Habits habits_;
+  Habits shared_habits_;
   Trends trends_;
 };
 

@@ -3,9 +3,7 @@
 namespace mmgp {
 namespace {
 
-constexpr Bytes kLargestOrdinaryPage = 16 * MiB;
-constexpr Bytes kPageOfASmallJob = 4 * MiB;
-constexpr Bytes kFewestPagesAtPeak = 512;
+constexpr Bytes kFewestPagesAtPeak = 384;
 constexpr Bytes kHolesForGrowing = 5;
 constexpr std::size_t kMappingsKeptPerPage = 16;
 constexpr std::size_t kFewestMappingsKept = 8192;
@@ -13,12 +11,12 @@ constexpr std::size_t kFewestMappingsKept = 8192;
 }  // namespace
 
 Bytes Policy::page_size(Bytes request, Bytes peak, Bytes granule) const {
-  const Bytes cap = request >= large_request ? largest_page : std::min(largest_page, kLargestOrdinaryPage);
-  const Bytes size = std::min({cap, std::max(peak / kFewestPagesAtPeak, kPageOfASmallJob), request});
+  const Bytes for_job = request >= large_request ? std::min(peak / kFewestPagesAtPeak, request) : 0;
+  const Bytes size = std::min(largest_page, std::max(for_job, kOrdinaryPage));
   return std::max(granule, round_down(size, granule));
 }
 
-Bytes Policy::slack(Bytes peak) { return peak / 500; }
+Bytes Policy::slack(Bytes peak) { return peak / 333; }
 
 Bytes Policy::slack_for_growing(Bytes request, Bytes peak) {
   return std::min(std::max(kHolesForGrowing * request, peak / 100), peak / 8);

@@ -8,6 +8,8 @@
 namespace mmgp {
 
 struct Policy {
+  static constexpr Bytes kOrdinaryPage = 16 * MiB;
+
   // Requests from `large_request` up may get pages of `largest_page`.
   Bytes large_request = 256 * MiB;
   Bytes largest_page = 32 * MiB;

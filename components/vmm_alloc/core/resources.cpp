@@ -70,19 +70,22 @@ void Resources::add_peer(int peer) {
   peers_.push_back(peer);
 }
 
-void Resources::retry_cleanups() {
+Status Resources::retry_cleanups() {
   // A page is back with the driver only when its last mapping is gone, so no release counts before the unmaps.
   for (; !owed_unmaps_.empty(); owed_unmaps_.pop_front()) {
     const OwedUnmap owed = owed_unmaps_.front();
-    if (driver_.unmap(device_, owed.range) != Status::kOk) return;
+    if (const Status status = driver_.unmap(device_, owed.range); status != Status::kOk) return status;
     owed.space->gaps().add(owed.range);
   }
   for (; !owed_releases_.empty(); owed_releases_.pop_front()) {
     const OwedRelease owed = owed_releases_.front();
-    if (driver_.release_page(device_, owed.handle) != Status::kOk) return;
+    if (const Status status = driver_.release_page(device_, owed.handle); status != Status::kOk) return status;
     reserved_ -= owed.size;
     ++pages_released_;
   }
+  return Status::kOk;
 }
+
+void Resources::finish_cleanups() { check(driver_, retry_cleanups(), "take free pages back"); }
 
 }  // namespace mmgp

@@ -68,7 +68,9 @@ class Resources {
   // Covers what is mapped now and what will be.
   void add_peer(int peer);
   // A destructor cannot fail, so what the driver refused to undo waits for this.
-  void retry_cleanups();
+  Status retry_cleanups();
+  // The same, but throws if the driver still refuses.
+  void finish_cleanups();
 
   // Includes pages whose release is still owed.
   Bytes reserved() const { return reserved_; }

@@ -29,11 +29,25 @@ class Room {
   Bytes limit() const { return limit_; }
   bool over_limit() const { return resources_.reserved() > limit_; }
   // Asks the driver, which on Windows would oversubscribe rather than fail.
-  Bytes left() const { return std::min(excess(limit_, resources_.reserved()), resources_.driver_free()); }
+  Bytes left() {
+    const Bytes free = resources_.driver_free();
+    trusted_ = resources_.reserved() + std::min(free / 2, kMostTrusted);
+    return std::min(left_by_limit(), free);
+  }
+  // The least of `wanted` and the room. Asking costs as much as mapping several pages, so an answer lasts a while.
+  Bytes left_up_to(Bytes wanted) {
+    const bool known = wanted <= std::min(excess(trusted_, resources_.reserved()), kMostTrusted);
+    return std::min(wanted, known ? left_by_limit() : left());
+  }
 
  private:
+  static constexpr Bytes kMostTrusted = 512 * MiB;
+
+  Bytes left_by_limit() const { return excess(limit_, resources_.reserved()); }
+
   const Resources& resources_;
   Bytes limit_ = kUnlimited;
+  Bytes trusted_ = 0;  // The reserved bytes up to which the driver's last answer holds.
 };
 
 }  // namespace mmgp

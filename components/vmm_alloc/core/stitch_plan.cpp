@@ -1,5 +1,6 @@
 #include "components/vmm_alloc/core/stitch_plan.h"
 
+#include <array>
 #include <tuple>
 
 #include "components/vmm_alloc/core/errors.h"
@@ -19,21 +20,40 @@ struct WholePages {
 struct Material {
   std::vector<WholePages> wholes;
   Bytes whole_bytes = 0;
-  Range head;                // The largest end of a partly used page.
+  Range head;                // The end of a partly used page.
   std::vector<Range> tails;  // Starts of other partly used pages, smallest first.
 
   Bytes largest_tail() const { return tails.empty() ? 0 : tails.back().size(); }
 };
 
+// A page can give a view its head or its tail, not both. Taking the best pair, whatever the order of the runs, means
+// that a plan's `missing` is enough once it has been added.
+void choose_head(Material& material, const std::array<Range, 2>& largest_heads, const Pages& pages) {
+  auto& tails = material.tails;
+  const auto same_page = [&](Range head, Range tail) { return pages.page_at(tail.begin).end == head.end; };
+  Bytes most = material.largest_tail();
+  for (const Range head : largest_heads) {
+    const auto tail = std::find_if(tails.rbegin(), tails.rend(), [&](Range each) { return !same_page(head, each); });
+    const Bytes sum = head.size() + (tail == tails.rend() ? 0 : tail->size());
+    if (sum <= most) continue;
+    most = sum;
+    material.head = head;
+  }
+  const auto clashes = [&](Range tail) { return same_page(material.head, tail); };
+  tails.erase(std::remove_if(tails.begin(), tails.end(), clashes), tails.end());
+}
+
 Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
   Material found;
+  std::array<Range, 2> heads{};
   std::size_t seen = 0;
   std::size_t crumbs = 0;
   free.largest_first([&](Run run) {
     const Range whole = pages.inside(run.range);
     if (whole.begin <= whole.end) {  // Otherwise it touches no boundary.
       const Range head{run.range.begin, whole.begin};
-      if (head.size() > found.head.size()) found.head = head;
+      if (head.size() > heads[1].size()) heads[1] = head;
+      if (heads[1].size() > heads[0].size()) std::swap(heads[0], heads[1]);
       if (whole.end < run.range.end) found.tails.push_back({whole.end, run.range.end});
     }
     if (!whole.empty()) {
@@ -44,14 +64,10 @@ Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
     // Crumbs are counted apart, so that new pages cannot push a run that an earlier plan counted on out of sight.
     return run.range.size() >= pages.granule() / 2 || ++crumbs < kRunsCompared;
   });
-  if (!found.head.empty()) {
-    const Address page = pages.page_at(found.head.begin).begin;
-    const auto in_that_page = [&](Range tail) { return tail.begin == page; };
-    found.tails.erase(std::remove_if(found.tails.begin(), found.tails.end(), in_that_page), found.tails.end());
-  }
   std::sort(found.tails.begin(), found.tails.end(), [](Range one, Range other) {
     return std::pair(one.size(), one.begin) < std::pair(other.size(), other.begin);
   });
+  choose_head(found, heads, pages);
   // The driver charges by the page, so the largest pages come first.
   std::sort(found.wholes.begin(), found.wholes.end(), [](const WholePages& one, const WholePages& other) {
     return std::tuple(other.mean_page, other.range.size(), one.range.begin) <
