@@ -1,5 +1,6 @@
 """The real workloads: their results and their time, with room to spare and in a GPU that barely holds them."""
 
+import gc
 import statistics
 import time
 from typing import Any
@@ -10,19 +11,24 @@ from benchmarks import workloads
 from benchmarks.harness import ALLOCATORS, Bench, give_all_back, in_turns, print_table
 
 TIGHT = 1.03
+_IN_EVERY_ROUND = ("default", "mmgp", "mmgp tight")
 
 Run = dict[str, Any]
 
 
-def _run(name: str) -> Run:
-    """Every run starts with an empty cache, so it pays for all of its driver calls."""
-    start = time.perf_counter()
+def _run(name: str, passes: int = 1) -> Run:
+    """The first pass starts with an empty cache, and so pays for all of its driver calls. A second finds it full."""
+    run: Run = {"checksums": [], "seconds": []}
     try:
-        run: Run = {"checksum": workloads.ALL[name]()}
-        torch.cuda.synchronize()
-        run |= {"seconds": time.perf_counter() - start, "live": torch.cuda.memory_stats()["requested_bytes.all.peak"]}
+        for _ in range(passes):
+            gc.collect()
+            start = time.perf_counter()
+            run["checksums"].append(workloads.ALL[name]())
+            torch.cuda.synchronize()
+            run["seconds"].append(time.perf_counter() - start)
+            run.setdefault("live", torch.cuda.memory_stats()["requested_bytes.all.peak"])
     except RuntimeError as error:  # Libraries that run short of VRAM raise all kinds.
-        run = {"error": str(error)[:200]}
+        run["error"] = str(error)[:200]
     give_all_back()
     return run
 
@@ -36,46 +42,58 @@ def _warm_up(first: int) -> None:
 
 
 def _measure(bench: Bench, name: str) -> dict[str, list[Run]]:
-    """The two figures that are compared with the default's get every round, and the others one."""
-    runs: dict[str, list[Run]] = {f"{each}{place}": [] for place in ("", " tight") for each in ALLOCATORS}
+    """The default and mmgp get every round, with two passes. The other cases get one pass."""
+    runs: dict[str, list[Run]] = {f"{each}{place}": [] for each in ALLOCATORS for place in ("", " tight")}
 
-    def take(allocator: str, tight: bool) -> None:
+    def take(case: str, passes: int) -> None:
         with bench.card.shrinkable():
-            if tight:
+            if case.endswith("tight"):
                 bench.card.shrink_to(int(TIGHT * runs["default"][0]["live"]))
-            runs[allocator + " tight" * tight].append(bench.run(allocator, _run, name))
+            runs[case].append(bench.run(case.split()[0], _run, name, passes))
 
     for turn in range(bench.rounds):
-        for allocator, tight in in_turns([("default", False), ("mmgp", False), ("mmgp", True)], turn):
-            take(allocator, tight)
-    for case in [case for case, taken in runs.items() if not taken]:
-        take(case.split()[0], case.endswith("tight"))
+        for case in in_turns(_IN_EVERY_ROUND, turn):
+            take(case, 2)
+    for case in runs:
+        if case not in _IN_EVERY_ROUND:
+            take(case, 1)
     return runs
 
 
-def _seconds(runs: list[Run]) -> float | None:
-    return None if any("error" in run for run in runs) else statistics.median(run["seconds"] for run in runs)
+def _time(runs: dict[str, list[Run]], case: str, which_pass: int) -> str:
+    if any("error" in run for run in runs[case]):
+        return "fails"
+    seconds, base = (statistics.median(run["seconds"][which_pass] for run in runs[key]) for key in (case, "default"))
+    return f"{seconds:.2f} s" if case == "default" else f"{seconds / base:.3f}"
 
 
 def _verdict(runs: dict[str, list[Run]]) -> str:
-    theirs = {run["checksum"] for run in runs["default"]}
-    ours = {run["checksum"] for run in runs["mmgp"] + runs["mmgp tight"] if "checksum" in run}
-    if len(theirs | ours) == 1:
-        return "same bits"
+    theirs = [value for run in runs["default"] for value in run["checksums"]]
+    ours = [value for run in runs["mmgp"] + runs["mmgp tight"] for value in run["checksums"]]
+    if not ours:
+        return "mmgp has none"
+    if len({*theirs, *ours}) == 1:
+        return "identical"
     middle = statistics.median(theirs)
-    spread = [max((abs(value / middle - 1) for value in values), default=0) for values in (theirs, ours)]
-    return "default varies by {:.1e}, mmgp by {:.1e}".format(*spread)
+    spreads = (max(abs(value / middle - 1) for value in values) for values in (theirs, ours))
+    return "the default's vary by {:.0e}, mmgp's by {:.0e}".format(*spreads)
 
 
 def compare(bench: Bench) -> dict[str, Any]:
     for future in [worker.submit(_warm_up, index) for index, worker in enumerate(bench.workers.values())]:
         future.result()
     results = {name: _measure(bench, name) for name in workloads.ALL}
-    rows = []
-    for name, runs in results.items():
-        base = statistics.median(run["seconds"] for run in runs["default"])
-        cells = {case: f"{seconds / base:.3f}" if (seconds := _seconds(runs[case])) else "fails" for case in runs}
-        rows.append([name, f"{base:.2f}", *(f"{cells[a]}, {cells[a + ' tight']}" for a in ALLOCATORS), _verdict(runs)])
-    title = f"Workloads: time over the default's, with room to spare and in {TIGHT} times the live peak"
-    print_table(title, ["workload", "default, s", *ALLOCATORS, "results"], rows)
+    print_table(
+        f"Workloads from an empty cache, over the default's time: with room to spare, in {TIGHT} times the live peak",
+        ["workload", *ALLOCATORS],
+        [
+            [name, *(f"{_time(runs, each, 0)}, {_time(runs, each + ' tight', 0)}" for each in ALLOCATORS)]
+            for name, runs in results.items()
+        ],
+    )
+    print_table(
+        "The same workloads again, with the cache kept",
+        ["workload", *_IN_EVERY_ROUND, "checksums, of both passes"],
+        [[name, *(_time(runs, case, 1) for case in _IN_EVERY_ROUND), _verdict(runs)] for name, runs in results.items()],
+    )
     return results

@@ -1,5 +1,6 @@
 """The backend under real PyTorch, on the simulated GPU and on a real one."""
 
+import contextlib
 import multiprocessing
 import threading
 
@@ -159,7 +160,6 @@ def test_the_pressure_callback_can_make_room():
         return cache.pop().numel()
 
     allocator.set_pressure_callback(make_room)
-    allocator.events.start()
     kept = empty(32)
     assert asked == [(kept.numel(), 0)]
     (event,) = allocator.events.events
@@ -170,6 +170,23 @@ def test_the_pressure_callback_can_make_room():
     with pytest.raises(torch.OutOfMemoryError):
         empty(64)
     assert len(asked) == 2
+
+
+@in_child("simulated")
+def test_ctrl_c_in_the_pressure_callback_is_not_lost():
+    def interrupted(size, device):
+        raise KeyboardInterrupt
+
+    def retry_for_ever():
+        while True:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                empty(8)
+            allocator.set_pressure_callback(None)
+
+    mmgp.install(vram_limit=4 * MIB)
+    allocator.set_pressure_callback(interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        retry_for_ever()
 
 
 @in_child()

@@ -20,12 +20,26 @@ def test_run_installs_first_and_passes_on_arguments_and_status(tmp_path, target)
     assert (result.returncode, result.stdout) == (3, "__main__ ['-m', '--vram-limit', '--', '-h'] mmgp 64\n")
 
 
+@pytest.mark.parametrize("target", [["job/__main__.py"], ["-m", "job"]])
+def test_run_gives_the_script_what_python_gives_it(tmp_path, target):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/__main__.py").write_text(
+        "import atexit, pickle, sys\n"
+        "class State: pass\n"
+        "atexit.register(lambda: print(__name__, __file__, __package__, sys.argv, sys.path[0], pickle.dumps(State)))\n"
+    )
+    expected = python(*target, "x", cwd=tmp_path).stdout
+    assert "State" in expected
+    assert python("-m", "mmgp", "run", *target, "x", cwd=tmp_path).stdout == expected
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "name a script"),
         (["missing.py"], "there is no file missing.py"),
         (["-m", "missing"], "there is no module missing"),
+        (["-m", "json.missing.too"], "there is no module json.missing.too"),
         (["--vram-limit", "much", __file__], "'much' is not a size"),
     ],
 )

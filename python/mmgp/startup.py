@@ -1,5 +1,6 @@
 """`mmgp.install`: every part that this machine can have, in one call."""
 
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Literal
@@ -43,7 +44,15 @@ def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_li
         allocator.install(spill=spill is True)
     except UnavailableError as reason:
         warnings.warn(f"mmgp's VRAM allocator is skipped. {reason}", RuntimeWarning, stacklevel=2)
-        return Report((Part("VRAM allocator", False, str(reason)),))
-    if vram_limit is not None:
-        allocator.set_vram_limit(vram_limit)
-    return Report((Part("VRAM allocator", True, allocator.describe()),))
+        vram = Part("VRAM allocator", False, str(reason))
+    else:
+        if vram_limit is not None:
+            allocator.set_vram_limit(vram_limit)
+        vram = Part("VRAM allocator", True, allocator.describe())
+    return Report((vram, _start_timeline()))
+
+
+@functools.cache
+def _start_timeline() -> Part:
+    allocator.events.start()
+    return Part("Timeline", True, "Events go to mmgp.allocator.events.")

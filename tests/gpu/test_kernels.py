@@ -69,7 +69,7 @@ def test_a_first_matrix_product_finds_a_context_and_compiled_code_runs():
 
 @in_child("gpu")
 def test_late_streams_never_see_each_others_bytes():
-    mmgp.install(vram_limit="512MiB")
+    mmgp.install(vram_limit="160MiB")
     checks, errors = [], []
 
     def work(seed):

@@ -15,6 +15,7 @@ struct Block {
   Bytes requested = 0;
   std::vector<Timeline*> other_streams;  // From record_stream.
 
+  Address address() const { return extent.place.range.begin; }
   Bytes size() const { return extent.place.range.size(); }
 };
 

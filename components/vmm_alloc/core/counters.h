@@ -22,7 +22,14 @@ struct Stat {
     current -= amount;
     removed += amount;
   }
-  void set(std::uint64_t level) { level >= current ? add(level - current) : remove(current - level); }
+  // Without a branch: whether a level rises or falls is unpredictable, and this is on the cached path.
+  void set(std::uint64_t level) {
+    const std::uint64_t higher = std::max(level, current);
+    added += higher - current;
+    removed += higher - level;
+    current = level;
+    peak = std::max(peak, level);
+  }
 };
 
 // A figure for everything, and for its two parts: what is in slabs and the rest.
@@ -40,6 +47,7 @@ struct SplitStat {
     (is_small ? small : large).remove(amount);
   }
   void set(std::uint64_t in_small, std::uint64_t in_large) {
+    if (in_small == small.current && in_large == large.current) return;
     all.set(in_small + in_large);
     small.set(in_small);
     large.set(in_large);

@@ -31,13 +31,7 @@ Receipt Device::allocate(Bytes requested, StreamRef stream) {
   Arena& arena = heap_.arena_of(named.timeline());
   const Extent extent = obtain(arena, round_up(requested, kAlignment));
   const Range range = extent.place.range;
-  auto node = spare_blocks_.take(range.begin);
-  Block& block = node.mapped();
-  block.extent = extent;
-  block.arena = &arena;
-  block.requested = requested;
-  block.other_streams.clear();
-  MMGP_CHECK(blocks_.insert(std::move(node)).inserted);
+  blocks_.add(extent, arena, requested);
 
   const bool small = extent.small();
   counters_.blocks.add(small, 1);
@@ -52,8 +46,7 @@ Receipt Device::allocate(Bytes requested, StreamRef stream) {
 
 Receipt Device::free(Address address) {
   const std::lock_guard lock(mutex_);
-  auto node = blocks_.extract(find(address));
-  Block& block = node.mapped();
+  Block& block = find(address);
   const Range range = block.extent.place.range;
   counters_.blocks.remove(block.extent.small(), 1);
   counters_.allocated_bytes.remove(block.extent.small(), range.size());
@@ -62,13 +55,13 @@ Receipt Device::free(Address address) {
   } else {
     deferred_.add(std::move(block));
   }
-  spare_blocks_.keep(std::move(node));
+  blocks_.remove(block);
   return receipt(range);
 }
 
 void Device::record_stream(Address address, StreamRef stream) {
   const std::lock_guard lock(mutex_);
-  Block& block = find(address)->second;
+  Block& block = find(address);
   const Streams::Named named(streams_, stream);
   Timeline* timeline = &named.timeline();
   // This may be the only chance to ask a stream that could be destroyed.
@@ -153,11 +146,11 @@ void Device::validate() {
   const std::lock_guard lock(mutex_);
   std::vector<Extent> extents = deferred_.extents();
   Bytes allocated = 0;
-  for (const auto& [address, block] : blocks_) {
-    MMGP_CHECK(address == block.extent.place.range.begin && block.size() == round_up(block.requested, kAlignment));
+  blocks_.for_each([&](const Block& block) {
+    MMGP_CHECK(blocks_.find(block.address()) == &block && block.size() == round_up(block.requested, kAlignment));
     extents.push_back(block.extent);
     allocated += block.size();
-  }
+  });
   heap_.validate(extents);
   MMGP_CHECK(allocated == counters_.allocated_bytes.all.current && blocks_.size() == counters_.blocks.all.current);
   MMGP_CHECK(extents.size() == counters_.active_blocks.all.current);
@@ -202,10 +195,10 @@ void Device::report_shortage(Bytes size) {
   throw OutOfMemory(shortage_text(size, resources_, room_, counters_));
 }
 
-Device::Blocks::iterator Device::find(Address address) {
-  const auto found = blocks_.find(address);
-  if (found == blocks_.end()) throw std::invalid_argument("no live allocation starts at this address");
-  return found;
+Block& Device::find(Address address) {
+  Block* block = blocks_.find(address);
+  if (!block) throw std::invalid_argument("no live allocation starts at this address");
+  return *block;
 }
 
 void Device::release(const Block& block) {

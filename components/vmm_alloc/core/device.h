@@ -2,8 +2,8 @@
 #pragma once
 
 #include <mutex>
-#include <unordered_map>
 
+#include "components/vmm_alloc/core/block_table.h"
 #include "components/vmm_alloc/core/counters.h"
 #include "components/vmm_alloc/core/deferred_frees.h"
 #include "components/vmm_alloc/core/heap.h"
@@ -56,11 +56,9 @@ class Device {
   void validate();
 
  private:
-  using Blocks = std::unordered_map<Address, Block>;
-
   Extent obtain(Arena& arena, Bytes size);
   [[noreturn]] void report_shortage(Bytes size);
-  Blocks::iterator find(Address address);
+  Block& find(Address address);
   void release(const Block& block);
   Bytes cached() const { return resources_.reserved() - counters_.allocated_bytes.all.current; }
   bool synchronize();
@@ -76,8 +74,7 @@ class Device {
   Streams streams_;
   Heap heap_{resources_, room_, policy_};
   DeferredFrees deferred_;
-  Blocks blocks_;
-  SpareNodes<Blocks> spare_blocks_;
+  BlockTable blocks_;
   Counters counters_;
   Counters::Events events_at_reset_;
 };

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "components/vmm_alloc/core/spare_nodes.h"
 #include "components/vmm_alloc/driver/units.h"
@@ -33,13 +34,8 @@ class FreeRuns {
   // Visits runs from the largest down for as long as `visit` returns true. It must not change the set.
   template <class Visit>
   void largest_first(Visit visit) const {
-    for (auto at = by_size_.rbegin(); at != by_size_.rend() && visit(run_of(*at)); ++at) {
-    }
-  }
-  // The same, from the smallest run of at least `size` up.
-  template <class Visit>
-  void smallest_first(Bytes size, Visit visit) const {
-    for (auto at = by_size_.lower_bound({size, Address{}}); at != by_size_.end() && visit(run_of(*at)); ++at) {
+    rank_all();
+    for (auto at = by_size_.rbegin(); at != by_size_.rend() && visit(*at->second); ++at) {
     }
   }
 
@@ -48,21 +44,28 @@ class FreeRuns {
   void validate() const;
 
  private:
-  using BySize = std::map<std::pair<Bytes, Address>, Epoch>;  // Keyed by size and end.
-  using ByEnd = std::map<Address, BySize::iterator>;
+  static constexpr std::size_t kRanked = ~std::size_t{0};
 
-  static Run run_of(const BySize::value_type& entry) {
-    const auto [size, end] = entry.first;
-    return {{end - size, end}, entry.second};
-  }
+  using BySize = std::map<std::pair<Bytes, Address>, const Run*>;  // Keyed by size and end.
+  struct Entry {
+    Run run;
+    BySize::iterator rank;
+    std::size_t unranked_at = kRanked;
+  };
+  using ByEnd = std::map<Address, Entry>;
+
   void insert(ByEnd::iterator before, Run run);
-  void move_begin(ByEnd::iterator at, Address begin, Epoch epoch);
+  void move_begin(Entry& entry, Address begin, Epoch epoch);
   ByEnd::iterator erase(ByEnd::iterator at);
+  void rank_all() const;
 
-  BySize by_size_;
   ByEnd by_end_;
-  SpareNodes<BySize> spare_sizes_;
   SpareNodes<ByEnd> spare_ends_;
+  // A run that has changed is ranked only when somebody searches by size, which a loop that follows its habits never
+  // does. So even the const methods need the device's lock.
+  mutable BySize by_size_;
+  mutable std::vector<Entry*> unranked_;
+  mutable SpareNodes<BySize> spare_sizes_;
   Bytes total_ = 0;
 };
 

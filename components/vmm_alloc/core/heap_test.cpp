@@ -70,7 +70,8 @@ TEST_CASE("small blocks share a slab") {
 }
 
 // One pass of a job whose sizes and order follow from the seed.
-void run_pass(Rig& rig, std::uint64_t seed, const std::vector<StreamRef>& streams = {kMain}, bool streams_keep_up = false) {
+void run_pass(Rig& rig, std::uint64_t seed, const std::vector<StreamRef>& streams = {kMain},
+              bool streams_keep_up = false) {
   std::mt19937_64 random(seed);
   std::vector<Tensor> live;
   for (int i = 0; i < 120; ++i) {

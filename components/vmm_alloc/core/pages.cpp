@@ -58,11 +58,12 @@ void Pages::validate(const FreeRuns& free) const {
 }
 
 std::size_t Pages::index_at(Address address) const {
-  if (last_index_ < entries_.size() && entries_[last_index_].home.contains(address)) return last_index_;
+  std::uint32_t& guess = guesses_[raw(address) / kBytesPerGuess % guesses_.size()];
+  if (guess < entries_.size() && entries_[guess].home.contains(address)) return guess;
   const auto found = std::partition_point(entries_.begin(), entries_.end(),
                                           [&](const Entry& entry) { return entry.home.end <= address; });
   MMGP_CHECK(found != entries_.end() && found->home.contains(address));
-  return last_index_ = static_cast<std::size_t>(found - entries_.begin());
+  return guess = static_cast<std::uint32_t>(found - entries_.begin());
 }
 
 void Pages::note_use_of(Entry& entry, Range range, bool in_use) {

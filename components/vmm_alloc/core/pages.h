@@ -1,6 +1,7 @@
 // The physical pages of a heap, each at its permanent home address. A byte is known by its address at home.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -61,7 +62,9 @@ class Pages {
 
   Resources& resources_;
   std::vector<Entry> entries_;  // By address.
-  mutable std::size_t last_index_ = 0;
+  // Where the last search for a nearby address ended. A wrong guess costs only the search.
+  static constexpr Bytes kBytesPerGuess = 2 * MiB;
+  mutable std::array<std::uint32_t, 16384> guesses_{};
   Bytes bytes_ = 0;
   Bytes stranded_bytes_ = 0;
   std::size_t partly_used_ = 0;

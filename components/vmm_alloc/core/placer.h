@@ -25,7 +25,10 @@ class Placer {
   // A place whose bytes are free in the request's arena, or nothing if VRAM is short. If the driver fails, it throws
   // and has kept no new page or view.
   std::optional<Place> find(const Request& request);
-  void forget_habits() { habits_.clear(); shared_habits_.clear(); }
+  void forget_habits() {
+    habits_.clear();
+    shared_habits_.clear();
+  }
 
  private:
   struct Site {

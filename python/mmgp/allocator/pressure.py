@@ -1,6 +1,8 @@
 """Carries the core's call for room to the application's function."""
 
+import _thread
 import atexit
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -11,6 +13,8 @@ from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import in_words
 
 Callback = Callable[[int, int], int | None]
+
+_SECONDS_TO_RETURN = 0.05  # A Ctrl-C is raised again once the thread has left the allocator.
 
 
 class Pressure:
@@ -44,6 +48,9 @@ class Pressure:
             freed = int(callback(size, device) or 0) if callback is not None else 0
             events.record("pressure", f"{in_words(size)} wanted on GPU {device}", size=size, device=device, freed=freed)
             return int(freed > 0)
+        except KeyboardInterrupt:
+            threading.Timer(_SECONDS_TO_RETURN, _thread.interrupt_main).start()
+            return 0
         except BaseException:
             try:
                 warnings.warn(f"The pressure callback failed:\n{traceback.format_exc()}", RuntimeWarning, stacklevel=1)

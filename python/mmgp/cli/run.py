@@ -3,8 +3,11 @@
 import argparse
 import importlib.util
 import os
-import runpy
 import sys
+from importlib.abc import InspectLoader
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
 
 import mmgp
 
@@ -22,7 +25,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not command:
         parser.error("name a script, or a module after -m")
     target = command[0]
-    if not arguments.module and not os.path.exists(target):
+    if not arguments.module and not os.path.isfile(target):
         parser.error(f"there is no file {target}")
 
     try:
@@ -33,10 +36,29 @@ def execute(arguments: argparse.Namespace) -> int:
     sys.argv = command
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
-    if not arguments.module:
-        runpy.run_path(target, run_name="__main__")
-    elif target.startswith(".") or importlib.util.find_spec(target.partition(".")[0]) is None:
-        parser.error(f"there is no module {target}")
+    if arguments.module:
+        spec = _find_module(target)
+        code = spec.loader.get_code(spec.name) if spec and isinstance(spec.loader, InspectLoader) else None
+        if spec is None or code is None:
+            parser.error(f"there is no module {target} that can be run")
+        main = importlib.util.module_from_spec(spec)
+        sys.argv[0] = spec.origin or target
     else:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
+        main = ModuleType("__main__")
+        main.__file__ = os.path.abspath(target)
+        code = compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True)
+    # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive its last line.
+    main.__name__ = "__main__"
+    sys.modules["__main__"] = main
+    exec(code, vars(main))
     return 0
+
+
+def _find_module(name: str) -> ModuleSpec | None:
+    try:
+        spec = importlib.util.find_spec(name) if name.partition(".")[0] else None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # One of its own imports failed.
+            raise
+        return None
+    return _find_module(f"{name}.__main__") if spec and spec.submodule_search_locations is not None else spec
