@@ -19,7 +19,7 @@ EventHandle handle(cudaEvent_t event) { return EventHandle{raw(address(event))};
 bool on_gpu(const void* pointer) { return gpu().is_device_address(address(pointer)); }
 
 template <class Value, class Given>
-cudaError_t give(Value* out, Given value) {
+cudaError_t answer(Value* out, Given value) {
   *out = static_cast<Value>(value);
   return cudaSuccess;
 }
@@ -34,20 +34,20 @@ extern "C" {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   machine().started = true;
-  return give(count, Machine::options().devices);
+  return answer(count, Machine::options().devices);
 }
-cudaError_t cudaGetDevice(int* device) { return give(device, current_device()); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, current_device()); }
 cudaError_t cudaSetDevice(int device) {
   machine().contexts |= 1U << device;
-  return give(&current_context, device);
+  return answer(&current_context, device);
 }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaDriverGetVersion(int* version) { return give(version, 13000); }
+cudaError_t cudaDriverGetVersion(int* version) { return answer(version, 13000); }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   *properties = {};
   std::strcpy(properties->name, "Simulated GPU");
   properties->major = 9;
-  return give(&properties->totalGlobalMem, Machine::options().vram);
+  return answer(&properties->totalGlobalMem, Machine::options().vram);
 }
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* found) {
@@ -55,7 +55,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   if (found) *found = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }
-cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return give(can, setting("STAND_IN_PEER_ACCESS", 0)); }
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, setting("STAND_IN_PEER_ACCESS", 0)); }
 cudaError_t cudaDeviceSynchronize() { return result(gpu().synchronize(current_device())); }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
@@ -63,7 +63,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 // For PyTorch's own allocator and for pinned tensors: plain RAM, which the simulated GPU knows nothing of.
 cudaError_t cudaMalloc(void** pointer, size_t size) {
-  return give(pointer, std::aligned_alloc(512, round_up(size, 512)));
+  return answer(pointer, std::aligned_alloc(512, round_up(size, 512)));
 }
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) { return cudaMalloc(pointer, size); }
 cudaError_t cudaFree(void* pointer) {
@@ -73,7 +73,7 @@ cudaError_t cudaFree(void* pointer) {
 cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   *attributes = {};
-  return give(&attributes->type, on_gpu(pointer) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered);
+  return answer(&attributes->type, on_gpu(pointer) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered);
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream) {
@@ -95,10 +95,10 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t strea
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
-  return give(greatest, -3);
+  return answer(greatest, -3);
 }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-  return give(stream, reinterpret_cast<cudaStream_t>(gpu().create_stream(current_device())));
+  return answer(stream, reinterpret_cast<cudaStream_t>(gpu().create_stream(current_device())));
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   gpu().destroy_stream(current_device(), handle(stream));
@@ -112,7 +112,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return result(gpu().wait_event(current_device(), handle(stream), handle(event)));
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  return give(status, cudaStreamCaptureStatusNone);
+  return answer(status, cudaStreamCaptureStatusNone);
 }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
                                      cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
