@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <array>
 #include <random>
 #include <stdexcept>
 
@@ -29,13 +30,14 @@ TEST_CASE("the best fit is the smallest run, and among equals the lowest") {
 
 TEST_CASE("thousands of runs agree with a plain bitmap") {
   constexpr std::uint64_t kBytes = 6000;
+  constexpr std::array<std::uint64_t, 3> kPercentFree{50, 99, 1};
   FreeRuns runs;
   std::vector<bool> free(kBytes);
   std::mt19937_64 random(0);
   for (std::uint64_t step = 0; step < 90'000; ++step) {
     const std::uint64_t at = random() % kBytes;
     REQUIRE(runs.contains(span(at, at + 1)) == free[at]);
-    const bool wanted = random() % 100 < std::array<std::uint64_t, 3>{50, 99, 1}[step / 30'000];
+    const bool wanted = random() % 100 < kPercentFree[step / 30'000];
     if (wanted && !free[at]) runs.add(span(at, at + 1), step);
     if (!wanted && free[at]) runs.take(span(at, at + 1));
     free[at] = wanted;
