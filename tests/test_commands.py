@@ -26,7 +26,8 @@ def test_run_gives_the_script_what_python_gives_it(tmp_path, target):
     (tmp_path / "job/__main__.py").write_text(
         "import atexit, pickle, sys\n"
         "class State: pass\n"
-        "atexit.register(lambda: print(__name__, __file__, __package__, sys.argv, sys.path[0], pickle.dumps(State)))\n"
+        "print(__name__, __file__, __package__, sys.argv, sys.path[0])\n"
+        "atexit.register(lambda: print(pickle.dumps(State)))\n"
     )
     expected = python(*target, "x", cwd=tmp_path).stdout
     assert "State" in expected
