@@ -24,10 +24,14 @@ def test_run_installs_first_and_passes_on_arguments_and_status(tmp_path, target)
 def test_run_gives_the_script_what_python_gives_it(tmp_path, target):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/__main__.py").write_text(
-        "import atexit, pickle, sys\n"
+        "import atexit, concurrent.futures, multiprocessing, pickle, sys\n"
         "class State: pass\n"
-        "print(__name__, __file__, __package__, sys.argv, sys.path[0])\n"
-        "atexit.register(lambda: print(pickle.dumps(State)))\n"
+        "if __name__ == '__main__':\n"
+        "    print(__file__, __package__, type(__loader__), __builtins__, sys.argv, sys.path[0])\n"
+        "    atexit.register(lambda: print(pickle.dumps(State)))\n"
+        "    if not __package__:\n"
+        "        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context('spawn')) as pool:\n"
+        "            print(type(pool.submit(State).result()))\n"
     )
     expected = python(*target, "x", cwd=tmp_path).stdout
     assert "State" in expected

@@ -56,8 +56,9 @@ def test_a_job_that_does_not_fit_still_has_its_whole_peak(replay):
     assert (answer["fits"], answer["failed_line"], answer["peak_live"]) == (False, 1, 16 * MIB - 1)
 
 
-def test_an_empty_trace_fits(replay):
-    assert replay("\n")[0] == 0
+def test_an_empty_trace_fits_with_a_warning(replay):
+    status, _, error = replay("\n")
+    assert (status, "has no events" in error) == (0, True)
 
 
 @pytest.mark.parametrize(

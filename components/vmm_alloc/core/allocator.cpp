@@ -5,7 +5,7 @@
 namespace mmgp {
 namespace {
 
-// How often in a row a pressure callback may claim success while no more VRAM is to be had.
+// How often in a row a pressure callback may claim success while nothing is freed.
 constexpr int kMostIdleAnswers = 8;
 
 int checked(int index) {
@@ -23,13 +23,17 @@ Receipt Allocator::allocate(Bytes size, StreamRef stream) {
   if (size == 0) return {};
   Device& target = device(stream.device);
   Bytes most_available = 0;
+  Bytes least_allocated = Room::kUnlimited;
   for (int idle_answers = 0;;) {
     try {
       return target.allocate(size, stream);
     } catch (const OutOfMemory&) {
       const Device::Memory memory = target.memory();
-      idle_answers = memory.room + memory.cached > most_available ? 0 : idle_answers + 1;
+      const Bytes allocated = target.counters().allocated_bytes.all.current;
+      const bool progress = memory.room + memory.cached > most_available || allocated < least_allocated;
+      idle_answers = progress ? 0 : idle_answers + 1;
       most_available = std::max(most_available, memory.room + memory.cached);
+      least_allocated = std::min(least_allocated, allocated);
       if (idle_answers >= kMostIdleAnswers || !relieve(size, stream.device)) {
         target.note_failure();
         throw;

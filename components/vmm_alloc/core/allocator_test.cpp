@@ -98,6 +98,40 @@ TEST_CASE("the pressure callback goes on for as long as it frees VRAM, whoever's
   CHECK_NOTHROW(rig.make(64 * MiB));
 }
 
+TEST_CASE("the pressure callback goes on while it works its way down to a lowered limit") {
+  Rig rig;
+  std::vector<Tensor> held(40);
+  for (Tensor& tensor : held) tensor = rig.make(16 * MiB);
+  rig.allocator().set_limit(320 * MiB, 1);
+  rig.allocator().set_pressure_callback([&](Bytes, int) {
+    rig.drop(held.back());
+    held.pop_back();
+    return 16 * MiB;
+  });
+  rig.make(16 * MiB);
+  CHECK(held.size() == 19);
+}
+
+TEST_CASE("a small block does without a slab if the driver refuses the page for one") {
+  Rig rig;
+  rig.make(2 * MiB + 512);
+  rig.gpu.inject(
+      [](const char* call) { return std::strcmp(call, "create_page") ? Status::kOk : Status::kOutOfMemory; });
+  CHECK_NOTHROW(rig.make(512));
+}
+
+TEST_CASE("a GPU that would oversubscribe is asked again after pages were given back") {
+  sim::Options options = gpu_of(GiB);
+  options.oversubscribes = true;
+  Rig rig(options);
+  rig.drop(rig.make(900 * MiB));
+  rig.allocator().empty_cache();
+  PageHandle foreign{};
+  rig.gpu.create_page(0, 1000 * MiB, &foreign);
+  CHECK_THROWS_AS(rig.make(400 * MiB), OutOfMemory);
+  rig.gpu.release_page(0, foreign);
+}
+
 TEST_CASE("VRAM that another process took since the driver was last asked is a plain shortage") {
   Rig rig(gpu_of(256 * MiB));
   rig.make(16 * MiB);

@@ -24,6 +24,18 @@ inline void check(Driver& driver, Status status, const char* step) {
   }
 }
 
+// What `attempt` returns, or nothing if the driver is out of memory. Its figure of free memory includes what it needs
+// itself, and other processes may take some at any time.
+template <class Attempt>
+auto unless_short(Attempt attempt) -> decltype(attempt()) {
+  try {
+    return attempt();
+  } catch (const DriverError& error) {
+    if (error.status != Status::kOutOfMemory) throw;
+    return {};
+  }
+}
+
 [[noreturn]] inline void invariant_broken(const char* condition, const char* file, int line) {
   throw std::logic_error(std::string("internal error at ") + file + ":" + std::to_string(line) + ": " + condition);
 }

@@ -38,7 +38,7 @@ std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
   if (size <= kLargestSmallBlock) {
     const SlabChange change(slab_totals_, arena.slabs);
     if (const auto extent = arena.slabs.take(size)) return extent;
-    if (const auto slab = place(arena, kSlabSize)) {
+    if (const auto slab = unless_short([&] { return place(arena, kSlabSize); })) {
       arena.slabs.add(*slab);
       return arena.slabs.take(size);
     }

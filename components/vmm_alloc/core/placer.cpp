@@ -136,14 +136,8 @@ std::optional<Place> Placer::grow_and_place(const Request& request, Address at, 
   }
 }
 
-// The driver's figure of free memory includes what it needs itself, and other processes may take some meanwhile.
 std::optional<Place> Placer::grow_if_possible(const Request& request, Address at, Bytes bytes) {
-  try {
-    return grow_and_place(request, at, bytes);
-  } catch (const DriverError& error) {
-    if (error.status != Status::kOutOfMemory) throw;
-    return std::nullopt;
-  }
+  return unless_short([&] { return grow_and_place(request, at, bytes); });
 }
 
 bool Placer::borrow(Arena& arena, Bytes wanted) {

@@ -32,11 +32,13 @@ class Room {
   Bytes left() {
     const Bytes free = resources_.driver_free();
     trusted_ = resources_.reserved() + std::min(free / 2, kMostTrusted);
+    releases_when_asked_ = resources_.pages_released();
     return std::min(left_by_limit(), free);
   }
   // The least of `wanted` and the room. Asking costs as much as mapping several pages, so an answer lasts a while.
   Bytes left_up_to(Bytes wanted) {
-    const bool known = wanted <= std::min(excess(trusted_, resources_.reserved()), kMostTrusted);
+    const bool known =
+        releases_when_asked_ == resources_.pages_released() && resources_.reserved() + wanted <= trusted_;
     return std::min(wanted, known ? left_by_limit() : left());
   }
 
@@ -47,7 +49,8 @@ class Room {
 
   const Resources& resources_;
   Bytes limit_ = kUnlimited;
-  Bytes trusted_ = 0;  // The reserved bytes up to which the driver's last answer holds.
+  Bytes trusted_ = 0;                      // The reserved bytes up to which the driver's last answer holds.
+  std::uint64_t releases_when_asked_ = 0;  // Pages are often released for somebody else to take.
 };
 
 }  // namespace mmgp

@@ -31,6 +31,8 @@ def execute(arguments: argparse.Namespace) -> int:
     except (TraceError, OSError, RuntimeError) as error:
         print(f"mmgp replay: {error}", file=sys.stderr)
         return 2
+    if not trace.events:
+        print(f"mmgp replay: warning: {path} has no events", file=sys.stderr)
     if arguments.json:
         print(json.dumps({**dataclasses.asdict(outcome), "simulated": True, "note": CONTEXT_NOTE}))
     else:

@@ -1,11 +1,12 @@
 """Run a Python script or module with mmgp installed before its first line."""
 
 import argparse
+import builtins
 import importlib.util
 import os
 import sys
 from importlib.abc import InspectLoader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
@@ -46,10 +47,12 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         main = ModuleType("__main__")
         main.__file__ = os.path.abspath(target)
+        main.__loader__ = SourceFileLoader("__main__", main.__file__)
         code = compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True)
     # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive its last line.
     main.__name__ = "__main__"
-    sys.modules["__main__"] = main
+    vars(main)["__builtins__"] = builtins
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # Spawned workers know it by the second name.
     exec(code, vars(main))
     return 0
 
