@@ -237,19 +237,11 @@ def test_another_backend_in_the_settings_is_overridden():
 
 
 @in_child()
-def test_what_is_not_supported_says_so():
+def test_sharing_between_processes_says_that_it_is_not_supported():
     mmgp.install()
     tensor = filled(1, 1)
-    attempts = [
-        torch.cuda.MemPool,
-        torch.cuda.memory_snapshot,
-        torch.cuda.memory._record_memory_history,
-        tensor.untyped_storage()._share_cuda_,
-        lambda: torch.cuda.caching_allocator_enable(False),
-    ]
-    for attempt in attempts:
-        with pytest.raises(NotImplementedError, match="This version of mmgp does not support"):
-            attempt()
+    with pytest.raises(NotImplementedError, match="This version of mmgp does not support"):
+        tensor.untyped_storage()._share_cuda_()
     assert holds(tensor, 1)
 
 
@@ -272,6 +264,13 @@ side = torch.cuda.Stream()
 cycle = [torch.empty(size, device="cuda") for size in (10, 10**6, 10**7)]
 cycle[1].record_stream(side)
 cycle.append(cycle)
+pool = torch.cuda.MemPool()
+with torch.cuda.use_mem_pool(pool):
+    cycle += [pool, torch.empty(1000, device="cuda")]
+if torch.cuda.get_device_name() != "Simulated GPU":
+    cycle.append(torch.cuda.CUDAGraph())
+    with torch.cuda.graph(cycle[-1]):
+        cycle.append(cycle[0] + 1)
 raw = torch.cuda.caching_allocator_alloc(1000)
 threading.Thread(target=lambda held=cycle[2]: time.sleep(100), daemon=True).start()
 """

@@ -4,7 +4,8 @@ Importing this package imports no torch and starts nothing.
 """
 
 from mmgp import allocator
+from mmgp.allocator import plain_allocations
 from mmgp.startup import install
 
-__all__ = ["allocator", "install"]
+__all__ = ["allocator", "install", "plain_allocations"]
 __version__ = "0.1.0"

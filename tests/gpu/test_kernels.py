@@ -125,15 +125,6 @@ def test_memory_follows_a_growing_cache():
 
 
 @in_child("gpu")
-def test_a_refused_graph_leaves_cuda_usable():
-    mmgp.install()
-    tensor = filled(3, 1)
-    with pytest.raises(NotImplementedError, match="CUDA graphs"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        tensor.clone()
-    assert holds(tensor.clone(), 1)
-
-
-@in_child("gpu")
 def test_a_request_beyond_the_card_fails_cleanly_and_nvml_knows_the_card():
     from mmgp.allocator.devices import Nvml
 

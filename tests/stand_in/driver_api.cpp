@@ -80,6 +80,8 @@ Status cuMemSetAccess(Address begin, Bytes size, const Access* access, std::size
   return gpu().grant_access(current_context, Range::of(begin, size), access->location.id);
 }
 Status cuMemUnmap(Address begin, Bytes size) { return gpu().unmap(current_context, Range::of(begin, size)); }
+Status cuMemAlloc_v2(Address* begin, Bytes size) { return gpu().allocate_plain(current_context, size, begin); }
+Status cuMemFree_v2(Address begin) { return gpu().free_plain(current_context, begin); }
 Status cuMemcpyDtoDAsync_v2(Address to, Address from, Bytes size, StreamHandle stream) {
   return gpu().copy(current_context, to, current_context, from, size, stream);
 }

@@ -1,64 +1,14 @@
-#include "components/vmm_alloc/api/vmm_alloc.h"
-
-#include <array>
-#include <cstdio>
-
-#include "components/vmm_alloc/core/allocator.h"
-#include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/api/boundary.h"
 #include "components/vmm_alloc/driver/cuda_driver.h"
-#include "components/vmm_alloc/driver/os.h"
-#include "components/vmm_alloc/sim/gpu.h"
 
 using namespace mmgp;
-
-struct mmgp_allocator {
-  mmgp_allocator(std::unique_ptr<Driver> gpu, const Policy& policy)
-      : driver(std::move(gpu)), simulated(dynamic_cast<sim::Gpu*>(driver.get())), core(*driver, policy) {}
-
-  // The parent's threads may have held the locks, and its driver does not work here.
-  bool orphaned() const { return !simulated && os::forked(); }
-
-  std::unique_ptr<Driver> driver;
-  sim::Gpu* simulated;
-  Allocator core;
-};
+using namespace mmgp::api;
 
 namespace {
 
-// It has no destructor, so it still works in a thread that is ending.
-thread_local std::array<char, 1024> last_error;
+using api::to_c;
 
-mmgp_result fail(mmgp_result result, const char* text) {
-  std::snprintf(last_error.data(), last_error.size(), "%s", text);
-  return result;
-}
-
-template <class Body>
-mmgp_result guarded(Body body) {
-  try {
-    body();
-    return MMGP_OK;
-  } catch (const OutOfMemory& error) {
-    return fail(MMGP_OUT_OF_MEMORY, error.what());
-  } catch (const std::invalid_argument& error) {
-    return fail(MMGP_INVALID_ARGUMENT, error.what());
-  } catch (const DriverError& error) {
-    if (error.status != Status::kOutOfMemory) return fail(MMGP_FAILED, error.what());
-    // There was no room for the context itself.
-    std::snprintf(last_error.data(), last_error.size(), "CUDA out of memory. Setting up failed: %s.", error.what());
-    return MMGP_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    return fail(MMGP_FAILED, error.what());
-  }
-}
-
-template <class Body>
-mmgp_result with_core(mmgp_allocator* allocator, Body body) {
-  if (!allocator) return fail(MMGP_INVALID_ARGUMENT, "the allocator is null");
-  if (allocator->orphaned())
-    return fail(MMGP_FAILED, "CUDA cannot be used in a child that was forked after it started");
-  return guarded([&] { body(allocator->core); });
-}
+thread_local int plain_depth = 0;
 
 mmgp_result if_used(mmgp_allocator* allocator, int index, void (Device::*action)()) {
   return with_core(allocator, [&](Allocator& core) {
@@ -74,14 +24,6 @@ sim::Gpu& simulated_gpu(mmgp_allocator* allocator) {
 Policy from_c(const mmgp_policy* policy) {
   return policy ? Policy{policy->large_request, policy->largest_page} : Policy{};
 }
-
-StreamRef from_c(mmgp_stream stream) { return {stream.device, StreamHandle{stream.handle}, stream.permanent != 0}; }
-
-mmgp_receipt to_c(const Receipt& from) {
-  return {raw(from.address), from.size, from.allocated, from.reserved, from.device};
-}
-
-mmgp_stat to_c(const Stat& stat) { return {stat.current, stat.peak, stat.added, stat.removed}; }
 
 mmgp_split_stat to_c(const SplitStat& stat) { return {to_c(stat.all), to_c(stat.small), to_c(stat.large)}; }
 
@@ -109,6 +51,7 @@ mmgp_counters to_c(const Counters& from) {
   to.mappings = from.mappings;
   to.mappings_made = from.mappings_made;
   to.driver_calls = from.driver_calls;
+  to.pools = from.pools;
   return to;
 }
 
@@ -135,7 +78,20 @@ void mmgp_close(mmgp_allocator* allocator) {
 }
 
 mmgp_result mmgp_allocate(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt) {
-  return with_core(allocator, [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream))); });
+  return with_core(allocator,
+                   [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream), plain_depth > 0)); });
+}
+
+mmgp_result mmgp_allocate_plain(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt) {
+  return with_core(allocator, [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream), true)); });
+}
+
+mmgp_result mmgp_enter_plain(mmgp_allocator* allocator) {
+  return with_core(allocator, [](Allocator&) { ++plain_depth; });
+}
+
+mmgp_result mmgp_leave_plain(mmgp_allocator* allocator) {
+  return with_core(allocator, [](Allocator&) { plain_depth = std::max(plain_depth - 1, 0); });
 }
 
 mmgp_result mmgp_free(mmgp_allocator* allocator, uint64_t address, mmgp_receipt* receipt) {
@@ -166,6 +122,10 @@ mmgp_result mmgp_get_fraction(mmgp_allocator* allocator, int32_t device, double*
 
 mmgp_result mmgp_set_pressure_callback(mmgp_allocator* allocator, mmgp_pressure_callback callback) {
   return with_core(allocator, [&](Allocator& core) { core.set_pressure_callback(callback); });
+}
+
+mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback collector) {
+  return with_core(allocator, [&](Allocator& core) { core.set_collector(collector); });
 }
 
 mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_counters* counters) {

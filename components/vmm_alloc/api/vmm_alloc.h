@@ -41,6 +41,7 @@ typedef struct {
   uint64_t allocated;
   uint64_t reserved;
   int32_t device;
+  int32_t plain;
 } mmgp_receipt;
 
 typedef struct {
@@ -62,13 +63,74 @@ typedef struct {
   mmgp_split_stat blocks, allocated_bytes, active_blocks, active_bytes, requested_bytes;
   mmgp_split_stat segments, reserved_bytes, stranded_runs, stranded_bytes;
   uint64_t recoveries, failures, synchronizations, pages_created, pages_released;
-  uint64_t peak_since_mark, small_cached, free_runs, views, retired_views, mappings, mappings_made, driver_calls;
+  uint64_t peak_since_mark, small_cached, free_runs, views, retired_views, mappings, mappings_made, driver_calls, pools;
 } mmgp_counters;
 
 typedef struct {
   uint64_t calls;
   double microseconds;
 } mmgp_driver_usage;
+
+/* {0, 0} is the main pool, and {UINT64_MAX, UINT64_MAX} that of the plain blocks. Callers name the others. */
+typedef struct {
+  uint64_t first, second;
+} mmgp_pool;
+
+typedef struct {
+  mmgp_pool id;
+  uint64_t users;
+  mmgp_stat reserved;
+} mmgp_pool_info;
+
+/* A user's allocator, called with no lock held. `allocate` gives 0 if it is short. `drop` ends the use of `context`. */
+typedef struct {
+  void* context;
+  uint64_t (*allocate)(void* context, uint64_t size, uint64_t stream);
+  void (*free)(void* context, uint64_t address);
+  void (*drop)(void* context);
+} mmgp_source;
+
+/* Sends a thread's allocation on `stream` to a pool if `takes`, which runs under the device's lock, says so. */
+typedef struct {
+  void* context;
+  int32_t (*takes)(void* context, uint64_t stream);
+  void (*drop)(void* context);
+  int32_t for_capture; /* Not 0 if streams may start to capture while the route is open. */
+  uint64_t stream;     /* The caller's. If that is capturing already, the route is for a capture too. */
+} mmgp_route;
+
+typedef enum { MMGP_FREE, MMGP_ALLOCATED, MMGP_AWAITING_STREAMS } mmgp_state;
+typedef enum { MMGP_IN_PAGES, MMGP_IN_SLAB, MMGP_IN_SEGMENT } mmgp_container;
+
+/* A block, or a run of free bytes. See core/observer.h. */
+typedef struct {
+  uint64_t address, size, requested;
+  uint64_t whole_address, whole_size, serial;
+  mmgp_stream stream;
+  mmgp_pool pool;
+  mmgp_state state;
+  mmgp_container container;
+} mmgp_piece;
+
+typedef enum {
+  MMGP_BLOCK_ALLOCATED,
+  MMGP_FREE_REQUESTED,
+  MMGP_FREE_COMPLETED,
+  MMGP_SEGMENT_ADDED,
+  MMGP_SEGMENT_REMOVED,
+  MMGP_PAGES_MAPPED,
+  MMGP_PAGES_UNMAPPED
+} mmgp_change_kind;
+
+typedef struct {
+  uint64_t address, size;
+  mmgp_stream stream;
+  mmgp_pool pool;
+  mmgp_change_kind kind;
+} mmgp_change;
+
+/* Called under the device's lock, by the thread that made the change. It must not throw or call the allocator. */
+typedef void (*mmgp_observer)(void* context, const mmgp_change* change);
 
 /* Called by the thread that is short, with no lock held. A positive answer asks for another try. */
 typedef int64_t (*mmgp_pressure_callback)(uint64_t size, int32_t device);
@@ -94,6 +156,41 @@ MMGP_API mmgp_result mmgp_free(mmgp_allocator* allocator, uint64_t address, mmgp
 MMGP_API mmgp_result mmgp_record_stream(mmgp_allocator* allocator, uint64_t address, mmgp_stream stream);
 /* Waits for the devices, and gives every wholly free page back to the driver. */
 MMGP_API mmgp_result mmgp_empty_cache(mmgp_allocator* allocator);
+
+/* Like mmgp_allocate, but the block is an ordinary allocation of the driver's, unless a route takes it. */
+MMGP_API mmgp_result mmgp_allocate_plain(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream,
+                                         mmgp_receipt* receipt);
+/* Between these two calls, which nest, this thread's mmgp_allocate is mmgp_allocate_plain. */
+MMGP_API mmgp_result mmgp_enter_plain(mmgp_allocator* allocator);
+MMGP_API mmgp_result mmgp_leave_plain(mmgp_allocator* allocator);
+/* Takes back free bytes that a block of `stream` had before, in `pool` or, if that is null, where the routes lead. */
+MMGP_API mmgp_result mmgp_allocate_at(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream,
+                                      const mmgp_pool* pool, mmgp_receipt* receipt);
+
+/* Adds a user to a pool. A new one takes its memory from `source`, or from pages if that is null. */
+MMGP_API mmgp_result mmgp_retain_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool,
+                                      const mmgp_source* source);
+/* A pool with no user gives its free memory back at a shortage, or when the cache is emptied. */
+MMGP_API mmgp_result mmgp_release_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool);
+MMGP_API mmgp_result mmgp_empty_pool(mmgp_allocator* allocator, mmgp_pool pool);
+/* Opening adds a user, whom closing does not remove. The newest route that takes an allocation gets it. */
+MMGP_API mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, mmgp_route route);
+MMGP_API mmgp_result mmgp_close_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool);
+/* Whether the main pool may use this one's free bytes in a shortage. */
+MMGP_API mmgp_result mmgp_set_pool_lends(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, int32_t lends);
+/* Gives each of the pool's blocks a segment of its own. */
+MMGP_API mmgp_result mmgp_forbid_splitting(mmgp_allocator* allocator, int32_t device, mmgp_pool pool);
+
+/* These two call `visit` with no lock held, and leave an unused device without a context. Pieces come by address. */
+MMGP_API mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device,
+                                     void (*visit)(void* context, const mmgp_pool_info* pool), void* context);
+MMGP_API mmgp_result mmgp_list_pieces(mmgp_allocator* allocator, int32_t device,
+                                      void (*visit)(void* context, const mmgp_piece* piece), void* context);
+/* MMGP_INVALID_ARGUMENT if no live block starts at `address`. */
+MMGP_API mmgp_result mmgp_find_block(mmgp_allocator* allocator, uint64_t address, mmgp_piece* block);
+MMGP_API mmgp_result mmgp_set_observer(mmgp_allocator* allocator, mmgp_observer observer, void* context);
+/* Like the pressure callback, and called before it: the framework's own chance to make room. */
+MMGP_API mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback collector);
 
 /* Caps what each device reserves, at `bytes` (0 for no cap) and at `share` of its VRAM (1 for no cap). */
 MMGP_API mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share);

@@ -19,14 +19,14 @@ void check_share(double share) {
 
 }  // namespace
 
-Receipt Allocator::allocate(Bytes size, StreamRef stream) {
+Receipt Allocator::allocate(Bytes size, StreamRef stream, bool plain) {
   if (size == 0) return {};
   Device& target = device(stream.device);
   Bytes most_available = 0;
   Bytes least_allocated = Room::kUnlimited;
   for (int idle_answers = 0;;) {
     try {
-      return target.allocate(size, stream);
+      return target.allocate(size, stream, plain);
     } catch (const OutOfMemory&) {
       const Device::Memory memory = target.memory();
       const Bytes allocated = target.counters().allocated_bytes.all.current;
@@ -48,26 +48,42 @@ void Allocator::record_stream(Address address, StreamRef stream) {
   if (address != Address{}) owner_of(address).record_stream(address, stream);
 }
 
-void Allocator::empty_cache() {
+void Allocator::empty_cache(std::optional<PoolId> only) {
   for (int index = 0; index < devices_end_; ++index) {
-    if (Device* used = devices_[index]) used->empty_cache();
+    if (Device* used = devices_[index]) used->empty_cache(only);
   }
+}
+
+std::optional<Piece> Allocator::block_at(Address address) const {
+  std::optional<Piece> found;
+  for (int index = 0; index < devices_end_ && !found; ++index) {
+    if (Device* used = devices_[index]) found = used->block_at(address);
+  }
+  return found;
 }
 
 void Allocator::set_limit(Bytes bytes, double share) {
   check_share(share);
-  const std::lock_guard lock(mutex_);
-  for (Limits& limits : limits_) limits = {bytes, share, limits.fraction};
+  {
+    const std::lock_guard lock(mutex_);
+    for (Limits& limits : limits_) limits = {bytes, share, limits.fraction};
+    for (int index = 0; index < devices_end_; ++index) {
+      if (owned_[index]) owned_[index]->set_limits(limits_[index]);
+    }
+  }
   for (int index = 0; index < devices_end_; ++index) {
-    if (owned_[index]) owned_[index]->set_limits(limits_[index]);
+    if (Device* used = devices_[index]) used->shrink_to_limit();
   }
 }
 
 void Allocator::set_fraction(int index, double fraction) {
   check_share(fraction);
-  const std::lock_guard lock(mutex_);
-  limits_[checked(index)].fraction = fraction;
-  if (owned_[index]) owned_[index]->set_limits(limits_[index]);
+  {
+    const std::lock_guard lock(mutex_);
+    limits_[checked(index)].fraction = fraction;
+    if (owned_[index]) owned_[index]->set_limits(limits_[index]);
+  }
+  if (Device* used = devices_[index]) used->shrink_to_limit();
 }
 
 double Allocator::fraction(int index) {
@@ -80,11 +96,25 @@ void Allocator::set_pressure_callback(PressureCallback callback) {
   pressure_callback_ = std::move(callback);
 }
 
+void Allocator::set_collector(PressureCallback callback) {
+  const std::lock_guard lock(mutex_);
+  collector_ = std::move(callback);
+}
+
+void Allocator::set_observer(const Observer& observer) {
+  const std::lock_guard lock(mutex_);
+  observer_ = observer;
+  for (const auto& device : owned_) {
+    if (device) device->set_observer(observer);
+  }
+}
+
 Device& Allocator::device(int index) {
   if (Device* used = device_if_used(index)) return *used;
   const std::lock_guard lock(mutex_);
   if (!owned_[index]) {
-    auto fresh = std::make_unique<Device>(driver_, index, policy_);
+    auto fresh = std::make_unique<Device>(driver_, index, policy_, captures_);
+    fresh->set_observer(observer_);
     fresh->set_limits(limits_[index]);
     owned_[index] = std::move(fresh);
     devices_end_ = std::max(devices_end_.load(), index + 1);
@@ -106,6 +136,7 @@ Device& Allocator::owner_of(Address address) const {
     Device* used = devices_[index];
     if (used && used->covers(address)) return *used;
   }
+  if (const auto block = block_at(address)) return *devices_[block->stream.device];
   throw std::invalid_argument("this address was not allocated by mmgp");
 }
 
@@ -113,15 +144,16 @@ bool Allocator::relieve(Bytes size, int index) {
   // A callback that runs short itself is not called again.
   static thread_local bool relieving = false;
   if (relieving) return false;
+  PressureCallback collector;
   PressureCallback callback;
   {
     const std::lock_guard lock(mutex_);
+    collector = collector_;
     callback = pressure_callback_;
   }
-  if (!callback) return false;
   relieving = true;
   const std::unique_ptr<bool, void (*)(bool*)> reset(&relieving, [](bool* flag) { *flag = false; });
-  return callback(size, index) > 0;
+  return (collector && collector(size, index) > 0) || (callback && callback(size, index) > 0);
 }
 
 }  // namespace mmgp

@@ -8,9 +8,12 @@ namespace mmgp {
 
 constexpr Bytes kAlignment = 512;
 
+struct Pool;
+
 // One allocation.
 struct Block {
   Extent extent;
+  Pool* pool = nullptr;
   Arena* arena = nullptr;
   Bytes requested = 0;
   std::vector<Timeline*> other_streams;  // From record_stream.

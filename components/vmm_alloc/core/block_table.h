@@ -19,15 +19,17 @@ class BlockTable {
     return is_vacant(block) ? nullptr : &block;
   }
 
-  void add(const Extent& extent, Arena& arena, Bytes requested) {
+  const Block& add(const Extent& extent, Pool& pool, Arena& arena, Bytes requested) {
     if (kSlotsPerBlock * size_ >= slots_.size()) grow();
     Block& block = slots_[slot_for(extent.place.range.begin)];
     MMGP_CHECK(is_vacant(block));
     block.extent = extent;
+    block.pool = &pool;
     block.arena = &arena;
     block.requested = requested;
     block.other_streams.clear();
     ++size_;
+    return block;
   }
 
   // Pulls up the blocks that had to step over this one, so that no search meets a gap too early.

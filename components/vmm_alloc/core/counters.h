@@ -80,6 +80,7 @@ struct Counters {
   std::uint64_t free_runs = 0;
   std::uint64_t views = 0;
   std::uint64_t retired_views = 0;
+  std::uint64_t pools = 0;
   std::uint64_t mappings = 0;
   std::uint64_t mappings_made = 0;
   std::uint64_t driver_calls = 0;  // For all devices.

@@ -44,15 +44,12 @@ bool DeferredFrees::collect_by_waiting() {
   });
 }
 
-std::vector<Extent> DeferredFrees::extents() const {
-  std::set<const Block*> seen;
-  std::vector<Extent> extents;
+std::vector<const Block*> DeferredFrees::blocks() const {
+  std::set<const Block*> all;
   for (const Queue& queue : queues_) {
-    for (const Waiting& each : queue.waiting) {
-      if (seen.insert(each.block.get()).second) extents.push_back(each.block->extent);
-    }
+    for (const Waiting& each : queue.waiting) all.insert(each.block.get());
   }
-  return extents;
+  return {all.begin(), all.end()};
 }
 
 }  // namespace mmgp

@@ -22,7 +22,7 @@ class DeferredFrees {
   bool collect_by_waiting();
 
   bool empty() const { return queues_.empty(); }
-  std::vector<Extent> extents() const;
+  std::vector<const Block*> blocks() const;
 
  private:
   struct Waiting {

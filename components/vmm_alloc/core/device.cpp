@@ -10,53 +10,108 @@ namespace {
 
 constexpr Bytes kLargestRequest = Bytes{1} << 60;  // Sums of such sizes do not overflow.
 
+class Hold {
+ public:
+  explicit Hold(Pool& pool) : pool_(pool) { ++pool_.holds; }
+  ~Hold() { --pool_.holds; }
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+
+ private:
+  Pool& pool_;
+};
+
 }  // namespace
 
-Device::Device(Driver& driver, int index, const Policy& policy)
+// The device's lock, for calls that may have to call a user's allocator.
+class Device::Section {
+ public:
+  explicit Section(Device& device) : device_(device), lock_(device.mutex_) {}
+  ~Section() {
+    if (device_.returns_.empty()) return;
+    const auto returns = std::exchange(device_.returns_, {});
+    lock_.unlock();
+    for (const auto& [source, address] : returns) source->free(address);
+  }
+  Section(const Section&) = delete;
+  Section& operator=(const Section&) = delete;
+
+  template <class Call>
+  auto unlocked(Call call) {
+    lock_.unlock();
+    const std::unique_ptr<Section, void (*)(Section*)> relock(this, [](Section* self) { self->lock_.lock(); });
+    return call();
+  }
+
+ private:
+  Device& device_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+Device::Device(Driver& driver, int index, const Policy& policy, Captures& captures)
     : policy_(policy),
       resources_(driver, index),
-      streams_(driver, index),
+      streams_(driver, index, captures),
+      pools_(resources_, room_, policy_, observer_, captures[static_cast<std::size_t>(index)]),
       deferred_([this](const Block& block) { release(block); }) {}
 
-Device::~Device() { resources_.driver().synchronize(resources_.device()); }
+Device::~Device() {
+  resources_.driver().synchronize(resources_.device());
+  pools_.for_each([&](Pool& pool) {
+    if (!pool.segments) return;
+    const auto source = pool.segments->source();
+    pool.segments->for_each([&](const Segments::Segment& segment) {
+      source ? source->free(segment.range.begin) : resources_.free_plain(segment.range);
+    });
+  });
+}
 
-Receipt Device::allocate(Bytes requested, StreamRef stream) {
+Receipt Device::allocate(Bytes requested, StreamRef stream, bool plain) {
+  for (;;) {
+    Section section(*this);
+    if (requested > kLargestRequest) report_shortage(requested);
+    Pool* pool = &pools_.route(stream.handle);
+    if (plain && pool->id == kMainPool) pool = &pools_.at(kPlainPool);
+    try {
+      return pool->segments ? allocate_in_segments(section, *pool, requested, stream)
+                            : allocate_in_pages(*pool, requested, stream);
+    } catch (const OutOfMemory&) {
+      if (returns_.empty()) throw;
+    }
+  }
+}
+
+Receipt Device::allocate_at(Address address, Bytes requested, StreamRef stream, std::optional<PoolId> id) {
   const std::lock_guard lock(mutex_);
-  if (requested > kLargestRequest) report_shortage(requested);
-  const Streams::Named named(streams_, stream);
+  if (requested == 0 || requested > kLargestRequest || raw(address) % kAlignment != 0) {
+    throw std::invalid_argument("a block at a given address must be aligned to 512 bytes, and not empty");
+  }
+  Pool& pool = id ? pools_.at(*id) : pools_.route(stream.handle);
+  // The bytes are in this stream's arena already, so the stream is not touched: it may be gone.
+  Arena& arena = pool.heap.arena_of(streams_.timeline_of(stream));
+  const Range range = Range::of(address, round_up(requested, kAlignment));
   if (!deferred_.empty()) deferred_.collect();
-  if (room_.over_limit() && heap_.has_whole_free_page()) release_cache();
-  if (heap_.too_many_mappings() && heap_.views().retired() > 0 && synchronize()) heap_.drop_idle_views();
-
-  Arena& arena = heap_.arena_of(named.timeline());
-  const Extent extent = obtain(arena, round_up(requested, kAlignment));
-  const Range range = extent.place.range;
-  blocks_.add(extent, arena, requested);
-
-  const bool small = extent.small();
-  counters_.blocks.add(small, 1);
-  counters_.allocated_bytes.add(small, range.size());
-  counters_.active_blocks.add(small, 1);
-  counters_.active_bytes.add(small, range.size());
-  counters_.requested_bytes.add(small, requested);
-  counters_.peak_since_mark = std::max(counters_.peak_since_mark, counters_.allocated_bytes.all.current);
-  update_levels();
-  return receipt(range);
+  auto extent = pool.allocate_at(arena, range);
+  if (!extent && !deferred_.empty() && synchronize()) extent = pool.allocate_at(arena, range);
+  if (!extent) throw std::invalid_argument("the memory at this address is not free in this pool, on this stream");
+  return admit(pool, arena, *extent, requested);
 }
 
 Receipt Device::free(Address address) {
   const std::lock_guard lock(mutex_);
   Block& block = find(address);
+  const Pool& pool = *block.pool;
   const Range range = block.extent.place.range;
   counters_.blocks.remove(block.extent.small(), 1);
   counters_.allocated_bytes.remove(block.extent.small(), range.size());
+  tell(Change::Kind::kFreeRequested, block);
   if (block.other_streams.empty()) {
     release(block);
   } else {
     deferred_.add(std::move(block));
   }
   blocks_.remove(block);
-  return receipt(range);
+  return receipt(pool, range);
 }
 
 void Device::record_stream(Address address, StreamRef stream) {
@@ -72,15 +127,19 @@ void Device::record_stream(Address address, StreamRef stream) {
   }
 }
 
-void Device::empty_cache() {
-  const std::lock_guard lock(mutex_);
-  release_cache();
+void Device::empty_cache(std::optional<PoolId> only) {
+  const Section section(*this);
+  release_cache(only);
   resources_.finish_cleanups();
 }
 
 void Device::set_limits(const Limits& limits) {
   const std::lock_guard lock(mutex_);
   room_.set(limits);
+}
+
+void Device::shrink_to_limit() {
+  const Section section(*this);
   if (room_.over_limit()) release_cache();
 }
 
@@ -90,79 +149,71 @@ void Device::add_peer(int peer) {
   resources_.add_peer(peer);
 }
 
-Device::Memory Device::memory() {
+void Device::set_observer(Observer observer) {
   const std::lock_guard lock(mutex_);
-  return {room_.left(), resources_.total(), room_.limit(), cached()};
+  observer_ = std::move(observer);
 }
 
-Bytes Device::largest_block(StreamRef stream) {
-  const std::lock_guard lock(mutex_);
+Receipt Device::allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream) {
   const Streams::Named named(streams_, stream);
-  return heap_.largest_block(heap_.arena_of(named.timeline()), room_.left());
+  Heap& heap = pool.heap;
+  if (!deferred_.empty()) deferred_.collect();
+  if (room_.over_limit() && pools_.main().heap.has_whole_free_page()) release_cache();
+  // A route that is not known to be a capture's may still have one inside it.
+  if (pool.id != kMainPool && !heap.keeps_views() && named.timeline().known_to_capture()) heap.keep_views();
+  if (heap.too_many_mappings() && heap.views().retired() > 0 && synchronize()) heap.drop_idle_views();
+
+  Arena& arena = heap.arena_of(named.timeline());
+  try {
+    return admit(pool, arena, obtain(pool, arena, round_up(requested, kAlignment)), requested);
+  } catch (const OutOfMemory&) {
+    if (const auto lent = pool.id == kMainPool ? borrow(named.timeline(), requested) : std::nullopt) return *lent;
+    throw;
+  }
 }
 
-Counters Device::counters() {
-  const std::lock_guard lock(mutex_);
-  update_levels();
-  Counters now = counters_;
-  now.events = events();
-  now.events.recoveries -= events_at_reset_.recoveries;
-  now.events.failures -= events_at_reset_.failures;
-  now.events.synchronizations -= events_at_reset_.synchronizations;
-  now.events.pages_created -= events_at_reset_.pages_created;
-  now.events.pages_released -= events_at_reset_.pages_released;
-  now.small_cached = heap_.slab_totals().free_bytes;
-  now.free_runs = heap_.free_runs();
-  now.views = heap_.views().count();
-  now.retired_views = heap_.views().retired();
-  now.mappings = resources_.mappings();
-  now.mappings_made = resources_.mappings_made();
-  now.driver_calls = resources_.driver().calls();
-  return now;
+Receipt Device::allocate_in_segments(Section& section, Pool& pool, Bytes requested, StreamRef stream) {
+  const Hold hold(pool);
+  Segments& segments = *pool.segments;  // NOLINT(bugprone-unchecked-optional-access): the caller has checked.
+  Arena& arena = pool.heap.arena_of(Streams::Named(streams_, stream).timeline());
+  const Bytes size = round_up(requested, kAlignment);
+  if (!deferred_.empty()) deferred_.collect();
+  if (const auto range = segments.take(arena, size)) return admit(pool, arena, {{*range}}, requested);
+
+  const Bytes whole = segments.size_for(size);
+  Address address = new_segment(section, pool, whole, stream);
+  if (address == Address{}) {
+    ++counters_.events.recoveries;
+    release_cache();
+    if (const auto range = segments.take(arena, size)) return admit(pool, arena, {{*range}}, requested);
+    address = new_segment(section, pool, whole, stream);
+  }
+  if (address == Address{}) report_shortage(size);
+  segments.add(Range::of(address, whole), arena, resources_.pages_created());
+  resources_.segment_added(whole);
+  if (observer_) observer_({Change::Kind::kSegmentAdded, address, whole, stream, pool.id});
+  MMGP_CHECK(segments.take_at(arena, Range::of(address, size)));
+  return admit(pool, arena, {{Range::of(address, size)}}, requested);
 }
 
-void Device::note_failure() {
-  const std::lock_guard lock(mutex_);
-  ++counters_.events.failures;
-}
-
-void Device::reset_peaks() {
-  const std::lock_guard lock(mutex_);
-  counters_.for_each_stat([](Stat& stat) { stat.peak = stat.current; });
-}
-
-void Device::reset_totals() {
-  const std::lock_guard lock(mutex_);
-  counters_.for_each_stat([](Stat& stat) { stat.added = stat.removed = 0; });
-  events_at_reset_ = events();
-}
-
-void Device::reset_mark() {
-  const std::lock_guard lock(mutex_);
-  counters_.peak_since_mark = counters_.allocated_bytes.all.current;
-}
-
-void Device::validate() {
-  const std::lock_guard lock(mutex_);
-  std::vector<Extent> extents = deferred_.extents();
-  Bytes allocated = 0;
-  blocks_.for_each([&](const Block& block) {
-    MMGP_CHECK(blocks_.find(block.address()) == &block && block.size() == round_up(block.requested, kAlignment));
-    extents.push_back(block.extent);
-    allocated += block.size();
-  });
-  heap_.validate(extents);
-  MMGP_CHECK(allocated == counters_.allocated_bytes.all.current && blocks_.size() == counters_.blocks.all.current);
-  MMGP_CHECK(extents.size() == counters_.active_blocks.all.current);
+// The address 0 if memory is short.
+Address Device::new_segment(Section& section, Pool& pool, Bytes size, StreamRef stream) {
+  const auto source = pool.segments ? pool.segments->source() : nullptr;
+  if (!source) return size > room_.left() ? Address{} : unless_short([&] { return resources_.allocate_plain(size); });
+  // Only the limit counts: the user's memory need not be VRAM.
+  if (size > room_.left_by_limit()) return Address{};
+  const Room::Promise promise(room_, size);
+  return section.unlocked([&] { return source->allocate(size, stream.handle); });
 }
 
 // The order of recovery. Each step disturbs the application more than the one before.
-Extent Device::obtain(Arena& arena, Bytes size) {
+Extent Device::obtain(Pool& pool, Arena& arena, Bytes size) {
+  Heap& heap = pool.heap;
   std::exception_ptr failure;
   const auto attempt = [&]() -> std::optional<Extent> {
     failure = nullptr;
     try {
-      return heap_.allocate(arena, size);
+      return heap.allocate(arena, size);
     } catch (const DriverError& error) {
       if (error.status != Status::kOutOfMemory) failure = std::current_exception();
       return std::nullopt;
@@ -176,18 +227,57 @@ Extent Device::obtain(Arena& arena, Bytes size) {
   if (failure || size <= cached() + room_.left()) {
     ++counters_.events.recoveries;
     const bool collected = deferred_.collect_by_waiting();
-    if (heap_.gather(arena) || collected) {
+    if ((pool.id == kMainPool && heap.gather(arena)) || collected) {
       if (const auto extent = attempt()) return *extent;
     }
     if (synchronize()) {
-      heap_.drop_idle_views();
-      heap_.gather(arena);
+      if (!heap.keeps_views()) {
+        heap.drop_idle_views();
+        heap.gather(arena);
+      }
+      pools_.for_each([&](Pool& other) {
+        if (&other != &pool && other.is_dead()) release_idle(other);
+      });
+      update_levels();
       if (const auto extent = attempt()) return *extent;
     }
   }
   if (failure) std::rethrow_exception(failure);
   resources_.finish_cleanups();
   report_shortage(size);
+}
+
+// A graph may replay over its pool's free bytes at any time, so such a pool never lends.
+std::optional<Receipt> Device::borrow(Timeline& timeline, Bytes requested) {
+  std::optional<Receipt> found;
+  pools_.for_each([&](Pool& pool) {
+    if (found || !pool.lends || pool.heap.keeps_views()) return;
+    Arena& arena = pool.heap.arena_of(timeline);
+    const Bytes size = round_up(requested, kAlignment);
+    std::optional<Extent> extent;
+    if (!pool.segments) {
+      extent = unless_short([&] { return pool.heap.allocate(arena, size); });
+    } else if (const auto range = pool.segments->take(arena, size)) {
+      extent = Extent{{*range}};
+    }
+    if (extent) found = admit(pool, arena, *extent, requested);
+  });
+  return found;
+}
+
+Receipt Device::admit(Pool& pool, Arena& arena, const Extent& extent, Bytes requested) {
+  const Block& block = blocks_.add(extent, pool, arena, requested);
+  ++pool.holds;
+  const bool small = extent.small();
+  counters_.blocks.add(small, 1);
+  counters_.allocated_bytes.add(small, block.size());
+  counters_.active_blocks.add(small, 1);
+  counters_.active_bytes.add(small, block.size());
+  counters_.requested_bytes.add(small, requested);
+  counters_.peak_since_mark = std::max(counters_.peak_since_mark, counters_.allocated_bytes.all.current);
+  update_levels(&pool);
+  tell(Change::Kind::kAllocated, block);
+  return receipt(pool, extent.place.range);
 }
 
 void Device::report_shortage(Bytes size) {
@@ -202,12 +292,14 @@ Block& Device::find(Address address) {
 }
 
 void Device::release(const Block& block) {
-  heap_.free(*block.arena, block.extent);
+  block.pool->free(block);
+  --block.pool->holds;
   const bool small = block.extent.small();
   counters_.active_blocks.remove(small, 1);
   counters_.active_bytes.remove(small, block.size());
   counters_.requested_bytes.remove(small, block.requested);
-  update_levels();
+  update_levels(block.pool);
+  tell(Change::Kind::kFreeCompleted, block);
 }
 
 bool Device::synchronize() {
@@ -216,28 +308,57 @@ bool Device::synchronize() {
   return true;
 }
 
-void Device::release_cache() {
+// The main pool has no user, and so counts as dead: its free pages may always go.
+void Device::release_cache(std::optional<PoolId> only) {
+  const auto chosen = [&](const Pool& pool) { return pool.is_dead() && (!only || pool.id == *only); };
+  bool worth_a_wait = !deferred_.empty();
+  pools_.for_each([&](const Pool& pool) { worth_a_wait = worth_a_wait || (chosen(pool) && pool.has_cache()); });
   resources_.retry_cleanups();
-  if ((heap_.has_cache() || !deferred_.empty()) && synchronize()) heap_.release_free_pages();
+  if (worth_a_wait && synchronize()) {
+    pools_.for_each([&](Pool& pool) {
+      if (chosen(pool)) release_idle(pool);
+    });
+  }
+  pools_.sweep();
   update_levels();
 }
 
-void Device::update_levels() {
-  const Heap::SlabTotals& slabs = heap_.slab_totals();
-  const Pages& pages = heap_.pages();
-  counters_.segments.set(slabs.slabs, pages.count());
+// The device is idle.
+void Device::release_idle(Pool& pool) {
+  if (!pool.segments) return pool.heap.release_free_pages();
+  const auto source = pool.segments->source();
+  for (const Range range : pool.segments->remove_unused()) {
+    if (observer_)
+      observer_({Change::Kind::kSegmentRemoved, range.begin, range.size(), {resources_.device()}, pool.id});
+    if (source) {
+      returns_.emplace_back(source, range.begin);
+      resources_.segment_removed(range.size());
+    } else {
+      resources_.free_plain(range);
+    }
+  }
+}
+
+void Device::tell(Change::Kind kind, const Block& block) const {
+  if (observer_) observer_({kind, block.address(), block.requested, block.arena->timeline.stream(), block.pool->id});
+}
+
+// `changed` is the one pool that may have changed, if the caller knows.
+void Device::update_levels(const Pool* changed) {
+  if (changed != &pools_.main()) pools_.recount();
+  const Heap& heap = pools_.main().heap;
+  const Heap::SlabTotals& slabs = heap.slab_totals();
+  const Pages& pages = heap.pages();
+  const Levels& others = pools_.private_levels();
+  counters_.segments.set(slabs.slabs, pages.count() + others.containers);
   counters_.reserved_bytes.set(slabs.slabs * kSlabSize, resources_.reserved() - slabs.slabs * kSlabSize);
-  counters_.stranded_runs.set(slabs.free_runs - slabs.spares, pages.partly_used());
-  counters_.stranded_bytes.set(slabs.free_bytes - slabs.spares * kSlabSize, pages.stranded_bytes());
+  counters_.stranded_runs.set(slabs.free_runs - slabs.spares, pages.partly_used() + others.partly_used);
+  counters_.stranded_bytes.set(slabs.free_bytes - slabs.spares * kSlabSize, pages.stranded_bytes() + others.stranded);
 }
 
-Receipt Device::receipt(Range range) const {
-  return {range.begin, range.size(), counters_.allocated_bytes.all.current, resources_.reserved(), resources_.device()};
-}
-
-Counters::Events Device::events() const {
-  return {counters_.events.recoveries, counters_.events.failures, streams_.synchronizations(),
-          resources_.pages_created(), resources_.pages_released()};
+Receipt Device::receipt(const Pool& pool, Range range) const {
+  const Bytes allocated = counters_.allocated_bytes.all.current;
+  return {range.begin, range.size(), allocated, resources_.reserved(), resources_.device(), pool.id == kPlainPool};
 }
 
 }  // namespace mmgp

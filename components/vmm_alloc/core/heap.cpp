@@ -35,7 +35,7 @@ Arena& Heap::arena_of(Timeline& timeline) {
 }
 
 std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
-  if (size <= kLargestSmallBlock) {
+  if (has_slabs_ && size <= kLargestSmallBlock) {
     const SlabChange change(slab_totals_, arena.slabs);
     if (const auto extent = arena.slabs.take(size)) return extent;
     if (const auto slab = unless_short([&] { return place(arena, kSlabSize); })) {
@@ -45,6 +45,15 @@ std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
   }
   const auto found = place(arena, size);
   return found ? std::optional(Extent{*found}) : std::nullopt;
+}
+
+std::optional<Extent> Heap::allocate_at(Arena& arena, Range range) {
+  if (const auto found = placer_.place_at(range.begin, range.size()); found && arena.has_free(*found)) {
+    occupy(arena, *found);
+    return Extent{*found};
+  }
+  const SlabChange change(slab_totals_, arena.slabs);
+  return arena.slabs.take_at(range);
 }
 
 void Heap::free(Arena& arena, const Extent& extent) {

@@ -11,13 +11,25 @@ namespace mmgp {
 
 class Heap {
  public:
-  Heap(Resources& resources, Room& room, const Policy& policy)
-      : pages_(resources), views_(resources, pages_), placer_(resources, room, policy, pages_, views_, arenas_) {}
+  // A private heap has no slabs, so that a block can always be put back at its old address. Its streams share nothing
+  // of their own accord, because a graph's replays leave no trace in their timelines.
+  Heap(Resources& resources, Room& room, const Policy& policy, bool is_private, Pages::Listener listener)
+      : pages_(resources, std::move(listener)),
+        views_(resources, pages_),
+        placer_(resources, room, policy, pages_, views_, arenas_, is_private),
+        has_slabs_(!is_private) {}
 
+  // From now on a view goes only with its pages: a graph may have its addresses.
+  void keep_views() { placer_.keep_views(); }
+  bool keeps_views() const { return placer_.keeps_views(); }
+
+  const Arenas& arenas() const { return arenas_; }
   Arena& arena_of(Timeline& timeline);
 
   // Nothing if VRAM is short. If the driver fails, it throws and has kept no new page or view.
   std::optional<Extent> allocate(Arena& arena, Bytes size);
+  // Nothing unless all of `range` is free in `arena`.
+  std::optional<Extent> allocate_at(Arena& arena, Range range);
   // Only `arena`'s stream may still have work queued on the block.
   void free(Arena& arena, const Extent& extent);
 
@@ -30,7 +42,9 @@ class Heap {
   bool has_whole_free_page() const;
   bool has_cache() const;
   // Retired views pile up when their streams never confirm anything.
-  bool too_many_mappings() const { return views_.mappings() > 4 * Policy::mappings_kept(pages_.count()); }
+  bool too_many_mappings() const {
+    return !keeps_views() && views_.mappings() > 4 * Policy::mappings_kept(pages_.count());
+  }
   // The largest block that `arena` could have if `room` bytes of new pages were allowed.
   Bytes largest_block(const Arena& arena, Bytes room) const;
 
@@ -61,6 +75,7 @@ class Heap {
   Views views_;
   Arenas arenas_;
   Placer placer_;
+  const bool has_slabs_;
   Arena* last_arena_ = nullptr;
   SlabTotals slab_totals_;
   Bytes in_use_ = 0;

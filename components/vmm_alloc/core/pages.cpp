@@ -18,6 +18,7 @@ Range Pages::add(Address at, const std::vector<Bytes>& sizes) {
       std::partition_point(entries_.begin(), entries_.end(), [&](const Entry& entry) { return entry.home.begin < at; });
   entries_.insert(before, std::make_move_iterator(fresh.begin()), std::make_move_iterator(fresh.end()));
   bytes_ += all.size();
+  listener_(all, true);
   return all;
 }
 
@@ -26,6 +27,7 @@ void Pages::remove(Range range) {
   const auto first = entries_.begin() + static_cast<std::ptrdiff_t>(index_at(range.begin));
   entries_.erase(first, first + static_cast<std::ptrdiff_t>(count_in(range)));
   bytes_ -= range.size();
+  listener_(range, false);
 }
 
 Range Pages::inside(Range range) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -11,7 +12,9 @@ namespace mmgp {
 
 class Pages {
  public:
-  explicit Pages(Resources& resources) : resources_(resources) {}
+  using Listener = std::function<void(Range pages, bool mapped)>;
+
+  Pages(Resources& resources, Listener listener) : resources_(resources), listener_(std::move(listener)) {}
 
   // Creates pages of these sizes side by side from `at`, which starts a gap at home. All of them, or none.
   Range add(Address at, const std::vector<Bytes>& sizes);
@@ -61,6 +64,7 @@ class Pages {
   void note_use_of(Entry& entry, Range range, bool in_use);
 
   Resources& resources_;
+  Listener listener_;
   std::vector<Entry> entries_;  // By address.
   // Where the last search for a nearby address ended. A wrong guess costs only the search.
   static constexpr Bytes kBytesPerGuess = 2 * MiB;

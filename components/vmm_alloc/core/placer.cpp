@@ -11,7 +11,7 @@ constexpr std::size_t kGapsCompared = 64;
 }  // namespace
 
 std::optional<Place> Placer::find(const Request& request) {
-  if (arenas_.size() == 1) return find_by_own_habit(request);
+  if (arenas_.size() == 1 || !streams_share_) return find_by_own_habit(request);
   // Streams that share bytes repeat themselves only together, so what all of them hold decides first.
   Habits::Signature everything = Habits::signature(Range::of(Address{request.arena.live}, 1));
   for (const auto& arena : arenas_) everything += arena->live;
@@ -33,7 +33,6 @@ std::optional<Place> Placer::find_by_own_habit(const Request& request) {
   return found;
 }
 
-// Says nothing about whether it is free, or whether there are pages at a home address.
 std::optional<Place> Placer::place_at(Address address, Bytes size) const {
   if (address == Address{}) return std::nullopt;
   const Range range = Range::of(address, size);
@@ -89,9 +88,10 @@ std::optional<Place> Placer::make_place(const Request& request) {
   Arena& arena = request.arena;
   StitchPlan plan = plan_stitch(arena.free, pages_, request.size);
   for (const auto& other : arenas_) {
-    if (plan.missing > 0 && other.get() != &arena && other->free.total() > 0) other->timeline.catch_up();
+    if (streams_share_ && plan.missing > 0 && other.get() != &arena && other->free.total() > 0)
+      other->timeline.catch_up();
   }
-  while (plan.missing > 0 && borrow(arena, plan.missing)) {
+  while (streams_share_ && plan.missing > 0 && borrow(arena, plan.missing)) {
     if (const auto cached = find_cached(request)) return cached;
     plan = plan_stitch(arena.free, pages_, request.size);
   }
@@ -166,7 +166,7 @@ Placer::Site Placer::growth_site(const Request& request) {
 Place Placer::stitch(const std::vector<Range>& pieces) {
   MMGP_CHECK(!pieces.empty());
   const std::size_t kept = Policy::mappings_kept(pages_.count());
-  if (views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
+  if (!keeps_views_ && views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
   views_.sweep();
   return views_.stitch(pieces);
 }

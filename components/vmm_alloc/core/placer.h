@@ -19,12 +19,23 @@ class Placer {
     Bytes peak;  // Of the bytes in use, with this request.
   };
 
-  Placer(Resources& resources, Room& room, const Policy& policy, Pages& pages, Views& views, const Arenas& arenas)
-      : resources_(resources), room_(room), policy_(policy), pages_(pages), views_(views), arenas_(arenas) {}
+  Placer(Resources& resources, Room& room, const Policy& policy, Pages& pages, Views& views, const Arenas& arenas,
+         bool is_private)
+      : resources_(resources),
+        room_(room),
+        policy_(policy),
+        pages_(pages),
+        views_(views),
+        arenas_(arenas),
+        streams_share_(!is_private) {}
 
   // A place whose bytes are free in the request's arena, or nothing if VRAM is short. If the driver fails, it throws
   // and has kept no new page or view.
   std::optional<Place> find(const Request& request);
+  // Says nothing about whether it is free, or whether there are pages at a home address.
+  std::optional<Place> place_at(Address address, Bytes size) const;
+  void keep_views() { keeps_views_ = true; }
+  bool keeps_views() const { return keeps_views_; }
   void forget_habits() {
     habits_.clear();
     shared_habits_.clear();
@@ -37,7 +48,6 @@ class Placer {
   };
 
   std::optional<Place> find_by_own_habit(const Request& request);
-  std::optional<Place> place_at(Address address, Bytes size) const;
   bool reclaim(Arena& arena, const Place& place);
   std::optional<Place> find_cached(const Request& request) const;
   std::optional<Place> grow_for_trend(const Request& request);
@@ -54,6 +64,8 @@ class Placer {
   Pages& pages_;
   Views& views_;
   const Arenas& arenas_;
+  const bool streams_share_;
+  bool keeps_views_ = false;
   Habits habits_;
   Habits shared_habits_;
   Trends trends_;

@@ -70,7 +70,33 @@ void Resources::add_peer(int peer) {
   peers_.push_back(peer);
 }
 
+Address Resources::allocate_plain(Bytes size) {
+  Address address{};
+  check(driver_, driver_.allocate_plain(device_, size, &address), "make an ordinary allocation");
+  return address;
+}
+
+void Resources::free_plain(Range range) {
+  owed_frees_.push_back(range);
+  retry_cleanups();
+}
+
+void Resources::segment_added(Bytes size) {
+  reserved_ += size;
+  ++pages_created_;
+}
+
+void Resources::segment_removed(Bytes size) {
+  reserved_ -= size;
+  ++pages_released_;
+}
+
 Status Resources::retry_cleanups() {
+  for (; !owed_frees_.empty(); owed_frees_.pop_front()) {
+    if (const Status status = driver_.free_plain(device_, owed_frees_.front().begin); status != Status::kOk)
+      return status;
+    segment_removed(owed_frees_.front().size());
+  }
   // A page is back with the driver only when its last mapping is gone, so no release counts before the unmaps.
   for (; !owed_unmaps_.empty(); owed_unmaps_.pop_front()) {
     const OwedUnmap owed = owed_unmaps_.front();

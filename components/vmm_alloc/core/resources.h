@@ -68,6 +68,11 @@ class Resources {
   void grant_access(Range range);
   // Covers what is mapped now and what will be.
   void add_peer(int peer);
+  // The driver's ordinary allocations. Like a user's segments, they count as pages once they are added.
+  Address allocate_plain(Bytes size);
+  void free_plain(Range range);
+  void segment_added(Bytes size);
+  void segment_removed(Bytes size);
   // A destructor cannot fail, so what the driver refused to undo waits for this.
   Status retry_cleanups();
   // The same, but throws if the driver still refuses.
@@ -103,6 +108,7 @@ class Resources {
   std::map<Address, Bytes> mapped_;
   std::deque<OwedUnmap> owed_unmaps_;
   std::deque<OwedRelease> owed_releases_;
+  std::deque<Range> owed_frees_;
   Bytes reserved_ = 0;
   std::uint64_t pages_created_ = 0;
   std::uint64_t pages_released_ = 0;

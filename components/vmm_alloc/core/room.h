@@ -18,6 +18,19 @@ class Room {
  public:
   static constexpr Bytes kUnlimited = std::numeric_limits<Bytes>::max();
 
+  // Keeps bytes under the limit for an allocation that is made without the lock.
+  class Promise {
+   public:
+    Promise(Room& room, Bytes bytes) : room_(room), bytes_(bytes) { room_.promised_ += bytes_; }
+    ~Promise() { room_.promised_ -= bytes_; }
+    Promise(const Promise&) = delete;
+    Promise& operator=(const Promise&) = delete;
+
+   private:
+    Room& room_;
+    const Bytes bytes_;
+  };
+
   explicit Room(const Resources& resources) : resources_(resources) {}
 
   void set(const Limits& limits) {
@@ -28,6 +41,7 @@ class Room {
 
   Bytes limit() const { return limit_; }
   bool over_limit() const { return resources_.reserved() > limit_; }
+  Bytes left_by_limit() const { return excess(limit_, resources_.reserved() + promised_); }
   // Asks the driver, which on Windows would oversubscribe rather than fail.
   Bytes left() {
     const Bytes free = resources_.driver_free();
@@ -45,10 +59,9 @@ class Room {
  private:
   static constexpr Bytes kMostTrusted = 512 * MiB;
 
-  Bytes left_by_limit() const { return excess(limit_, resources_.reserved()); }
-
   const Resources& resources_;
   Bytes limit_ = kUnlimited;
+  Bytes promised_ = 0;
   Bytes trusted_ = 0;                      // The reserved bytes up to which the driver's last answer holds.
   std::uint64_t releases_when_asked_ = 0;  // Pages are often released for somebody else to take.
 };

@@ -8,9 +8,21 @@ std::optional<Extent> Slabs::take(Bytes size) {
   const auto run = free_.best_fit(size);
   if (!run) return std::nullopt;
   free_.take(Range::of(run->range.begin, size));
-  const std::size_t slot = raw(run->range.begin) / (2 * kSlabSize);
+  const std::size_t slot = slot_of(run->range.begin);
   if (slot == 0) has_spare_ = false;
   return Extent{{Range::of(slots_[slot].range.begin + (run->range.begin - span_of(slot).begin), size)}, slot};
+}
+
+std::optional<Extent> Slabs::take_at(Range range) {
+  for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
+    if (!range_of(slot).contains(range)) continue;
+    const Range made_up = Range::of(span_of(slot).begin + (range.begin - range_of(slot).begin), range.size());
+    if (!free_.contains(made_up)) break;
+    free_.take(made_up);
+    if (slot == 0) has_spare_ = false;
+    return Extent{{range}, slot};
+  }
+  return std::nullopt;
 }
 
 void Slabs::add(Place slab) {

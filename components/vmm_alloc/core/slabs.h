@@ -27,6 +27,7 @@ struct Extent {
 class Slabs {
  public:
   std::optional<Extent> take(Bytes size);
+  std::optional<Extent> take_at(Range range);
   void add(Place slab);
   // Returns the block's slab if that is to go back to the heap.
   std::optional<Place> give_back(const Extent& extent);
@@ -36,6 +37,19 @@ class Slabs {
   bool has_spare() const { return has_spare_; }
   std::size_t count() const { return slots_.size() - vacant_.size(); }
   const FreeRuns& free() const { return free_; }
+
+  Range range_of(std::size_t slot) const { return slots_[slot].range; }
+
+  // Calls `visit(run, slab)`.
+  template <class Visit>
+  void for_each_free(Visit visit) const {
+    free_.largest_first([&](Run run) {
+      const std::size_t slot = slot_of(run.range.begin);
+      const Range slab = range_of(slot);
+      visit(Range::of(slab.begin + (run.range.begin - span_of(slot).begin), run.range.size()), slab);
+      return true;
+    });
+  }
 
   template <class Visit>
   void for_each(Visit visit) const {
@@ -47,6 +61,7 @@ class Slabs {
  private:
   // `free_` counts in made-up addresses, with a gap after each slot, so that no run spans two slabs.
   static Range span_of(std::size_t slot) { return Range::of(Address{slot * 2 * kSlabSize}, kSlabSize); }
+  static std::size_t slot_of(Address made_up) { return raw(made_up) / (2 * kSlabSize); }
   Place remove(std::size_t slot);
 
   FreeRuns free_;

@@ -21,6 +21,9 @@ bool Streams::synchronize() {
     if (timeline->known_to_capture()) return false;
     devices.insert(timeline->stream().device);
   }
+  for (const int device : devices) {
+    if (captures_.at(static_cast<std::size_t>(device)) > 0) return false;
+  }
   for (const int device : devices) check(driver_, driver_.synchronize(device), "wait for the device");
   for (const auto& [key, timeline] : timelines_) timeline->all_passed();
   ++synchronizations_;
@@ -35,7 +38,10 @@ Timeline& Streams::timeline_of(StreamRef stream) {
   const std::tuple key{stream.device, stream.handle, per_thread ? std::this_thread::get_id() : std::thread::id{}};
   auto found = timelines_.find(key);
   if (found == timelines_.end()) {
-    found = timelines_.emplace(key, std::make_unique<Timeline>(driver_, StreamRef{stream.device, stream.handle})).first;
+    found = timelines_
+                .emplace(key, std::make_unique<Timeline>(driver_, StreamRef{stream.device, stream.handle},
+                                                         captures_.at(static_cast<std::size_t>(stream.device))))
+                .first;
   }
   return *(last_ = found->second.get());
 }

@@ -12,7 +12,8 @@ namespace mmgp {
 
 class Streams {
  public:
-  Streams(Driver& driver, int device) : driver_(driver), device_(device) {}
+  Streams(Driver& driver, int device, const Captures& captures)
+      : driver_(driver), device_(device), captures_(captures) {}
 
   // A stream for the length of a call that names it, and so vouches that it exists.
   class Named {
@@ -31,12 +32,13 @@ class Streams {
   // Waits until all of their work has run. False if a capture forbids that.
   bool synchronize();
   std::uint64_t synchronizations() const { return synchronizations_; }
-
- private:
+  // Does not touch the stream.
   Timeline& timeline_of(StreamRef stream);
 
+ private:
   Driver& driver_;
   const int device_;
+  const Captures& captures_;
   std::map<std::tuple<int, StreamHandle, std::thread::id>, std::unique_ptr<Timeline>> timelines_;
   Timeline* last_ = nullptr;
   std::uint64_t synchronizations_ = 0;

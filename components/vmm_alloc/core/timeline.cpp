@@ -56,7 +56,8 @@ bool Timeline::close(Epoch epoch) {
 }
 
 void Timeline::poll() {
-  while (!marks_.empty() && driver_.query_event(stream_.device, marks_.front().event) == Status::kOk) {
+  while (!marks_.empty() && captures_ == 0 &&
+         driver_.query_event(stream_.device, marks_.front().event) == Status::kOk) {
     passed_ = marks_.front().epoch;
     drop_oldest_mark();
   }

@@ -4,6 +4,8 @@
 // when somebody needs to know, and the epoch has passed once the event has.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <deque>
 #include <vector>
 
@@ -19,10 +21,15 @@ struct StreamRef {
   bool permanent = false;
 };
 
+// For each device, the captures that may be under way. Any of its streams may then join one at any moment, and a query
+// or an event would wreck it. So no stream is asked, or made to wait.
+using Captures = std::array<std::atomic<int>, kMaxDevices>;
+
 // A driver failure here is never an error: the epoch just stays unconfirmed.
 class Timeline {
  public:
-  Timeline(Driver& driver, StreamRef stream) : driver_(driver), stream_(stream) {}
+  Timeline(Driver& driver, StreamRef stream, const std::atomic<int>& captures)
+      : driver_(driver), stream_(stream), captures_(captures) {}
   ~Timeline();
   Timeline(const Timeline&) = delete;
   Timeline& operator=(const Timeline&) = delete;
@@ -57,11 +64,12 @@ class Timeline {
 
   // Also true if the driver does not say.
   bool is_capturing();
-  bool reachable() { return (stream_.permanent || named_) && !is_capturing(); }
+  bool reachable() { return captures_ == 0 && (stream_.permanent || named_) && !is_capturing(); }
   void drop_oldest_mark();
 
   Driver& driver_;
   StreamRef stream_;
+  const std::atomic<int>& captures_;
   bool named_ = false;
   std::uint64_t identity_ = 0;
   Epoch now_ = 1;

@@ -64,6 +64,8 @@ struct Access {
   X(cuMemMap, Address, Bytes, Bytes, PageHandle, std::uint64_t)            \
   X(cuMemSetAccess, Address, Bytes, const Access*, std::size_t)            \
   X(cuMemUnmap, Address, Bytes)                                            \
+  X(cuMemAlloc_v2, Address*, Bytes)                                        \
+  X(cuMemFree_v2, Address)                                                 \
   X(cuStreamIsCapturing, StreamHandle, int*)                               \
   X(cuStreamQuery, StreamHandle)                                           \
   X(cuStreamWaitEvent, StreamHandle, EventHandle, unsigned)                \

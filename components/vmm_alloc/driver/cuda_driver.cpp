@@ -97,6 +97,14 @@ class CudaDriver final : public Driver {
     return on(device, [&] { return api_.cuMemUnmap(range.begin, range.size()); });
   }
 
+  Status allocate_plain(int device, Bytes size, Address* begin) override {
+    return on(device, [&] { return api_.cuMemAlloc_v2(begin, size); });
+  }
+
+  Status free_plain(int device, Address begin) override {
+    return on(device, [&] { return api_.cuMemFree_v2(begin); });
+  }
+
   Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) override {
     if (!api_.cuStreamGetId) return Status::kNotSupported;
     return on(device, [&] { return api_.cuStreamGetId(stream, identity); });

@@ -64,6 +64,10 @@ class Driver {
   // Does not wait. If queued work still uses `range`, the context dies.
   virtual Status unmap(int device, Range range) = 0;
 
+  // An ordinary allocation, as from cudaMalloc. No queued work may use one that is freed.
+  virtual Status allocate_plain(int device, Bytes size, Address* begin) = 0;
+  virtual Status free_plain(int device, Address begin) = 0;
+
   // A number that no other stream of this process has had, although its handle may have been used before.
   virtual Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) = 0;
   virtual Status is_capturing(int device, StreamHandle stream, bool* capturing) = 0;

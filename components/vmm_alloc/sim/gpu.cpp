@@ -108,6 +108,30 @@ Status Gpu::unmap(int device, Range range) {
   });
 }
 
+Status Gpu::allocate_plain(int device, Bytes size, Address* begin) {
+  const Bytes whole = round_up(size, options_.granule);
+  return call(__func__, device, price::create(whole) + price::map(whole), [&] {
+    if (!options_.oversubscribes && whole > excess(options_.vram, memory_.used(device))) return Status::kOutOfMemory;
+    if (const Status status = memory_.reserve(whole, begin); status != Status::kOk) return status;
+    const Range range = plain_[*begin] = Range::of(*begin, whole);
+    const PageHandle page = memory_.create(device, whole);
+    memory_.map(range, page);
+    memory_.release(page);
+    for (int accessor = 0; accessor < options_.devices; ++accessor) memory_.grant(range, accessor);
+    return Status::kOk;
+  });
+}
+
+Status Gpu::free_plain(int device, Address begin) {
+  return call(__func__, device, price::kUnmap, [&] {
+    require(plain_.count(begin) == 1, "an address that was not allocated is freed");
+    const Range range = plain_.extract(begin).mapped();
+    require(!queues_.may_use(range), "an allocation is freed under queued work");
+    memory_.unmap(range);
+    memory_.free_addresses(range);
+  });
+}
+
 Status Gpu::stream_identity(int device, StreamHandle stream, std::uint64_t* identity) {
   return call(__func__, device, price::kStreamCall, [&] {
     require(!queues_.is_capturing(device, stream), "a capturing stream is asked for its identity");

@@ -50,6 +50,8 @@ class Gpu final : public Driver {
   Status map(int device, Range range, PageHandle page) override;
   Status grant_access(int device, Range range, int accessor) override;
   Status unmap(int device, Range range) override;
+  Status allocate_plain(int device, Bytes size, Address* begin) override;
+  Status free_plain(int device, Address begin) override;
   Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) override;
   Status is_capturing(int device, StreamHandle stream, bool* capturing) override;
   Status query_stream(int device, StreamHandle stream) override;
@@ -95,6 +97,7 @@ class Gpu final : public Driver {
   Memory memory_;
   Queues queues_;
   std::map<Address, Range> claims_;  // Physical bytes, by end.
+  std::map<Address, Range> plain_;
   Fault fault_;
   Usage usage_;
   std::vector<std::string> violations_;

@@ -1,7 +1,6 @@
 #include "components/vmm_alloc/torch/backend.h"
 
 #include <c10/core/impl/GPUTrace.h>
-#include <c10/cuda/CUDAFunctions.h>
 
 #include "components/vmm_alloc/torch/statistics.h"
 
@@ -12,35 +11,34 @@ Backend* the_backend = nullptr;
 
 void delete_block(void* pointer) { the_backend->raw_delete(pointer); }
 
-void check(mmgp_result result) {
-  TORCH_CHECK_WITH(OutOfMemoryError, result != MMGP_OUT_OF_MEMORY, mmgp_last_error());
-  TORCH_CHECK(result == MMGP_OK, "mmgp: ", mmgp_last_error());
+std::int64_t run_free_memory_callbacks(std::uint64_t /*size*/, std::int32_t /*device*/) {
+  bool freed = false;
+  for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+    freed = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || freed;
+  }
+  return freed ? 1 : 0;
 }
-
-std::uint64_t number(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
-
-c10::DeviceIndex current_device() {
-  c10::DeviceIndex device = 0;
-  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
-  return device;
-}
-
-// PyTorch never destroys its own streams. Their ids are 0 or odd, and an external stream's id is its even handle.
-mmgp_stream describe(c10::cuda::CUDAStream stream) {
-  const bool permanent = stream.id() == 0 || (stream.id() & 1) != 0;
-  return {number(stream.stream()), stream.device_index(), permanent ? 1 : 0};
-}
-
-mmgp_stream current_stream(c10::DeviceIndex device) { return describe(c10::cuda::getCurrentCUDAStream(device)); }
 
 void tell_profiler(void* pointer, std::int64_t change, const mmgp_receipt& receipt) {
   c10::reportMemoryUsageToProfiler(pointer, change, receipt.allocated, receipt.reserved,
                                    c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(receipt.device)));
 }
 
+void* announce(const mmgp_receipt& receipt) {
+  void* pointer = pointer_to(receipt.address);
+  tell_profiler(pointer, static_cast<std::int64_t>(receipt.size), receipt);
+  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
+    (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, receipt.address);
+  }
+  return pointer;
+}
+
 }  // namespace
 
-Backend::Backend(mmgp_allocator* core) : core_(core) { the_backend = this; }
+Backend::Backend(mmgp_allocator* core) : core_(core) {
+  check(mmgp_set_collector(core, run_free_memory_callbacks));
+  the_backend = this;
+}
 
 void Backend::init(int device_count) {
   const double fraction = torch_api::CUDAAllocatorConfig::per_process_memory_fraction();
@@ -70,8 +68,11 @@ void Backend::raw_delete(void* pointer) {
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
     (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, number(pointer));
   }
+  const History::Call call(history_, History::When::ALL);
   mmgp_receipt receipt;
   check(mmgp_free(core_, number(pointer), &receipt));
+  // If this fails, the block just stays cached.
+  if (C10_UNLIKELY(receipt.plain) && !caching_) mmgp_empty_pool(core_, kPlainPool);
   if (receipt.size > 0) tell_profiler(pointer, -static_cast<std::int64_t>(receipt.size), receipt);
 }
 
@@ -83,7 +84,17 @@ void Backend::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream st
 }
 
 void Backend::emptyCache(PoolId pool) {
-  if (pool == PoolId{0, 0}) check(mmgp_empty_cache(core_));
+  const History::Call call(history_, History::When::ALL);
+  check(pool == PoolId{0, 0} ? mmgp_empty_cache(core_) : mmgp_empty_pool(core_, to_c(pool)));
+}
+
+// A block in pages is its own base: its neighbours are not its user's business.
+void* Backend::getBaseAllocation(void* pointer, std::size_t* size) {
+  mmgp_piece block;
+  check(mmgp_find_block(core_, number(pointer), &block));
+  const bool in_segment = block.container == MMGP_IN_SEGMENT;
+  if (size) *size = in_segment ? block.whole_size : block.size;
+  return in_segment ? pointer_to(block.whole_address) : pointer;
 }
 
 double Backend::getMemoryFraction(DeviceIndex device) {
@@ -112,7 +123,7 @@ void Backend::cacheInfo(DeviceIndex device, std::size_t* largest) {
 torch_api::DeviceStats Backend::getDeviceStats(DeviceIndex device) {
   mmgp_counters counters;
   check(mmgp_get_counters(core_, checked(device), &counters));
-  return to_torch(counters);
+  return to_torch(counters, listed(mmgp_list_pools, core_, device));
 }
 
 void Backend::resetAccumulatedStats(DeviceIndex device) { check(mmgp_reset_totals(core_, checked(device))); }
@@ -153,25 +164,30 @@ void* Backend::allocate_on(mmgp_stream stream, std::size_t size) {
     check(mmgp_adopt_thread(core_, stream.device));
     adopted = true;
   }
+  const History::Call call(history_, History::When::STATE);
   mmgp_receipt receipt;
-  const mmgp_result result = mmgp_allocate(core_, size, stream, &receipt);
+  const mmgp_result result = (caching_ ? mmgp_allocate : mmgp_allocate_plain)(core_, size, stream, &receipt);
   if (C10_UNLIKELY(result != MMGP_OK)) {
-    if (result == MMGP_OUT_OF_MEMORY) report_shortage(static_cast<DeviceIndex>(stream.device), size);
+    if (result == MMGP_OUT_OF_MEMORY) report_shortage(stream, size);
     check(result);
   }
-  void* pointer = reinterpret_cast<void*>(receipt.address);
-  tell_profiler(pointer, static_cast<std::int64_t>(receipt.size), receipt);
-  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
-    (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, receipt.address);
-  }
-  return pointer;
+  return announce(receipt);
 }
 
-void Backend::report_shortage(DeviceIndex device, std::size_t size) {
+c10::DataPtr Backend::allocate_at(std::uint64_t address, std::size_t size, mmgp_stream stream, const mmgp_pool* pool) {
+  mmgp_receipt receipt;
+  check(mmgp_allocate_at(core_, address, size, stream, pool, &receipt));
+  void* pointer = announce(receipt);
+  return {pointer, pointer, &delete_block, c10::Device(c10::kCUDA, static_cast<DeviceIndex>(stream.device))};
+}
+
+void Backend::report_shortage(mmgp_stream stream, std::size_t size) {
+  const auto device = static_cast<DeviceIndex>(stream.device);
   const std::string text = mmgp_last_error();
   mmgp_counters counters{};
   mmgp_memory memory{};
   if (mmgp_get_counters(core_, device, &counters) == MMGP_OK && mmgp_get_memory(core_, device, &memory) == MMGP_OK) {
+    history_.note(torch_api::TraceEntry::OOM, memory.room, size, stream, {});
     c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(size), counters.allocated_bytes.all.current,
                                      counters.reserved_bytes.all.current, c10::Device(c10::kCUDA, device));
     std::unique_lock lock(observers_mutex_);

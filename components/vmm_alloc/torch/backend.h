@@ -5,8 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "components/vmm_alloc/api/vmm_alloc.h"
-#include "components/vmm_alloc/torch/compat.h"
+#include "components/vmm_alloc/torch/history.h"
 
 namespace mmgp::binding {
 
@@ -46,31 +45,63 @@ class Backend final : public VersionedAllocator {
                           cudaStream_t stream, bool peer_access) override;
   void copy_data(void* to, const void* from, std::size_t size) const override;
 
-  // In unsupported.cpp.
-  void enable(bool caching) override;
-  bool isEnabled() const override { return true; }
+  // With the cache off, each block is an ordinary allocation that goes back at its free, as memory checkers need.
+  void enable(bool caching) override { caching_ = caching; }
+  bool isEnabled() const override { return caching_; }
+  void* getBaseAllocation(void* pointer, std::size_t* size) override;
+
+  // In pools.cpp.
   void beginAllocateToPool(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) override;
   void endAllocateToPool(DeviceIndex device, PoolId pool) override;
   void releasePool(DeviceIndex device, PoolId pool) override;
   void createOrIncrefPool(DeviceIndex device, PoolId pool, std::shared_ptr<CUDAAllocator> allocator) override;
+  int getPoolUseCount(DeviceIndex device, PoolId pool) override;
+  void setUseOnOOM(DeviceIndex device, PoolId pool, bool use) override;
+  void setNoSplit(DeviceIndex device, PoolId pool) override;
+  bool checkPoolLiveAllocations(DeviceIndex device, PoolId pool, const std::unordered_set<void*>& expected) override;
   std::shared_ptr<torch_api::AllocatorState> getCheckpointState(DeviceIndex device, PoolId pool) override;
   torch_api::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
                                                     std::shared_ptr<torch_api::AllocatorState> state) override;
-  void* getBaseAllocation(void* pointer, std::size_t* size) override;
-  torch_api::ShareableHandle shareIpcHandle(void* pointer) override;
-  std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
+#if MMGP_TORCH_AT_LEAST(13)
+  c10::DataPtr allocateWithAddress(std::size_t size, void* address) override;
+#endif
+
+  // In snapshots.cpp.
   torch_api::SnapshotInfo snapshot(PoolId pool, bool include_traces) override;
-  bool isHistoryEnabled() override { return false; }
+  bool isHistoryEnabled() override { return history_.enabled(); }
   void recordHistory(bool enabled, torch_api::CreateContextFn recorder, std::size_t most_entries,
                      torch_api::RecordContext when, bool clear, const std::vector<std::string>& skipped) override;
-  void attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) override;
+  void attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) override {
+    history_.add_tracker(std::move(tracker));
+  }
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
+    history_.annotate(metadata);
+  }
+  void pushCompileContext(std::string& context) override { History::labels().compile_contexts.push_back(context); }
+  void popCompileContext() override;
+  void setUserMetadata(const std::string& metadata) override { History::labels().metadata = metadata; }
+  std::string getUserMetadata() override { return History::labels().metadata; }
+#if MMGP_TORCH_AT_LEAST(12)
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* pointer) override;
+#endif
+#if MMGP_TORCH_AT_LEAST(14)
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* pointer, const std::string& metadata) override;
+#endif
+
+  // In sharing.cpp.
+  torch_api::ShareableHandle shareIpcHandle(void* pointer) override;
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
 
  private:
   DeviceIndex checked(DeviceIndex device) const;
   void* allocate_on(mmgp_stream stream, std::size_t size);
-  [[noreturn]] void report_shortage(DeviceIndex device, std::size_t size);
+  c10::DataPtr allocate_at(std::uint64_t address, std::size_t size, mmgp_stream stream, const mmgp_pool* pool);
+  [[noreturn]] void report_shortage(mmgp_stream stream, std::size_t size);
 
   mmgp_allocator* const core_;
+  History history_{core_};
+  std::atomic<bool> caching_{true};
   std::atomic<int> device_count_{0};
   std::mutex observers_mutex_;
   std::vector<torch_api::OutOfMemoryObserver> observers_;

@@ -1,4 +1,4 @@
-// All that differs between the torch releases that the backend builds for.
+// Tells apart the torch releases that the backend builds for.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>

@@ -28,7 +28,8 @@ StatArray to_torch(const mmgp_split_stat& from) {
 
 }  // namespace
 
-c10::CachingDeviceAllocator::DeviceStats to_torch(const mmgp_counters& counters) {
+c10::CachingDeviceAllocator::DeviceStats to_torch(const mmgp_counters& counters,
+                                                  [[maybe_unused]] const std::vector<mmgp_pool_info>& pools) {
   c10::CachingDeviceAllocator::DeviceStats stats;
   stats.allocation = to_torch(counters.blocks);
   stats.allocated_bytes = to_torch(counters.allocated_bytes);
@@ -45,6 +46,12 @@ c10::CachingDeviceAllocator::DeviceStats to_torch(const mmgp_counters& counters)
   stats.num_device_alloc = signed_count(counters.pages_created);
   stats.num_device_free = signed_count(counters.pages_released);
   stats.max_split_size = -1;  // PyTorch's way to say that any block may be split, so that none is oversize.
+#if MMGP_TORCH_AT_LEAST(13)
+  for (const mmgp_pool_info& pool : pools) {
+    stats.reserved_bytes_by_private_pools[to_torch(pool.id)] =
+        to_torch(mmgp_split_stat{pool.reserved, {}, pool.reserved});
+  }
+#endif
   return stats;
 }
 

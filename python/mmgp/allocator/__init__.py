@@ -1,7 +1,8 @@
 """The VRAM allocator. Everywhere, `device=None` is the current device."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from mmgp.allocator import events, settings
@@ -21,6 +22,7 @@ __all__ = [
     "library_path",
     "mark_peak",
     "mark_reset",
+    "plain_allocations",
     "room",
     "set_pressure_callback",
     "set_vram_limit",
@@ -43,10 +45,10 @@ _READERS: dict[str, Callable[[abi.Counters], int]] = {
     "mappings": lambda c: c.mappings,
     "mappings_made": lambda c: c.mappings_made,
     "driver_calls": lambda c: c.driver_calls,
-    # This version neither spills nor has graph pools.
+    "graph_pools": lambda c: c.pools,
+    # This version does not spill.
     "spilled": lambda c: 0,
     "driver_spilled": lambda c: 0,
-    "graph_pools": lambda c: 0,
 }
 STATS = tuple(_READERS)
 
@@ -110,6 +112,22 @@ def set_pressure_callback(fn: Callback | None) -> None:
     if fn is not None and not callable(fn):
         raise ValueError(f"the pressure callback must be callable or None, not {fn!r}")
     _installation.pressure.set(fn)
+
+
+@contextmanager
+def plain_allocations() -> Iterator[None]:
+    """This thread's tensors come from the driver's ordinary allocations, for libraries that call cudaIpcGetMemHandle.
+
+    A graph's capture or a MemPool takes precedence. Without the "vmm" mode it does nothing.
+    """
+    core = _installation.core
+    if core is not None:
+        core.enter_plain()
+    try:
+        yield
+    finally:
+        if core is not None:
+            core.leave_plain()
 
 
 def mark_reset(device: Device = None) -> None:

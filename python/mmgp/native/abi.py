@@ -20,7 +20,7 @@ class Stream(Structure):
 
 
 class Receipt(Structure):
-    _fields_ = _fields(c_uint64, "address size allocated reserved") + _fields(c_int32, "device")
+    _fields_ = _fields(c_uint64, "address size allocated reserved") + _fields(c_int32, "device plain")
 
 
 class Memory(Structure):
@@ -41,7 +41,7 @@ class Counters(Structure):
         + _fields(SplitStat, "segments reserved_bytes stranded_runs stranded_bytes")
         + _fields(c_uint64, "recoveries failures synchronizations pages_created pages_released")
         + _fields(c_uint64, "peak_since_mark small_cached free_runs views retired_views mappings mappings_made")
-        + _fields(c_uint64, "driver_calls")
+        + _fields(c_uint64, "driver_calls pools")
     )
 
 
@@ -57,6 +57,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_open_simulated": (POINTER(Policy), c_uint64, POINTER(c_void_p)),
     "mmgp_allocate": (c_void_p, c_uint64, Stream, POINTER(Receipt)),
     "mmgp_free": (c_void_p, c_uint64, POINTER(Receipt)),
+    "mmgp_enter_plain": (c_void_p,),
+    "mmgp_leave_plain": (c_void_p,),
     "mmgp_set_limit": (c_void_p, c_uint64, c_double),
     "mmgp_set_pressure_callback": (c_void_p, PressureCallback),
     "mmgp_get_counters": (c_void_p, c_int32, POINTER(Counters)),

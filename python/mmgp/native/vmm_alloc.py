@@ -81,6 +81,12 @@ class Core:
     def free(self, address: int) -> None:
         self._call("mmgp_free", address, abi.Receipt())
 
+    def enter_plain(self) -> None:
+        self._call("mmgp_enter_plain")
+
+    def leave_plain(self) -> None:
+        self._call("mmgp_leave_plain")
+
     def set_limit(self, nbytes: int, share: float) -> None:
         self._call("mmgp_set_limit", nbytes, share)
 

@@ -1,0 +1,72 @@
+// What the C ABI's functions share: the handle, the guard against exceptions, and the common types' two forms.
+#pragma once
+
+#include <array>
+#include <cstdio>
+
+#include "components/vmm_alloc/api/vmm_alloc.h"
+#include "components/vmm_alloc/core/allocator.h"
+#include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/driver/os.h"
+#include "components/vmm_alloc/sim/gpu.h"
+
+struct mmgp_allocator {
+  mmgp_allocator(std::unique_ptr<mmgp::Driver> gpu, const mmgp::Policy& policy)
+      : driver(std::move(gpu)), simulated(dynamic_cast<mmgp::sim::Gpu*>(driver.get())), core(*driver, policy) {}
+
+  // The parent's threads may have held the locks, and its driver does not work here.
+  bool orphaned() const { return !simulated && mmgp::os::forked(); }
+
+  std::unique_ptr<mmgp::Driver> driver;
+  mmgp::sim::Gpu* simulated;
+  mmgp::Allocator core;
+};
+
+namespace mmgp::api {
+
+// It has no destructor, so it still works in a thread that is ending.
+inline thread_local std::array<char, 1024> last_error;
+
+inline mmgp_result fail(mmgp_result result, const char* text) {
+  std::snprintf(last_error.data(), last_error.size(), "%s", text);
+  return result;
+}
+
+template <class Body>
+mmgp_result guarded(Body body) {
+  try {
+    body();
+    return MMGP_OK;
+  } catch (const OutOfMemory& error) {
+    return fail(MMGP_OUT_OF_MEMORY, error.what());
+  } catch (const std::invalid_argument& error) {
+    return fail(MMGP_INVALID_ARGUMENT, error.what());
+  } catch (const DriverError& error) {
+    if (error.status != Status::kOutOfMemory) return fail(MMGP_FAILED, error.what());
+    // There was no room for the context itself.
+    std::snprintf(last_error.data(), last_error.size(), "CUDA out of memory. Setting up failed: %s.", error.what());
+    return MMGP_OUT_OF_MEMORY;
+  } catch (const std::exception& error) {
+    return fail(MMGP_FAILED, error.what());
+  }
+}
+
+template <class Body>
+mmgp_result with_core(mmgp_allocator* allocator, Body body) {
+  if (!allocator) return fail(MMGP_INVALID_ARGUMENT, "the allocator is null");
+  if (allocator->orphaned())
+    return fail(MMGP_FAILED, "CUDA cannot be used in a child that was forked after it started");
+  return guarded([&] { body(allocator->core); });
+}
+
+inline StreamRef from_c(mmgp_stream stream) {
+  return {stream.device, StreamHandle{stream.handle}, stream.permanent != 0};
+}
+
+inline mmgp_receipt to_c(const Receipt& from) {
+  return {raw(from.address), from.size, from.allocated, from.reserved, from.device, from.plain ? 1 : 0};
+}
+
+inline mmgp_stat to_c(const Stat& stat) { return {stat.current, stat.peak, stat.added, stat.removed}; }
+
+}  // namespace mmgp::api

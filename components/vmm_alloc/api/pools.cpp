@@ -1,0 +1,144 @@
+// The C ABI's functions for pools, and for looking into the allocator.
+#include "components/vmm_alloc/api/boundary.h"
+
+using namespace mmgp;
+using namespace mmgp::api;
+
+namespace {
+
+static_assert(MMGP_AWAITING_STREAMS == static_cast<int>(Piece::State::kAwaitingStreams));
+static_assert(MMGP_IN_SEGMENT == static_cast<int>(Piece::Container::kSegment));
+static_assert(MMGP_PAGES_UNMAPPED == static_cast<int>(Change::Kind::kUnmapped));
+
+PoolId id_of(mmgp_pool pool) { return {pool.first, pool.second}; }
+
+mmgp_pool c_pool(PoolId id) { return {id.first, id.second}; }
+
+mmgp_stream c_stream(StreamRef stream) {
+  return {static_cast<uint64_t>(stream.handle), stream.device, stream.permanent ? 1 : 0};
+}
+
+mmgp_piece c_piece(const Piece& from) {
+  mmgp_piece to{};
+  to.address = raw(from.range.begin);
+  to.size = from.range.size();
+  to.requested = from.requested;
+  to.whole_address = raw(from.whole.begin);
+  to.whole_size = from.whole.size();
+  to.serial = from.serial;
+  to.stream = c_stream(from.stream);
+  to.pool = c_pool(from.pool);
+  to.state = static_cast<mmgp_state>(from.state);
+  to.container = static_cast<mmgp_container>(from.container);
+  return to;
+}
+
+std::shared_ptr<SegmentSource> adopt(const mmgp_source& source) {
+  const std::shared_ptr<void> context(source.context, source.drop);
+  return std::make_shared<SegmentSource>(
+      SegmentSource{[context, allocate = source.allocate](Bytes size, StreamHandle stream) {
+                      return Address{allocate(context.get(), size, static_cast<uint64_t>(stream))};
+                    },
+                    [context, free = source.free](Address address) { free(context.get(), raw(address)); }});
+}
+
+template <class Action>
+mmgp_result with_pools(mmgp_allocator* allocator, int device, Action action) {
+  return with_core(allocator, [&](Allocator& core) { core.device(device).with_pools(action); });
+}
+
+}  // namespace
+
+mmgp_result mmgp_allocate_at(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream,
+                             const mmgp_pool* pool, mmgp_receipt* receipt) {
+  return with_core(allocator, [&](Allocator& core) {
+    const auto id = pool ? std::optional(id_of(*pool)) : std::nullopt;
+    *receipt = to_c(core.device(stream.device).allocate_at(Address{address}, size, from_c(stream), id));
+  });
+}
+
+mmgp_result mmgp_retain_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, const mmgp_source* source) {
+  return with_core(allocator, [&](Allocator& core) {
+    const auto adopted = source ? adopt(*source) : nullptr;
+    core.device(device).with_pools([&](Pools& pools) { pools.retain(id_of(pool), adopted); });
+  });
+}
+
+// Destructors call this and the next, so in a forked child they do nothing, like a free.
+mmgp_result mmgp_release_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
+  if (allocator && allocator->orphaned()) return MMGP_OK;
+  return with_pools(allocator, device, [&](Pools& pools) { pools.release(id_of(pool)); });
+}
+
+mmgp_result mmgp_empty_pool(mmgp_allocator* allocator, mmgp_pool pool) {
+  if (allocator && !allocator->simulated && (os::forked() || os::exiting())) return MMGP_OK;
+  return with_core(allocator, [&](Allocator& core) { core.empty_cache(id_of(pool)); });
+}
+
+mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, mmgp_route route) {
+  return with_core(allocator, [&](Allocator& core) {
+    const std::shared_ptr<void> context(route.context, route.drop);
+    const auto takes = [context, ask = route.takes](StreamHandle stream) {
+      return ask(context.get(), static_cast<uint64_t>(stream)) != 0;
+    };
+    bool capturing = route.for_capture != 0;
+    if (!capturing) {
+      check(core.driver(), core.driver().is_capturing(device, StreamHandle{route.stream}, &capturing), "ask a stream");
+    }
+    core.device(device).with_pools([&](Pools& pools) { pools.open({id_of(pool), takes, capturing}); });
+  });
+}
+
+mmgp_result mmgp_close_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
+  return with_pools(allocator, device, [&](Pools& pools) { pools.close(id_of(pool)); });
+}
+
+mmgp_result mmgp_set_pool_lends(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, int32_t lends) {
+  if (allocator && allocator->orphaned()) return MMGP_OK;
+  return with_pools(allocator, device, [&](Pools& pools) { pools.at(id_of(pool)).lends = lends != 0; });
+}
+
+mmgp_result mmgp_forbid_splitting(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
+  return with_pools(allocator, device, [&](Pools& pools) { pools.forbid_splitting(id_of(pool)); });
+}
+
+mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device, void (*visit)(void*, const mmgp_pool_info*),
+                            void* context) {
+  return with_core(allocator, [&](Allocator& core) {
+    std::vector<mmgp_pool_info> all;
+    const auto note = [&](const Pool& pool) {
+      if (pool.id == kMainPool || pool.id == kPlainPool) return;
+      all.push_back({c_pool(pool.id), static_cast<uint64_t>(pool.users), to_c(pool.reserved)});
+    };
+    if (Device* used = core.device_if_used(device)) used->with_pools([&](Pools& pools) { pools.for_each(note); });
+    for (const mmgp_pool_info& info : all) visit(context, &info);
+  });
+}
+
+mmgp_result mmgp_list_pieces(mmgp_allocator* allocator, int32_t device, void (*visit)(void*, const mmgp_piece*),
+                             void* context) {
+  return with_core(allocator, [&](Allocator& core) {
+    Device* used = core.device_if_used(device);
+    for (const Piece& piece : used ? used->pieces() : std::vector<Piece>{}) {
+      const mmgp_piece converted = c_piece(piece);
+      visit(context, &converted);
+    }
+  });
+}
+
+mmgp_result mmgp_find_block(mmgp_allocator* allocator, uint64_t address, mmgp_piece* block) {
+  return with_core(allocator, [&](Allocator& core) {
+    const auto found = core.block_at(Address{address});
+    if (!found) throw std::invalid_argument("no live allocation starts at this address");
+    *block = c_piece(*found);
+  });
+}
+
+mmgp_result mmgp_set_observer(mmgp_allocator* allocator, mmgp_observer observer, void* context) {
+  const auto tell = [observer, context](const Change& from) {
+    const auto kind = static_cast<mmgp_change_kind>(from.kind);
+    const mmgp_change change{raw(from.address), from.size, c_stream(from.stream), c_pool(from.pool), kind};
+    observer(context, &change);
+  };
+  return with_core(allocator, [&](Allocator& core) { core.set_observer(observer ? Observer(tell) : Observer()); });
+}

@@ -1,0 +1,46 @@
+// What the allocator tells of itself: changes as they happen, and a list of all of its bytes.
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "components/vmm_alloc/core/timeline.h"
+
+namespace mmgp {
+
+// PyTorch's name for a pool.
+using PoolId = std::pair<std::uint64_t, std::uint64_t>;
+
+constexpr PoolId kMainPool{0, 0};
+// Each of its blocks is an ordinary allocation of the driver's.
+constexpr PoolId kPlainPool{~std::uint64_t{0}, ~std::uint64_t{0}};
+
+struct Change {
+  enum class Kind { kAllocated, kFreeRequested, kFreeCompleted, kSegmentAdded, kSegmentRemoved, kMapped, kUnmapped };
+
+  Kind kind;
+  Address address;
+  Bytes size;  // For a block, as it was requested.
+  StreamRef stream;
+  PoolId pool;
+};
+
+// Called under the device's lock, by the thread that made the change.
+using Observer = std::function<void(const Change&)>;
+
+// A block, at the address that its user has, or free bytes, at home. Each reserved byte is in one piece.
+struct Piece {
+  enum class State { kFree, kAllocated, kAwaitingStreams };
+  enum class Container { kPages, kSlab, kSegment };
+
+  Range range;
+  Bytes requested = 0;
+  State state = State::kFree;
+  StreamRef stream;
+  PoolId pool;
+  Container container = Container::kPages;
+  Range whole;               // The slab or segment.
+  std::uint64_t serial = 0;  // Segments are numbered in the order of their allocation.
+};
+
+}  // namespace mmgp

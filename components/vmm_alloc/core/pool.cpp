@@ -1,0 +1,81 @@
+#include "components/vmm_alloc/core/pool.h"
+
+#include "components/vmm_alloc/core/errors.h"
+
+namespace mmgp {
+
+bool Pool::has_cache() const {
+  bool found = heap.has_cache();
+  if (segments) segments->for_each([&](const Segments::Segment& segment) { found = found || segment.unused(); });
+  return found;
+}
+
+Levels Pool::levels() const {
+  const Pages& pages = heap.pages();
+  Levels sum{pages.count(), pages.bytes(), pages.partly_used(), pages.stranded_bytes()};
+  if (!segments) return sum;
+  segments->for_each([&](const Segments::Segment& segment) {
+    ++sum.containers;
+    sum.bytes += segment.range.size();
+    sum.partly_used += segment.unused() ? 0 : segment.free.count();
+    sum.stranded += segment.unused() ? 0 : segment.free.total();
+  });
+  return sum;
+}
+
+std::optional<Extent> Pool::allocate_at(Arena& arena, Range range) {
+  if (!segments) return heap.allocate_at(arena, range);
+  return segments->take_at(arena, range) ? std::optional(Extent{{range}}) : std::nullopt;
+}
+
+void Pool::free(const Block& block) {
+  if (segments) {
+    segments->give_back(block.extent.place.range);
+  } else {
+    heap.free(*block.arena, block.extent);
+  }
+}
+
+Piece Pool::piece_of(const Block& block, Piece::State state) const {
+  Piece piece{block.extent.place.range, block.requested, state, block.arena->timeline.stream(), id, {}, {}, 0};
+  if (segments) {
+    const Segments::Segment& segment = segments->around(block.address());
+    piece.container = Piece::Container::kSegment;
+    piece.whole = segment.range;
+    piece.serial = segment.serial;
+  } else if (block.extent.small()) {
+    piece.container = Piece::Container::kSlab;
+    piece.whole = block.arena->slabs.range_of(block.extent.slab);
+  }
+  return piece;
+}
+
+void Pool::list_free(std::vector<Piece>& pieces) const {
+  const auto add = [&](Range range, const Arena& arena, Piece::Container container, Range whole, std::uint64_t serial) {
+    pieces.push_back({range, 0, Piece::State::kFree, arena.timeline.stream(), id, container, whole, serial});
+    return true;
+  };
+  for (const auto& arena : heap.arenas()) {
+    arena->free.largest_first([&](Run run) { return add(run.range, *arena, Piece::Container::kPages, {}, 0); });
+    arena->slabs.for_each_free([&](Range range, Range slab) { add(range, *arena, Piece::Container::kSlab, slab, 0); });
+  }
+  if (!segments) return;
+  segments->for_each([&](const Segments::Segment& each) {
+    each.free.largest_first(
+        [&](Run run) { return add(run.range, *each.arena, Piece::Container::kSegment, each.range, each.serial); });
+  });
+}
+
+void Pool::validate(const std::vector<Extent>& extents) const {
+  MMGP_CHECK(holds >= extents.size());
+  if (!segments) return heap.validate(extents);
+  FreeRuns everything;  // It refuses a byte that it has already.
+  for (const Extent& extent : extents) everything.add(extent.place.range);
+  segments->for_each([&](const Segments::Segment& segment) {
+    segment.free.largest_first([&](Run run) { return !everything.add(run.range).empty(); });
+    MMGP_CHECK(everything.contains(segment.range));
+  });
+  MMGP_CHECK(everything.total() == levels().bytes);
+}
+
+}  // namespace mmgp

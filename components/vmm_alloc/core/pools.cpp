@@ -1,0 +1,117 @@
+#include "components/vmm_alloc/core/pools.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace mmgp {
+namespace {
+
+[[noreturn]] void refuse(PoolId id, const char* reason) {
+  throw std::invalid_argument("the pool (" + std::to_string(id.first) + ", " + std::to_string(id.second) + ") " +
+                              reason);
+}
+
+}  // namespace
+
+Pools::Pools(Resources& resources, Room& room, const Policy& policy, const Observer& observer,
+             std::atomic<int>& captures)
+    : resources_(resources),
+      room_(room),
+      policy_(policy),
+      observer_(observer),
+      captures_(captures),
+      main_(&make(kMainPool)) {
+  make(kPlainPool).segments.emplace(nullptr);
+}
+
+Pool* Pools::find(PoolId id) {
+  const auto found = pools_.find(id);
+  return found == pools_.end() ? nullptr : found->second.get();
+}
+
+Pool& Pools::at(PoolId id) {
+  Pool* pool = find(id);
+  if (!pool) refuse(id, "does not exist");
+  return *pool;
+}
+
+Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
+  if (id == kMainPool || id == kPlainPool) refuse(id, "is the allocator's own");
+  Pool* pool = find(id);
+  if (!pool) {
+    pool = &make(id);
+    if (source) pool->segments.emplace(std::move(source));
+  }
+  ++pool->users;
+  return *pool;
+}
+
+void Pools::release(PoolId id) {
+  Pool& pool = at(id);
+  if (pool.is_dead()) refuse(id, "has no user to release it");
+  if (--pool.users == 0) pool.lends = false;
+}
+
+void Pools::forbid_splitting(PoolId id) {
+  Pool& pool = at(id);
+  if (id == kMainPool || pool.heap.pages().count() > 0) refuse(id, "is already split");
+  if (!pool.segments) pool.segments.emplace(nullptr);
+  pool.segments->forbid_splitting();
+}
+
+void Pools::open(Route route) {
+  Pool& pool = retain(route.pool);
+  if (route.for_capture) {
+    pool.heap.keep_views();
+    ++captures_;
+  }
+  routes_.push_back(std::move(route));
+}
+
+void Pools::close(PoolId id) {
+  const auto leads_there = [&](const Route& each) { return each.pool == id; };
+  const auto is_own = [&](const Route& each) { return leads_there(each) && each.opener == std::this_thread::get_id(); };
+  auto found = std::find_if(routes_.rbegin(), routes_.rend(), is_own);
+  if (found == routes_.rend()) found = std::find_if(routes_.rbegin(), routes_.rend(), leads_there);
+  if (found == routes_.rend()) refuse(id, "is not being allocated to");
+  if (found->for_capture) --captures_;
+  routes_.erase(std::next(found).base());
+}
+
+void Pools::sweep() {
+  for (auto at = pools_.begin(); at != pools_.end();) {
+    const Pool& pool = *at->second;
+    const bool routed =
+        std::any_of(routes_.begin(), routes_.end(), [&](const Route& each) { return each.pool == pool.id; });
+    const bool spent = pool.is_dead() && !routed && pool.holds == 0 && pool.levels().bytes == 0;
+    at = spent && pool.id != kMainPool && pool.id != kPlainPool ? pools_.erase(at) : std::next(at);
+  }
+}
+
+void Pools::recount() {
+  private_levels_ = {};
+  for_each([&](Pool& pool) {
+    if (&pool == main_) return;
+    const Levels levels = pool.levels();
+    pool.reserved.set(levels.bytes);
+    private_levels_.containers += levels.containers;
+    private_levels_.partly_used += levels.partly_used;
+    private_levels_.stranded += levels.stranded;
+  });
+}
+
+Pool& Pools::make(PoolId id) {
+  const auto tell = [this, id](Range pages, bool mapped) {
+    const Change::Kind kind = mapped ? Change::Kind::kMapped : Change::Kind::kUnmapped;
+    if (observer_) observer_({kind, pages.begin, pages.size(), {resources_.device()}, id});
+  };
+  return *(pools_[id] = std::make_unique<Pool>(id, resources_, room_, policy_, tell));
+}
+
+Pool& Pools::find_route(StreamHandle stream) {
+  const auto found =
+      std::find_if(routes_.rbegin(), routes_.rend(), [&](const Route& each) { return each.takes(stream); });
+  return found == routes_.rend() ? *main_ : at(found->pool);
+}
+
+}  // namespace mmgp

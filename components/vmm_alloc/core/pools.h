@@ -1,0 +1,71 @@
+// One device's pools, and the routes that send allocations to them.
+//
+// A graph replays on any stream, and PyTorch releases its pool without waiting. So a pool gets only new pages, keeps
+// them while it has a user, and gives them back after the device has been synchronised.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "components/vmm_alloc/core/pool.h"
+
+namespace mmgp {
+
+struct Route {
+  PoolId pool;
+  // Asked under the device's lock, by the thread that allocates.
+  std::function<bool(StreamHandle)> takes;
+  // While such a route is open, streams may start to capture at any moment.
+  bool for_capture = true;
+  std::thread::id opener = std::this_thread::get_id();
+};
+
+class Pools {
+ public:
+  Pools(Resources& resources, Room& room, const Policy& policy, const Observer& observer, std::atomic<int>& captures);
+
+  Pool& main() { return *main_; }
+  // The pool of the newest route that takes this stream, or else the main one.
+  Pool& route(StreamHandle stream) { return routes_.empty() ? *main_ : find_route(stream); }
+  Pool* find(PoolId id);
+  // Throws if there is none.
+  Pool& at(PoolId id);
+
+  // Adds a user, and makes the pool if it is new. A source counts only then.
+  Pool& retain(PoolId id, std::shared_ptr<SegmentSource> source = nullptr);
+  void release(PoolId id);
+  void forbid_splitting(PoolId id);
+  // Adds a user too, whom closing the route does not remove.
+  void open(Route route);
+  void close(PoolId id);
+
+  // Forgets the pools that have neither users nor memory.
+  void sweep();
+  // Those of all pools but the main one, as of the last `recount`.
+  const Levels& private_levels() const { return private_levels_; }
+  void recount();
+
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (const auto& [id, pool] : pools_) visit(*pool);
+  }
+
+ private:
+  Pool& make(PoolId id);
+  Pool& find_route(StreamHandle stream);
+
+  Resources& resources_;
+  Room& room_;
+  const Policy& policy_;
+  const Observer& observer_;
+  std::atomic<int>& captures_;
+  std::map<PoolId, std::unique_ptr<Pool>> pools_;
+  Pool* main_;
+  std::vector<Route> routes_;
+  Levels private_levels_;
+};
+
+}  // namespace mmgp

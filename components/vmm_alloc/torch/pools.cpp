@@ -1,0 +1,126 @@
+// The backend's private pools: those of CUDA graphs and MemPool, and the checkpoints of inductor's graph trees.
+#include "components/vmm_alloc/torch/backend.h"
+
+namespace mmgp::binding {
+namespace {
+
+using Filter = std::function<bool(cudaStream_t)>;
+using UserAllocator = std::shared_ptr<torch_api::CUDAAllocator>;
+
+struct Checkpoint final : torch_api::AllocatorState {
+  c10::MempoolId_t pool;
+  std::vector<mmgp_piece> blocks;
+};
+
+template <class Context>
+void drop(void* context) {
+  delete static_cast<Context*>(context);
+}
+
+mmgp_source source_of(UserAllocator allocator) {
+  const auto allocate = [](void* context, std::uint64_t size, std::uint64_t /*stream*/) -> std::uint64_t {
+    try {
+      return number((*static_cast<UserAllocator*>(context))->raw_alloc(size));
+    } catch (const c10::OutOfMemoryError&) {
+      return 0;
+    }
+  };
+  const auto free = [](void* context, std::uint64_t address) {
+    try {
+      (*static_cast<UserAllocator*>(context))->raw_delete(pointer_to(address));
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "mmgp: a pool's allocator failed to free a segment: %s\n", error.what());
+    }
+  };
+  return {new UserAllocator(std::move(allocator)), allocate, free, drop<UserAllocator>};
+}
+
+std::vector<mmgp_piece> live_blocks(mmgp_allocator* core, int device, c10::MempoolId_t pool) {
+  std::vector<mmgp_piece> all = listed(mmgp_list_pieces, core, device);
+  std::erase_if(all,
+                [&](const mmgp_piece& each) { return each.state != MMGP_ALLOCATED || to_torch(each.pool) != pool; });
+  return all;
+}
+
+}  // namespace
+
+void Backend::beginAllocateToPool(DeviceIndex device, PoolId pool, Filter filter) {
+  // A graph's filter takes only a stream that is capturing, which none is yet. Any other takes its caller's stream.
+  const std::uint64_t own = current_stream(checked(device)).handle;
+  const bool for_capture = !filter(stream_at(own));
+  const auto takes = [](void* context, std::uint64_t stream) -> int32_t {
+    return (*static_cast<Filter*>(context))(stream_at(stream)) ? 1 : 0;
+  };
+  check(mmgp_open_route(core_, device, to_c(pool),
+                        {new Filter(std::move(filter)), takes, drop<Filter>, for_capture ? 1 : 0, own}));
+}
+
+void Backend::endAllocateToPool(DeviceIndex device, PoolId pool) {
+  check(mmgp_close_route(core_, checked(device), to_c(pool)));
+}
+
+void Backend::releasePool(DeviceIndex device, PoolId pool) {
+  check(mmgp_release_pool(core_, checked(device), to_c(pool)));
+}
+
+void Backend::createOrIncrefPool(DeviceIndex device, PoolId pool, UserAllocator allocator) {
+  checked(device);
+  const std::optional<mmgp_source> source = allocator ? std::optional(source_of(std::move(allocator))) : std::nullopt;
+  check(mmgp_retain_pool(core_, device, to_c(pool), source ? &*source : nullptr));
+}
+
+int Backend::getPoolUseCount(DeviceIndex device, PoolId pool) {
+  for (const mmgp_pool_info& each : listed(mmgp_list_pools, core_, checked(device))) {
+    if (to_torch(each.id) == pool) return static_cast<int>(each.users);
+  }
+  return 0;
+}
+
+void Backend::setUseOnOOM(DeviceIndex device, PoolId pool, bool use) {
+  check(mmgp_set_pool_lends(core_, checked(device), to_c(pool), use ? 1 : 0));
+}
+
+void Backend::setNoSplit(DeviceIndex device, PoolId pool) {
+  check(mmgp_forbid_splitting(core_, checked(device), to_c(pool)));
+}
+
+bool Backend::checkPoolLiveAllocations(DeviceIndex device, PoolId pool, const std::unordered_set<void*>& expected) {
+  const std::vector<mmgp_piece> blocks = live_blocks(core_, checked(device), pool);
+  const auto is_expected = [&](const mmgp_piece& block) { return expected.contains(pointer_to(block.address)); };
+  return blocks.size() == expected.size() && std::all_of(blocks.begin(), blocks.end(), is_expected);
+}
+
+std::shared_ptr<torch_api::AllocatorState> Backend::getCheckpointState(DeviceIndex device, PoolId pool) {
+  TORCH_CHECK(getPoolUseCount(device, pool) > 0, "mmgp: only a private pool that is in use has checkpoints");
+  auto checkpoint = std::make_shared<Checkpoint>();
+  checkpoint->pool = pool;
+  checkpoint->blocks = live_blocks(core_, device, pool);
+  return checkpoint;
+}
+
+// As PyTorch expects, a block that is live both now and in the checkpoint is reported as freed and as allocated.
+torch_api::CheckpointDelta Backend::setCheckpointPoolState(DeviceIndex device,
+                                                           std::shared_ptr<torch_api::AllocatorState> state) {
+  const auto* checkpoint = dynamic_cast<const Checkpoint*>(state.get());
+  TORCH_CHECK(checkpoint && getPoolUseCount(device, checkpoint->pool) > 0, "mmgp: this checkpoint's pool is gone");
+  const History::Call call(history_, History::When::STATE);
+  torch_api::CheckpointDelta delta;
+  for (const mmgp_piece& block : live_blocks(core_, device, checkpoint->pool)) {
+    raw_delete(pointer_to(block.address));
+    delta.ptrs_freed.push_back(pointer_to(block.address));
+  }
+  for (const mmgp_piece& block : checkpoint->blocks) {
+    delta.dataptrs_allocd.push_back(allocate_at(block.address, block.requested, block.stream, &block.pool));
+  }
+  return delta;
+}
+
+#if MMGP_TORCH_AT_LEAST(13)
+c10::DataPtr Backend::allocateWithAddress(std::size_t size, void* address) {
+  if (size == 0) return allocate(0);
+  const History::Call call(history_, History::When::STATE);
+  return allocate_at(number(address), size, current_stream(current_device()), nullptr);
+}
+#endif
+
+}  // namespace mmgp::binding

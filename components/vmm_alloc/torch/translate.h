@@ -1,0 +1,56 @@
+// PyTorch's types and the C ABI's, each as the other.
+#pragma once
+
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <vector>
+
+#include "components/vmm_alloc/api/vmm_alloc.h"
+#include "components/vmm_alloc/torch/compat.h"
+
+namespace mmgp::binding {
+
+constexpr mmgp_pool kPlainPool{UINT64_MAX, UINT64_MAX};
+
+inline void check(mmgp_result result) {
+  TORCH_CHECK_WITH(OutOfMemoryError, result != MMGP_OUT_OF_MEMORY, mmgp_last_error());
+  TORCH_CHECK(result == MMGP_OK, "mmgp: ", mmgp_last_error());
+}
+
+inline std::uint64_t number(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+inline void* pointer_to(std::uint64_t address) { return reinterpret_cast<void*>(address); }
+inline cudaStream_t stream_at(std::uint64_t handle) { return static_cast<cudaStream_t>(pointer_to(handle)); }
+
+inline mmgp_pool to_c(c10::MempoolId_t pool) { return {pool.first, pool.second}; }
+// To PyTorch, plain blocks are in no private pool.
+inline c10::MempoolId_t to_torch(mmgp_pool pool) {
+  const bool plain = pool.first == kPlainPool.first && pool.second == kPlainPool.second;
+  return plain ? c10::MempoolId_t{0, 0} : c10::MempoolId_t{pool.first, pool.second};
+}
+
+inline c10::DeviceIndex current_device() {
+  c10::DeviceIndex device = 0;
+  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  return device;
+}
+
+// PyTorch never destroys its own streams. Their ids are 0 or odd, and an external stream's id is its even handle.
+inline mmgp_stream describe(c10::cuda::CUDAStream stream) {
+  const bool permanent = stream.id() == 0 || (stream.id() & 1) != 0;
+  return {number(stream.stream()), stream.device_index(), permanent ? 1 : 0};
+}
+
+inline mmgp_stream current_stream(c10::DeviceIndex device) { return describe(c10::cuda::getCurrentCUDAStream(device)); }
+
+// What mmgp_list_pools or mmgp_list_pieces visits.
+template <class Item>
+std::vector<Item> listed(mmgp_result (*list)(mmgp_allocator*, int32_t, void (*)(void*, const Item*), void*),
+                         mmgp_allocator* core, int device) {
+  std::vector<Item> all;
+  check(list(
+      core, device, [](void* into, const Item* item) { static_cast<std::vector<Item>*>(into)->push_back(*item); },
+      &all));
+  return all;
+}
+
+}  // namespace mmgp::binding
