@@ -2,6 +2,7 @@
 
 # By folder under components/.
 SOURCES = {
+    "oom_error": ["oom_error.cpp"],
     "vmm_alloc/driver": [
         "cuda_driver.cpp",
         "os_linux.cpp",
@@ -37,6 +38,7 @@ SOURCES = {
         "views.cpp",
     ],
     "vmm_alloc/api": [
+        "plugin.cpp",
         "pools.cpp",
         "vmm_alloc.cpp",
     ],
@@ -53,6 +55,11 @@ SOURCES = {
 }
 
 LIBRARIES = {
+    "oom_error": {
+        "folders": ["oom_error"],
+        "copts": ["-std=c++20", "-fvisibility=hidden"],
+        "linkopts": ["-pthread"],
+    },
     "vmm_alloc": {
         "folders": ["vmm_alloc/driver", "vmm_alloc/sim", "vmm_alloc/core", "vmm_alloc/api"],
         "copts": ["-std=c++17", "-fvisibility=hidden"],

@@ -46,24 +46,33 @@ def environment_for(machine, **extra):
     return environment(**extra)
 
 
-def in_child(machine=None, **variables):
-    """With no `machine`, the test runs on both the simulated GPU and a real one, and must launch no kernel."""
+def in_child(machine=None, both_bindings=False, **variables):
+    """With no `machine`, the test runs on both the simulated GPU and a real one, and must launch no kernel.
+
+    With `both_bindings` it belongs to the contract that the backend and the plug-in share.
+    """
 
     def decorate(body):
         @functools.wraps(body)
-        def test(machine=machine, **parameters):
-            env = environment_for(machine, **{**variables, **parameters.get("variables", {})})
+        def test(machine=machine, binding="", **parameters):
+            env = environment_for(machine, **{"MMGP_BINDING": binding, **variables, **parameters.get("variables", {})})
             result = python(__file__, inspect.getfile(body), body.__name__, machine, json.dumps(parameters), env=env)
             assert result.returncode == 0, result.stdout + result.stderr
 
-        if machine is not None:
-            return pytest.mark.gpu(test) if machine == "gpu" else test
-        signature = inspect.signature(body)
-        extra = inspect.Parameter("machine", inspect.Parameter.KEYWORD_ONLY)
-        test.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])
-        return pytest.mark.parametrize("machine", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])(test)
+        if machine is None:
+            _vary(test, "machine", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+        if both_bindings:
+            _vary(test, "binding", ["backend", "plugin"])
+        return pytest.mark.gpu(test) if machine == "gpu" else test
 
     return decorate
+
+
+def _vary(test, name, values):
+    signature = inspect.signature(test)
+    extra = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+    test.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])
+    pytest.mark.parametrize(name, values)(test)
 
 
 def _run_body(file, name, machine, parameters):

@@ -1,7 +1,8 @@
-"""The backend under real PyTorch, on the simulated GPU and on a real one."""
+"""The allocator under real PyTorch, on the simulated GPU and on a real one."""
 
 import contextlib
 import multiprocessing
+import os
 import threading
 
 import pytest
@@ -12,19 +13,21 @@ from isolation import environment_for, in_child, python
 from mmgp import allocator
 from tensors import MIB, empty, filled, holds
 
+PLUGIN = os.environ.get("MMGP_BINDING") == "plugin"
 
-@in_child()
+
+@in_child(both_bindings=True)
 def test_tensors_come_from_mmgp_and_keep_their_bytes():
     mmgp.install()
     tensors = [filled(size, seed) for seed, size in enumerate([1 / 1024, 0.5, 3, 21.25])]
     copies = [tensor.clone() for tensor in tensors]
     assert all(holds(copy, seed) for seed, copy in enumerate(copies))
-    assert torch.cuda.get_allocator_backend() == "mmgp"
+    assert torch.cuda.get_allocator_backend() == ("pluggable" if PLUGIN else "mmgp")
     assert allocator.stats()["allocated"] == 2 * sum(tensor.numel() for tensor in tensors)
     assert allocator.stats()["live_large"] == 4
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_holes_serve_their_sum_under_a_limit():
     mmgp.install(vram_limit="256MiB")
     blocks = [filled(16, seed) for seed in range(16)]
@@ -44,46 +47,48 @@ def test_a_huge_size_is_served_again_after_small_survivors():
     assert all(holds(each, 1) for each in survivors)
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_empty_tensors_and_null_pointers_cost_no_driver_call():
     mmgp.install()
     empty(1)
     calls = allocator.stats()["driver_calls"]
     assert torch.empty(0, 3).cuda().data_ptr() == 0
     assert torch.cuda.caching_allocator_alloc(0) == 0
-    torch.cuda.caching_allocator_delete(0)
+    if not PLUGIN:  # The hook refuses it before mmgp is asked.
+        torch.cuda.caching_allocator_delete(0)
     assert allocator.stats()["driver_calls"] == calls
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_a_free_trusts_only_the_allocators_record():
     mmgp.install()
     tensor = empty(8)
     tensor.resize_(5)
     tensor.untyped_storage().resize_(3 * MIB)
     pointer = torch.cuda.caching_allocator_alloc(5 * MIB + 1)
-    with pytest.raises(RuntimeError, match="no live allocation starts at this address"):
+    with pytest.raises(RuntimeError, match=r"no live allocation starts at this address|not allocated here"):
         torch.cuda.caching_allocator_delete(pointer + 512)
     torch.cuda.caching_allocator_delete(pointer)
     del tensor
     assert torch.cuda.memory_allocated() == 0
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_a_shortage_is_pytorchs_own_error_and_is_survived():
     mmgp.install(vram_limit=64 * MIB)
     kept = filled(32, 1)
     seen = []
-    torch._C._cuda_attach_out_of_memory_observer(lambda *arguments: seen.append(arguments))
+    if not PLUGIN:
+        torch._C._cuda_attach_out_of_memory_observer(lambda *arguments: seen.append(arguments))
     with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. Tried to allocate 33\.00 MiB"):
         empty(33)
-    assert seen == [(0, 33 * MIB, 64 * MIB, 32 * MIB)]
+    assert seen == ([] if PLUGIN else [(0, 33 * MIB, 64 * MIB, 32 * MIB)])
     assert torch.cuda.memory_stats()["num_ooms"] == 1
     assert holds(filled(32, 2), 2)
     assert holds(kept, 1)
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_statistics_are_true():
     mmgp.install()
     small, large = torch.empty(1000, dtype=torch.uint8, device="cuda"), empty(5)
@@ -108,7 +113,7 @@ def test_statistics_are_true():
     assert set(allocator.stats()) == set(allocator.STATS)
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_the_mark_is_independent_of_pytorchs_peak():
     mmgp.install()
     allocator.mark_reset()
@@ -126,7 +131,7 @@ def test_the_mark_is_independent_of_pytorchs_peak():
             allocator.stats(wrong)
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_room_and_mem_get_info_follow_the_limit():
     mmgp.install(vram_limit="100 mb")
     kept = empty(40)
@@ -140,17 +145,17 @@ def test_room_and_mem_get_info_follow_the_limit():
     assert allocator.room(0) > total // 4
 
 
-@in_child(PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.5")
+@in_child(PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.5", both_bindings=True)
 def test_the_memory_fraction_holds():
     mmgp.install()
-    assert torch.cuda.get_per_process_memory_fraction() == 0.5
+    assert torch.cuda.get_per_process_memory_fraction() == (1 if PLUGIN else 0.5)
     torch.cuda.set_per_process_memory_fraction(64 * MIB / torch.cuda.mem_get_info()[1])
     empty(60)
     with pytest.raises(torch.OutOfMemoryError, match="limited to"):
         empty(66)
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_the_pressure_callback_can_make_room():
     mmgp.install(vram_limit=64 * MIB)
     cache, asked = [empty(48)], []
@@ -189,7 +194,7 @@ def test_ctrl_c_in_the_pressure_callback_is_not_lost():
         retry_for_ever()
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_threads_and_streams_keep_their_bytes():
     mmgp.install(vram_limit="200MiB")
     results = []
@@ -228,12 +233,12 @@ def test_the_profiler_sees_allocations():
     assert sum(event.self_device_memory_usage for event in profile.key_averages()) == kept.numel()
 
 
-@in_child(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+@in_child(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync", both_bindings=True)
 def test_another_backend_in_the_settings_is_overridden():
     mmgp.install()
     pinned = torch.empty(MIB, dtype=torch.uint8, pin_memory=True).fill_(7)
     assert torch.equal(pinned.cuda().cpu(), pinned)
-    assert torch.cuda.get_allocator_backend() == "mmgp"
+    assert torch.cuda.get_allocator_backend() == ("pluggable" if PLUGIN else "mmgp")
 
 
 @in_child()
@@ -245,7 +250,7 @@ def test_sharing_between_processes_says_that_it_is_not_supported():
     assert holds(tensor, 1)
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_a_child_that_is_forked_before_cuda_starts_can_use_it():
     mmgp.install()
     child = multiprocessing.get_context("fork").Process(target=lambda: exit(not holds(filled(3, 1), 1)))

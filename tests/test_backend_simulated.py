@@ -33,7 +33,7 @@ def test_only_the_devices_in_use_get_a_context():
     assert gpu.stand_in_contexts() == 0b010
 
 
-@in_child("simulated", STAND_IN_DEVICES=2)
+@in_child("simulated", STAND_IN_DEVICES=2, both_bindings=True)
 def test_copies_between_devices_need_no_peer_access():
     mmgp.install()
     copy = filled(5, 3, "cuda:0").to("cuda:1")
@@ -41,7 +41,7 @@ def test_copies_between_devices_need_no_peer_access():
     assert [allocator.stats(index)["allocated"] for index in (0, 1)] == [0, 5 * MIB]
 
 
-@in_child("simulated")
+@in_child("simulated", both_bindings=True)
 def test_a_first_tensor_gives_its_thread_a_context():
     mmgp.install()
     empty(1)
@@ -91,7 +91,7 @@ def test_a_repeating_loop_makes_no_driver_call_and_the_cache_goes_back():
     assert gpu.stand_in_used_mib(0) == 0
 
 
-@in_child("simulated")
+@in_child("simulated", both_bindings=True)
 def test_an_external_stream_may_be_destroyed_with_its_work_queued():
     runtime, handle = stand_in.controls(), ctypes.c_void_p()
     mmgp.install(vram_limit="32MiB")

@@ -93,7 +93,6 @@ def test_an_unfit_pytorch_or_library_is_refused():
         (torch.version, "hip", "6.2", "ROCm"),
         (torch.version, "cuda", None, "built without CUDA"),
         (torch, "__version__", "2.2.2+cu121", "older than 2.3"),
-        (torch, "__version__", "2.10.0", "written for PyTorch 2.11 to 2.14"),
         (abi, "NUMBER", 99, "needs ABI 99"),
         (vmm_alloc, "PACKAGED", mmgp.native.cache.PACKAGE / "abi.py", "could not be loaded"),
     ]
@@ -122,6 +121,32 @@ def test_a_library_that_cannot_be_built_is_refused():
             refused(f"libvmm_alloc.so is missing and could not be compiled. {message}")
     os.environ["XDG_CACHE_HOME"] = __file__
     refused("Set XDG_CACHE_HOME")
+
+
+@in_child("simulated")
+def test_without_a_backend_or_oom_error_the_plug_in_serves_after_one_warning():
+    import torch
+
+    from mmgp.native.vmm_alloc import Library
+
+    Library()
+    os.environ.update(CXX="false", MMGP_BINDING="backend")
+    torch.__version__ = "2.10.0"
+    refused("written for PyTorch 2.11 to 2.14")
+    os.environ["MMGP_BINDING"] = "fastest"
+    with pytest.raises(ValueError, match="MMGP_BINDING"):
+        mmgp.install()
+    del os.environ["MMGP_BINDING"]
+    with pytest.warns(
+        RuntimeWarning, match=r"(?s)plug-in.*cudnn.benchmark.*raises RuntimeError.*Upgrade PyTorch"
+    ) as caught:
+        assert "plug-in" in str(mmgp.install(vram_limit="8MiB"))
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match=r"^CUDA out of memory\.") as error:
+        torch.empty(9 << 20, device="cuda")
+    assert not isinstance(error.value, torch.OutOfMemoryError)
+    kept = torch.empty(1 << 20, device="cuda")
+    assert kept.nbytes == torch.cuda.memory_allocated()
 
 
 @in_child()

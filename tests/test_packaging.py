@@ -8,6 +8,8 @@ import subprocess
 import mmgp
 from isolation import ROOT, environment_for, python
 from mmgp.native import abi, compiler
+from mmgp.native.oom_error import load_oom_error
+from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
 COMPONENTS = ROOT / "components"
@@ -30,7 +32,7 @@ def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path):
     assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
     assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
     built = python("-m", "mmgp.allocator.build", env=env).stdout
-    assert re.findall(r"(\w+)\.so: needs glibc 2\.\d+", built) == ["libvmm_alloc", "libvmm_backend"]
+    assert re.findall(r"(\w+)\.so: needs glibc 2\.\d+", built) == ["libvmm_alloc", "liboom_error", "libvmm_backend"]
 
 
 def test_the_spec_lists_every_source():
@@ -55,5 +57,8 @@ def test_the_python_structures_match_the_header(tmp_path):
 
 
 def test_each_changelog_starts_with_the_present_version():
-    for folder, version in [(ROOT, mmgp.__version__), (COMPONENTS / "vmm_alloc", Library().version)]:
+    oom_error = load_oom_error(Torch.installed()).mmgp_oom_error_version
+    oom_error.restype = ctypes.c_char_p
+    native = [(COMPONENTS / "vmm_alloc", Library().version), (COMPONENTS / "oom_error", oom_error().decode())]
+    for folder, version in [(ROOT, mmgp.__version__), *native]:
         assert re.findall(r"^## (\S+)", (folder / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version

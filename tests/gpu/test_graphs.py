@@ -37,7 +37,7 @@ def model():
     return nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512), nn.LayerNorm(512)).cuda()
 
 
-@in_child("gpu")
+@in_child("gpu", both_bindings=True)
 def test_graphs_share_a_pool_survive_shuffles_and_give_it_back():
     mmgp.install()
     x = torch.zeros(4 * MIB, device="cuda")
@@ -62,7 +62,7 @@ def test_graphs_share_a_pool_survive_shuffles_and_give_it_back():
     assert torch.cuda.memory_reserved() <= before + 2 * MIB
 
 
-@in_child("gpu")
+@in_child("gpu", both_bindings=True)
 def test_a_capture_may_fork_record_streams_and_free():
     mmgp.install()
     x, side, graph = torch.zeros(4 * MIB, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -67,7 +67,7 @@ def test_a_first_matrix_product_finds_a_context_and_compiled_code_runs():
     assert torch.equal(compiled(square), square + 1)
 
 
-@in_child("gpu")
+@in_child("gpu", both_bindings=True)
 def test_late_streams_never_see_each_others_bytes():
     mmgp.install(vram_limit="160MiB")
     checks, errors = [], []

@@ -98,6 +98,13 @@ Status cuStreamIsCapturing(StreamHandle stream, int* state) {
   *state = capturing ? 1 : 0;
   return status;
 }
+Status cuCtxGetDevice(int* device) { return give(device, current_context); }
+Status cuStreamGetCtx(StreamHandle stream, Context* context) {
+  int device = -1;
+  const Status status = gpu().device_of(stream, &device);
+  *context = context_of(device);
+  return status;
+}
 Status cuStreamQuery(StreamHandle stream) { return gpu().query_stream(current_context, stream); }
 Status cuStreamWaitEvent(StreamHandle stream, EventHandle event, unsigned) {
   return gpu().wait_event(current_context, stream, event);

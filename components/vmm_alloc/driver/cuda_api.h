@@ -67,6 +67,8 @@ struct Access {
   X(cuMemAlloc_v2, Address*, Bytes)                                        \
   X(cuMemFree_v2, Address)                                                 \
   X(cuStreamIsCapturing, StreamHandle, int*)                               \
+  X(cuStreamGetCtx, StreamHandle, Context*)                                \
+  X(cuCtxGetDevice, int*)                                                  \
   X(cuStreamQuery, StreamHandle)                                           \
   X(cuStreamWaitEvent, StreamHandle, EventHandle, unsigned)                \
   X(cuEventCreate, EventHandle*, unsigned)                                 \

@@ -110,6 +110,18 @@ class CudaDriver final : public Driver {
     return on(device, [&] { return api_.cuStreamGetId(stream, identity); });
   }
 
+  Status device_of(StreamHandle stream, int* device) override {
+    Context owner = nullptr;
+    Context previous = nullptr;
+    Status status = usable() ? api_.cuStreamGetCtx(stream, &owner) : Status::kDeinitialized;
+    if (status == Status::kOk) status = api_.cuCtxGetCurrent(&previous);
+    if (status == Status::kOk) status = api_.cuCtxSetCurrent(owner);
+    if (status != Status::kOk) return status;
+    status = api_.cuCtxGetDevice(device);
+    api_.cuCtxSetCurrent(previous);
+    return status;
+  }
+
   Status is_capturing(int device, StreamHandle stream, bool* capturing) override {
     int state = 0;
     const Status status = on(device, [&] { return api_.cuStreamIsCapturing(stream, &state); });

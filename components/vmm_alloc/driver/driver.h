@@ -70,6 +70,8 @@ class Driver {
 
   // A number that no other stream of this process has had, although its handle may have been used before.
   virtual Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) = 0;
+  // Of a stream that was created, not of a default one.
+  virtual Status device_of(StreamHandle stream, int* device) = 0;
   virtual Status is_capturing(int device, StreamHandle stream, bool* capturing) = 0;
   // kNotReady while work is queued. Illegal on a stream that is capturing.
   virtual Status query_stream(int device, StreamHandle stream) = 0;

@@ -139,6 +139,10 @@ Status Gpu::stream_identity(int device, StreamHandle stream, std::uint64_t* iden
   });
 }
 
+Status Gpu::device_of(StreamHandle stream, int* device) {
+  return call(__func__, 0, price::kStreamCall, [&] { *device = queues_.device_of(stream); });
+}
+
 Status Gpu::is_capturing(int device, StreamHandle stream, bool* capturing) {
   return call(__func__, device, price::kStreamCall, [&] { *capturing = queues_.is_capturing(device, stream); });
 }

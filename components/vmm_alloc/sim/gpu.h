@@ -53,6 +53,7 @@ class Gpu final : public Driver {
   Status allocate_plain(int device, Bytes size, Address* begin) override;
   Status free_plain(int device, Address begin) override;
   Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) override;
+  Status device_of(StreamHandle stream, int* device) override;
   Status is_capturing(int device, StreamHandle stream, bool* capturing) override;
   Status query_stream(int device, StreamHandle stream) override;
   Status create_event(int device, EventHandle* event) override;

@@ -38,6 +38,13 @@ void Queues::destroy_stream(int device, StreamHandle handle) {
   recycled_.push_back(handle);
 }
 
+int Queues::device_of(StreamHandle handle) const {
+  const auto found =
+      std::find_if(handles_.begin(), handles_.end(), [&](const auto& each) { return each.first.second == handle; });
+  require(found != handles_.end(), "a stream is used after its destruction");
+  return found->first.first;
+}
+
 void Queues::set_capturing(int device, StreamHandle handle, bool capturing) {
   streams_[index_of(device, handle)].capturing = capturing;
 }

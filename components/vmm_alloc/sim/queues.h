@@ -26,6 +26,7 @@ class Queues {
   // Its queued work still runs.
   void destroy_stream(int device, StreamHandle handle);
   std::uint64_t identity(int device, StreamHandle handle) { return index_of(device, handle) + 1; }
+  int device_of(StreamHandle handle) const;
   void set_capturing(int device, StreamHandle handle, bool capturing);
   bool is_capturing(int device, StreamHandle handle) { return streams_[index_of(device, handle)].capturing; }
 

@@ -10,10 +10,12 @@ from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.installation import Installation, Mode
 from mmgp.allocator.pressure import Callback
 from mmgp.native import abi
+from mmgp.native.oom_error import OOM_ERROR_TORCH_VERSIONS
 from mmgp.native.vmm_alloc import library_path
 from mmgp.sizes import Size, in_words
 
 __all__ = [
+    "OOM_ERROR_TORCH_VERSIONS",
     "STATS",
     "active",
     "describe",
@@ -83,11 +85,12 @@ def install(
 
 def describe() -> str:
     """One line on where CUDA tensors come from."""
-    if _installation.core is None:
+    if _installation.core is None or _installation.binding is None:
         return "PyTorch's own allocator" + (", with expandable segments." if _installation.mode else ".")
     limit = _installation.limit
     cap = f"{limit.share * 100:g}%" if limit.share else in_words(limit.nbytes) if limit.nbytes else "none"
-    return f"vmm_alloc {_installation.core.library.version} is PyTorch's CUDA backend. VRAM limit: {cap}."
+    version, way = _installation.core.library.version, _installation.binding.name
+    return f"vmm_alloc {version} is PyTorch's CUDA {way}. VRAM limit: {cap}."
 
 
 def stats(device: Device = None) -> dict[str, int]:

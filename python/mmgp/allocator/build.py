@@ -8,6 +8,7 @@ from pathlib import Path
 from mmgp.errors import UnavailableError
 from mmgp.native import cache, vmm_alloc
 from mmgp.native.backend import build_backend
+from mmgp.native.oom_error import build_oom_error
 from mmgp.native.pytorch import Torch
 
 
@@ -22,7 +23,10 @@ def main() -> int:
         core = vmm_alloc.library_path()
         cache.build("vmm_alloc", core, force=True)
         print(f"{core}: needs glibc {glibc_needed(core)}")
-        backend = build_backend(Torch.installed(), vmm_alloc.Library(), force=True)
+        torch = Torch.installed()
+        oom_error = build_oom_error(torch, force=True)
+        print(f"{oom_error}: needs glibc {glibc_needed(oom_error)}")
+        backend = build_backend(torch, vmm_alloc.Library(), force=True)
         print(f"{backend}: needs glibc {glibc_needed(backend)}")
     except UnavailableError as error:
         print(error, file=sys.stderr)

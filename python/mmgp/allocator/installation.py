@@ -3,14 +3,14 @@
 import functools
 import sys
 import threading
+import warnings
 from typing import Literal
 
-from mmgp.allocator import driver_probe, expandable, requirements
+from mmgp.allocator import binding, driver_probe, plugin, requirements, torch_settings
 from mmgp.allocator.devices import Device, Nvml, index_of
 from mmgp.allocator.pressure import Pressure
 from mmgp.errors import UnavailableError
 from mmgp.native import abi
-from mmgp.native.backend import Backend
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.sizes import Size
@@ -24,6 +24,7 @@ class Installation:
     def __init__(self) -> None:
         self.mode: Mode | None = None
         self.core: Core | None = None
+        self.binding: binding.Binding | None = None
         self.limit = Size()
         self.pressure = Pressure()
         self._nvml = Nvml()
@@ -42,8 +43,15 @@ class Installation:
             if spill:
                 raise NotImplementedError("This version of mmgp cannot spill to RAM.")
             if self.mode is None:
-                expandable.enable() if mode == "expandable" else self._install_vmm(torch, policy)
+                torch_settings.enable_expandable_segments() if mode == "expandable" else self._install_vmm(
+                    torch, policy
+                )
                 self.mode = mode
+                if self.binding and self.binding.shortfall:
+                    text = (
+                        f"mmgp is PyTorch's plug-in, not its backend, so {self.binding.shortfall} {self.binding.reason}"
+                    )
+                    warnings.warn(text, RuntimeWarning, stacklevel=3)
 
     def set_limit(self, limit: Size) -> None:
         with self._lock:
@@ -67,17 +75,20 @@ class Installation:
 
     def _install_vmm(self, torch: Torch, policy: abi.Policy) -> None:
         library = Library()
-        backend = Backend(torch, library)
+        chosen = binding.choose(torch, library)
         try:
             core = Core(library, policy)
         except RuntimeError as error:
             raise UnavailableError(f"{error}. Update the driver.") from None
         try:
-            backend.install(core)
+            if chosen.backend:
+                chosen.backend.install(core)
+            else:
+                plugin.install(core, chosen.oom_error, self.memory)
         except RuntimeError:
             core.close()
             raise
-        self.core = core
+        self.core, self.binding = core, chosen
         self.set_limit(self.limit)
         self.pressure.attach(core)
         self._wrap_mem_get_info()

@@ -1,15 +1,15 @@
 """Say what is installed, which way into PyTorch is used and why, and what to do about a problem."""
 
 import argparse
+import functools
 import os
 import platform
 from collections.abc import Callable
 
 import mmgp
-from mmgp.allocator import driver_probe, requirements
+from mmgp.allocator import binding, driver_probe, requirements
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
-from mmgp.native.backend import Backend
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
@@ -24,13 +24,16 @@ def execute(arguments: argparse.Namespace) -> int:
     _show("Compiler", _compiler())
     passed = [_check("vmm_alloc", _library), _check("PyTorch", _torch), _check("Driver", _driver)]
     if passed[0] and passed[1]:
-        passed.append(_check("Backend", _backend))
+        passed.append(_check("Binding", _binding))
     _show("NVML", _nvml())
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if value := os.environ.get(name):
             _show("Settings", f"{name}={value}; mmgp takes precedence, but honours per_process_memory_fraction")
     if all(passed):
-        print("\nWay into PyTorch: the backend, because it builds and loads for this PyTorch.")
+        chosen = _choice()
+        print(f"\nWay into PyTorch: the {chosen.name}. {chosen.reason}")
+        if chosen.shortfall:
+            print(f"With it, {chosen.shortfall}")
         print("Call mmgp.install() before CUDA starts, or use `mmgp run SCRIPT`.")
     else:
         print("\nWay into PyTorch: none, because of the problems above.")
@@ -45,7 +48,7 @@ def _show(subject: str, text: str) -> None:
 def _check(subject: str, describe: Callable[[], str]) -> bool:
     try:
         _show(subject, describe())
-    except UnavailableError as error:
+    except (UnavailableError, ValueError) as error:
         _show(subject, f"PROBLEM: {error}")
         return False
     return True
@@ -76,8 +79,14 @@ def _driver() -> str:
     return f"CUDA {requirements.cuda_version(driver.version)}, with {', '.join(driver.names)}"
 
 
-def _backend() -> str:
-    return str(Backend(Torch.installed(), Library()).path)
+@functools.cache
+def _choice() -> binding.Binding:
+    return binding.choose(Torch.installed(), Library())
+
+
+def _binding() -> str:
+    backend = _choice().backend
+    return str(backend.path) if backend else "PyTorch's hook for pluggable allocators"
 
 
 def _nvml() -> str:

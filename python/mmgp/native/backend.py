@@ -11,19 +11,13 @@ from mmgp.native.vmm_alloc import Core, Library, open_library
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
 
 
-def backend_path(torch: Torch) -> Path:
-    return cache.path_of("vmm_backend", f"torch{torch.version}-cuda{torch.cuda}-abi{int(torch.cxx11_abi)}")
-
-
 def build_backend(torch: Torch, library: Library, force: bool = False) -> Path:
     """A release newer than the known ones is tried too: if the interface has changed, the compiler says so."""
     torch.require_cuda()
     known = "mmgp's backend is written for PyTorch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
     if torch.release < OLDEST_TORCH:
-        raise UnavailableError(
-            f'{known}, not {torch.version}. Upgrade it, or use mmgp.allocator.install("expandable").'
-        )
-    path = backend_path(torch)
+        raise UnavailableError(f"{known}, not {torch.version}. Upgrade PyTorch to get it.")
+    path = cache.path_of("vmm_backend", torch.variant)
     if force or not path.is_file():
         linkopts = [str(library.path), f"-L{torch.root / 'lib'}", "-lc10", "-lc10_cuda"]
         try:

@@ -36,6 +36,11 @@ class Torch:
         match = re.match(r"(\d+)\.(\d+)", self.version)
         return (int(match[1]), int(match[2])) if match else (0, 0)
 
+    @property
+    def variant(self) -> str:
+        """Names the builds that suit it."""
+        return f"torch{self.version}-cuda{self.cuda}-abi{int(self.cxx11_abi)}"
+
     def require_cuda(self) -> None:
         if not self.cuda:
             raise UnavailableError(f"PyTorch {self.version} was built without CUDA. Install a CUDA build of it.")
@@ -59,6 +64,8 @@ class Torch:
             found.append(folder)
         return found
 
+    def c10_copts(self) -> list[str]:
+        return [f"-D_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}", f"-isystem{self.root / 'include'}"]
+
     def copts(self) -> list[str]:
-        folders = [self.root / "include", *self.cuda_includes()]
-        return [f"-D_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}", *(f"-isystem{folder}" for folder in folders)]
+        return [*self.c10_copts(), *(f"-isystem{folder}" for folder in self.cuda_includes())]

@@ -99,6 +99,17 @@ class Core:
         self._call("mmgp_get_counters", device, counters)
         return counters
 
+    def fraction(self, device: int) -> float:
+        fraction = ctypes.c_double()
+        self._call("mmgp_get_fraction", device, fraction)
+        return fraction.value
+
+    def reset_peaks(self, device: int) -> None:
+        self._call("mmgp_reset_peaks", device)
+
+    def reset_totals(self, device: int) -> None:
+        self._call("mmgp_reset_totals", device)
+
     def reset_mark(self, device: int) -> None:
         self._call("mmgp_reset_mark", device)
 

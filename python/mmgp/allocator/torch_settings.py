@@ -1,4 +1,4 @@
-"""Turns on PyTorch's own expandable segments."""
+"""PyTorch's own allocator settings."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from mmgp.errors import UnavailableError
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads the first that is set.
 
 
-def enable() -> None:
+def enable_expandable_segments() -> None:
     """Keeps the user's other settings. Child processes inherit the result through the environment."""
     import torch
 
@@ -17,11 +17,33 @@ def enable() -> None:
         raise UnavailableError("PyTorch has expandable segments on Linux only.")
     if (name := torch.cuda.get_allocator_backend()) != "native":
         raise RuntimeError(f"Expandable segments need PyTorch's native allocator, but its settings chose {name}.")
-    variable = next((each for each in _VARIABLES if each in os.environ), _VARIABLES[0])
-    in_force = getattr(torch._C, "_accelerator_getAllocatorSettings", str)() or os.environ.get(variable, "")
-    entries = [entry.strip() for entry in re.split(r",(?![^\[]*\])", in_force)]  # A value may be a [list, of, pairs].
+    entries = [
+        entry.strip() for entry in re.split(r",(?![^\[]*\])", _in_force())
+    ]  # A value may be a [list, of, pairs].
     kept = [entry for entry in entries if entry and entry.split(":")[0].strip() != "expandable_segments"]
     settings = ",".join([*kept, "expandable_segments:True"])
+    _apply(settings)
+    os.environ[_variable()] = settings
+
+
+def parse_now() -> None:
+    """Parsing a `backend:` setting asserts that it names the allocator in place, so it has to come before a swap."""
+    if "backend" in os.environ.get(_variable(), ""):
+        _apply(_in_force())
+
+
+def _variable() -> str:
+    return next((each for each in _VARIABLES if each in os.environ), _VARIABLES[0])
+
+
+def _in_force() -> str:
+    import torch
+
+    return getattr(torch._C, "_accelerator_getAllocatorSettings", str)() or os.environ.get(_variable(), "")
+
+
+def _apply(settings: str) -> None:
+    import torch
+
     apply = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
     apply(settings)
-    os.environ[variable] = settings

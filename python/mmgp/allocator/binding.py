@@ -1,0 +1,45 @@
+"""Chooses the way into PyTorch: the backend if it can be had, and otherwise the plug-in."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+
+from mmgp.allocator import plugin
+from mmgp.errors import UnavailableError
+from mmgp.native.backend import Backend
+from mmgp.native.oom_error import load_oom_error
+from mmgp.native.pytorch import Torch
+from mmgp.native.vmm_alloc import Library
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Its libraries are loaded, but nothing is installed yet."""
+
+    backend: Backend | None
+    oom_error: ctypes.CDLL | None
+    reason: str
+    shortfall: str = ""  # What the user loses by it.
+
+    @property
+    def name(self) -> str:
+        return "backend" if self.backend else "plug-in"
+
+
+def choose(torch: Torch, library: Library) -> Binding:
+    forced = os.environ.get("MMGP_BINDING", "")
+    if forced not in ("", "backend", "plugin"):
+        raise ValueError(f'MMGP_BINDING must be "backend" or "plugin", not {forced!r}')
+    reason = "MMGP_BINDING asks for it."
+    if forced != "plugin":
+        try:
+            return Binding(Backend(torch, library), None, reason if forced else "It builds and loads for this PyTorch.")
+        except UnavailableError as error:
+            if forced:
+                raise
+            reason = f"The backend cannot be had. {error}"
+    try:
+        return Binding(None, load_oom_error(torch), reason, f"{plugin.GAPS}.")
+    except UnavailableError as error:
+        lost = f"{plugin.GAPS}, and running out of memory raises RuntimeError, not torch.OutOfMemoryError. {error}"
+        return Binding(None, None, reason, lost)
