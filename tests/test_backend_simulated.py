@@ -136,6 +136,19 @@ def test_a_forked_child_frees_without_locks_or_driver_calls():
     assert holds(kept[0], 1)
 
 
+@in_child("simulated")
+def test_a_driver_error_in_a_pools_destructor_does_not_end_the_process():
+    mmgp.install()
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        empty(4)
+    stand_in.controls().stand_in_fail(b"synchronize", 999, 1)
+    del pool
+    assert torch.cuda.memory_reserved() == 4 * MIB
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0
+
+
 def test_the_libraries_import_no_cuda_symbol():
     library = Library()
     for path in (library.path, build_backend(Torch.installed(), library)):

@@ -5,6 +5,7 @@ import ctypes
 import random
 import tempfile
 
+import pytest
 import torch
 import torch._inductor.config
 from torch import nn
@@ -13,6 +14,7 @@ import mmgp
 from isolation import in_child
 from mmgp import allocator
 from tensors import MIB, empty
+from test_pools import UserAllocator
 
 
 def with_holes(x):
@@ -59,7 +61,7 @@ def test_graphs_share_a_pool_survive_shuffles_and_give_it_back():
     first.replay()
     del first, second, y, z
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() <= before + 2 * MIB
+    assert torch.cuda.memory_reserved() <= before + 4 * MIB  # The random generator keeps a slab or two.
 
 
 @in_child("gpu", both_bindings=True)
@@ -82,6 +84,31 @@ def test_a_capture_may_fork_record_streams_and_free():
         x.fill_(value)
         graph.replay()
         assert bool((result == 3 * value + 7).all())
+
+
+@in_child("gpu")
+def test_a_capture_may_use_a_users_allocator():
+    mmgp.install()
+    x, user, graph = torch.ones(MIB, device="cuda"), UserAllocator(), torch.cuda.CUDAGraph()
+    pool = torch.cuda.MemPool(user.native)
+    with torch.cuda.graph(graph, pool=pool.id):
+        y = x + 1
+    graph.replay()
+    assert y.data_ptr() in user.live
+    assert bool((y == 2).all())
+    del graph, y, pool
+
+
+@in_child("gpu")
+def test_memory_still_comes_back_after_a_failed_capture():
+    mmgp.install()
+    x, graph = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()
+    with pytest.raises(RuntimeError, match="captur"), torch.cuda.graph(graph):
+        x.item()
+    before = torch.cuda.memory_reserved()
+    empty(64)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= before
 
 
 @in_child("gpu")

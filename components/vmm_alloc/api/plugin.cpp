@@ -25,6 +25,18 @@ std::uint64_t number(const void* pointer) { return reinterpret_cast<std::uintptr
 // The hook does not say whose a stream is, so any but the default one may be destroyed.
 mmgp_stream describe(const void* stream, int device) { return {number(stream), device, stream ? 0 : 1}; }
 
+// The hook does not pass on PyTorch's requests for peer access, so the devices in use get it wherever it can be had.
+void introduce(int device) {
+  static std::array<std::once_flag, mmgp::kMaxDevices> introduced;
+  std::call_once(introduced.at(static_cast<std::size_t>(device)), [&] {
+    for (int other = 0; other < mmgp::kMaxDevices; ++other) {
+      if (other == device || !core->core.device_if_used(other)) continue;
+      mmgp_enable_peer(core, device, other);
+      mmgp_enable_peer(core, other, device);
+    }
+  });
+}
+
 }  // namespace
 
 extern "C" {
@@ -42,6 +54,7 @@ MMGP_API void* mmgp_plugin_allocate(std::size_t size, int device, void* stream) 
   adopted = true;
   mmgp_receipt receipt;
   check(mmgp_allocate(core, size, describe(stream, device), &receipt));
+  introduce(device);
   return reinterpret_cast<void*>(receipt.address);
 }
 
@@ -81,7 +94,7 @@ MMGP_API void mmgp_plugin_begin_pool(int device, PoolId pool, Filter filter) {
     return (*static_cast<Filter*>(context))(reinterpret_cast<void*>(stream)) ? 1 : 0;
   };
   const auto drop = [](void* context) { delete static_cast<Filter*>(context); };
-  check(mmgp_open_route(core, device, {pool.first, pool.second}, {new Filter(std::move(filter)), takes, drop, 1, 0}));
+  check(mmgp_open_route(core, device, {pool.first, pool.second}, {new Filter(std::move(filter)), takes, drop, 1, {}}));
 }
 
 MMGP_API void mmgp_plugin_end_pool(int device, PoolId pool) {

@@ -81,11 +81,13 @@ mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool
     const auto takes = [context, ask = route.takes](StreamHandle stream) {
       return ask(context.get(), static_cast<uint64_t>(stream)) != 0;
     };
+    const StreamHandle own{route.stream.handle};
+    const auto origin = route.stream.permanent ? std::optional(own) : std::nullopt;
     bool capturing = route.for_capture != 0;
     if (!capturing) {
-      check(core.driver(), core.driver().is_capturing(device, StreamHandle{route.stream}, &capturing), "ask a stream");
+      check(core.driver(), core.driver().is_capturing(device, own, &capturing), "ask a stream");
     }
-    core.device(device).with_pools([&](Pools& pools) { pools.open({id_of(pool), takes, capturing}); });
+    core.device(device).with_pools([&](Pools& pools) { pools.open({id_of(pool), takes, capturing, origin}); });
   });
 }
 

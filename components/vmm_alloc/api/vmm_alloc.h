@@ -96,7 +96,7 @@ typedef struct {
   int32_t (*takes)(void* context, uint64_t stream);
   void (*drop)(void* context);
   int32_t for_capture; /* Not 0 if streams may start to capture while the route is open. */
-  uint64_t stream;     /* The caller's. If that is capturing already, the route is for a capture too. */
+  mmgp_stream stream;  /* The caller's. If that is capturing already, the route is for a capture too. */
 } mmgp_route;
 
 typedef enum { MMGP_FREE, MMGP_ALLOCATED, MMGP_AWAITING_STREAMS } mmgp_state;

@@ -27,20 +27,22 @@ class Hold {
 class Device::Section {
  public:
   explicit Section(Device& device) : device_(device), lock_(device.mutex_) {}
-  ~Section() {
-    if (device_.returns_.empty()) return;
-    const auto returns = std::exchange(device_.returns_, {});
-    lock_.unlock();
-    for (const auto& [source, address] : returns) source->free(address);
-  }
+  ~Section() { return_segments(); }
   Section(const Section&) = delete;
   Section& operator=(const Section&) = delete;
 
-  template <class Call>
-  auto unlocked(Call call) {
+  void call_user(const std::function<void()>& call) {
     lock_.unlock();
     const std::unique_ptr<Section, void (*)(Section*)> relock(this, [](Section* self) { self->lock_.lock(); });
-    return call();
+    device_.resources_.driver().run_relaxed(call);
+  }
+
+  void return_segments() {
+    if (device_.returns_.empty()) return;
+    const auto returns = std::exchange(device_.returns_, {});
+    call_user([&] {
+      for (const auto& [source, address] : returns) source->free(address);
+    });
   }
 
  private:
@@ -72,6 +74,11 @@ Receipt Device::allocate(Bytes requested, StreamRef stream, bool plain) {
     if (requested > kLargestRequest) report_shortage(requested);
     Pool* pool = &pools_.route(stream.handle);
     if (plain && pool->id == kMainPool) pool = &pools_.at(kPlainPool);
+    // A route that is not known to be a capture's may still have one inside it.
+    if (pool->users > 0 && !pool->heap.keeps_views() &&
+        Streams::Named(streams_, stream).timeline().known_to_capture()) {
+      pool->heap.keep_views();
+    }
     try {
       return pool->segments ? allocate_in_segments(section, *pool, requested, stream)
                             : allocate_in_pages(*pool, requested, stream);
@@ -128,7 +135,7 @@ void Device::record_stream(Address address, StreamRef stream) {
 }
 
 void Device::empty_cache(std::optional<PoolId> only) {
-  const Section section(*this);
+  Section section(*this);
   release_cache(only);
   resources_.finish_cleanups();
 }
@@ -139,7 +146,7 @@ void Device::set_limits(const Limits& limits) {
 }
 
 void Device::shrink_to_limit() {
-  const Section section(*this);
+  Section section(*this);
   if (room_.over_limit()) release_cache();
 }
 
@@ -159,8 +166,6 @@ Receipt Device::allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream)
   Heap& heap = pool.heap;
   if (!deferred_.empty()) deferred_.collect();
   if (room_.over_limit() && pools_.main().heap.has_whole_free_page()) release_cache();
-  // A route that is not known to be a capture's may still have one inside it.
-  if (pool.id != kMainPool && !heap.keeps_views() && named.timeline().known_to_capture()) heap.keep_views();
   if (heap.too_many_mappings() && heap.views().retired() > 0 && synchronize()) heap.drop_idle_views();
 
   Arena& arena = heap.arena_of(named.timeline());
@@ -185,6 +190,7 @@ Receipt Device::allocate_in_segments(Section& section, Pool& pool, Bytes request
   if (address == Address{}) {
     ++counters_.events.recoveries;
     release_cache();
+    section.return_segments();
     if (const auto range = segments.take(arena, size)) return admit(pool, arena, {{*range}}, requested);
     address = new_segment(section, pool, whole, stream);
   }
@@ -203,7 +209,9 @@ Address Device::new_segment(Section& section, Pool& pool, Bytes size, StreamRef 
   // Only the limit counts: the user's memory need not be VRAM.
   if (size > room_.left_by_limit()) return Address{};
   const Room::Promise promise(room_, size);
-  return section.unlocked([&] { return source->allocate(size, stream.handle); });
+  Address address{};
+  section.call_user([&] { address = source->allocate(size, stream.handle); });
+  return address;
 }
 
 // The order of recovery. Each step disturbs the application more than the one before.
@@ -311,8 +319,11 @@ bool Device::synchronize() {
 // The main pool has no user, and so counts as dead: its free pages may always go.
 void Device::release_cache(std::optional<PoolId> only) {
   const auto chosen = [&](const Pool& pool) { return pool.is_dead() && (!only || pool.id == *only); };
-  bool worth_a_wait = !deferred_.empty();
-  pools_.for_each([&](const Pool& pool) { worth_a_wait = worth_a_wait || (chosen(pool) && pool.has_cache()); });
+  bool worth_a_wait = false;
+  pools_.for_each([&](const Pool& pool) {
+    worth_a_wait = worth_a_wait || (chosen(pool) && (pool.has_cache() || (pool.holds > 0 && !deferred_.empty())));
+  });
+  pools_.discount_abandoned_captures();
   resources_.retry_cleanups();
   if (worth_a_wait && synchronize()) {
     pools_.for_each([&](Pool& pool) {

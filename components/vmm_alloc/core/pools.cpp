@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "components/vmm_alloc/core/errors.h"
+
 namespace mmgp {
 namespace {
 
@@ -42,6 +44,10 @@ Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
     pool = &make(id);
     if (source) pool->segments.emplace(std::move(source));
   }
+  // A replay of a dead pool's last graph may still be running.
+  if (pool->is_dead() && pool->levels().bytes > 0 && captures_ == 0) {
+    check(resources_.driver(), resources_.driver().synchronize(resources_.device()), "wait for the device");
+  }
   ++pool->users;
   return *pool;
 }
@@ -74,8 +80,18 @@ void Pools::close(PoolId id) {
   auto found = std::find_if(routes_.rbegin(), routes_.rend(), is_own);
   if (found == routes_.rend()) found = std::find_if(routes_.rbegin(), routes_.rend(), leads_there);
   if (found == routes_.rend()) refuse(id, "is not being allocated to");
-  if (found->for_capture) --captures_;
+  if (found->for_capture && !found->abandoned) --captures_;
   routes_.erase(std::next(found).base());
+}
+
+void Pools::discount_abandoned_captures() {
+  for (Route& route : routes_) {
+    if (!route.for_capture || route.abandoned || !route.origin || route.opener != std::this_thread::get_id()) continue;
+    bool capturing = true;
+    const Status status = resources_.driver().is_capturing(resources_.device(), *route.origin, &capturing);
+    route.abandoned = status == Status::kOk && !capturing;
+    if (route.abandoned) --captures_;
+  }
 }
 
 void Pools::sweep() {
@@ -111,7 +127,12 @@ Pool& Pools::make(PoolId id) {
 Pool& Pools::find_route(StreamHandle stream) {
   const auto found =
       std::find_if(routes_.rbegin(), routes_.rend(), [&](const Route& each) { return each.takes(stream); });
-  return found == routes_.rend() ? *main_ : at(found->pool);
+  if (found == routes_.rend()) {
+    discount_abandoned_captures();
+    return *main_;
+  }
+  if (std::exchange(found->abandoned, false)) ++captures_;  // It had only not begun.
+  return at(found->pool);
 }
 
 }  // namespace mmgp

@@ -20,7 +20,9 @@ struct Route {
   std::function<bool(StreamHandle)> takes;
   // While such a route is open, streams may start to capture at any moment.
   bool for_capture = true;
+  std::optional<StreamHandle> origin{};  // Where the capture begins, if that stream is never destroyed.
   std::thread::id opener = std::this_thread::get_id();
+  bool abandoned = false;
 };
 
 class Pools {
@@ -41,6 +43,9 @@ class Pools {
   // Adds a user too, whom closing the route does not remove.
   void open(Route route);
   void close(PoolId id);
+
+  // PyTorch 2.11 leaves the route of a failed capture open. Its thread, at a later call, can see that it is over.
+  void discount_abandoned_captures();
 
   // Forgets the pools that have neither users nor memory.
   void sweep();

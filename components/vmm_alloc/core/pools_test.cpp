@@ -128,6 +128,35 @@ TEST_CASE("while a capture may be under way, no stream is asked and nothing is w
   for (const char* call : {"query", "event", "synchronize"}) CHECK(calls.find(call) == std::string::npos);
 }
 
+TEST_CASE("the route of a failed capture, left open, stops holding the device up") {
+  Rig rig(gpu_of(64 * MiB));
+  const StreamRef origin = rig.new_stream();
+  rig.drop(rig.make(32 * MiB));
+  with_pools(rig, [&](Pools& pools) { pools.open({kPool, [](StreamHandle) { return false; }, true, origin.handle}); });
+  rig.gpu.set_capturing(0, origin.handle, true);
+  rig.allocator().empty_cache();
+  CHECK(rig.gpu.used(0) == 32 * MiB);
+  rig.gpu.set_capturing(0, origin.handle, false);
+  rig.allocator().empty_cache();
+  CHECK(rig.gpu.used(0) == 0);
+}
+
+TEST_CASE("a pool that is revived waits for its last graph") {
+  Rig rig;
+  const StreamRef stream = rig.new_stream();
+  Range used;
+  {
+    const Scope capture(rig, kPool, {stream}, true);
+    const Tensor tensor = rig.make(4 * MiB, stream);
+    used = tensor.range;
+    rig.drop(tensor);
+  }
+  rig.gpu.launch(0, kDefaultStream, used, ~std::uint64_t{0});
+  release(rig, kPool);
+  const Scope scope(rig, kPool, {stream}, false);
+  CHECK(rig.make(4 * MiB, stream).range == used);
+}
+
 TEST_CASE("a shortage moves pages from the main pool to a private one, and from a dead one back") {
   Rig rig(gpu_of(64 * MiB));
   rig.drop(rig.make(64 * MiB));

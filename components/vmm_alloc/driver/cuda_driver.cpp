@@ -40,6 +40,14 @@ class CudaDriver final : public Driver {
 
   std::uint64_t calls() const override { return calls_.load(std::memory_order_relaxed); }
 
+  void run_relaxed(const std::function<void()>& body) override {
+    int mode = kCaptureModeRelaxed;
+    const bool relaxed = usable() && api_.cuThreadExchangeStreamCaptureMode(&mode) == Status::kOk;
+    const std::unique_ptr<int, Status (*)(int*)> restore(relaxed ? &mode : nullptr,
+                                                         api_.cuThreadExchangeStreamCaptureMode);
+    body();
+  }
+
   Status adopt_thread(int device) override {
     Context wanted = nullptr;
     Context current = nullptr;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "components/vmm_alloc/driver/units.h"
@@ -43,6 +44,8 @@ class Driver {
   // How many calls have been made to manage memory and streams, on any device.
   virtual std::uint64_t calls() const = 0;
 
+  // Runs somebody else's code in a mode in which its driver calls do not invalidate a capture.
+  virtual void run_relaxed(const std::function<void()>& body) = 0;
   // Makes the device's context current in this thread if none is, as the CUDA runtime's own allocation would.
   virtual Status adopt_thread(int device) = 0;
   // Lets `accessor` use the ordinary allocations of `device`. Pages need `grant_access` instead.

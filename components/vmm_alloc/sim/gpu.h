@@ -39,6 +39,7 @@ class Gpu final : public Driver {
 
   std::string describe(Status status) override;
   std::uint64_t calls() const override { return usage().calls; }
+  void run_relaxed(const std::function<void()>& body) override { body(); }
   Status adopt_thread(int device) override;
   Status enable_peer(int device, int accessor) override;
   Status granularity(int device, Bytes* unit) override;

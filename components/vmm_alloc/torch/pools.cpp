@@ -46,8 +46,8 @@ std::vector<mmgp_piece> live_blocks(mmgp_allocator* core, int device, c10::Mempo
 
 void Backend::beginAllocateToPool(DeviceIndex device, PoolId pool, Filter filter) {
   // A graph's filter takes only a stream that is capturing, which none is yet. Any other takes its caller's stream.
-  const std::uint64_t own = current_stream(checked(device)).handle;
-  const bool for_capture = !filter(stream_at(own));
+  const mmgp_stream own = current_stream(checked(device));
+  const bool for_capture = !filter(stream_at(own.handle));
   const auto takes = [](void* context, std::uint64_t stream) -> int32_t {
     return (*static_cast<Filter*>(context))(stream_at(stream)) ? 1 : 0;
   };
