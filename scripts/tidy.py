@@ -27,9 +27,10 @@ def tidy(sources: list[Path], flags: list[str]) -> bool:
 def main() -> int:
     doctest = next(Path(sys.argv[1], "external").glob("*doctest/env/include"))
     flags = ["-std=c++20", f"-I{ROOT}", f"-isystem{doctest}", *Torch.installed().copts()]
-    groups: dict[tuple[Path, bool], list[Path]] = {}
+    groups: dict[Path, list[Path]] = {}
     for source in sorted([*ROOT.glob("components/**/*.cpp"), *ROOT.glob("tests/**/*.cpp")]):
-        groups.setdefault((source.parent, source.stem.endswith("_test")), []).append(source)
+        # Test cases are named after their lines, so two files of them would clash.
+        groups.setdefault(source if source.stem.endswith("_test") else source.parent, []).append(source)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return 0 if all(list(pool.map(lambda sources: tidy(sources, flags), groups.values()))) else 1
 

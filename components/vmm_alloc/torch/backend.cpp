@@ -87,7 +87,9 @@ void Backend::emptyCache(PoolId pool) {
   const History::Call call(history_, History::When::ALL);
   if (pool == PoolId{0, 0}) return check(mmgp_empty_cache(core_));
   // MemPool's destructor is the caller, so an exception would end the process.
-  if (mmgp_empty_pool(core_, to_c(pool)) != MMGP_OK) TORCH_WARN("mmgp kept a pool's memory: ", mmgp_last_error());
+  if (mmgp_empty_pool(core_, to_c(pool)) != MMGP_OK) {
+    TORCH_WARN("mmgp kept a pool's memory: ", mmgp_last_error());
+  }
 }
 
 // A block in pages is its own base: its neighbours are not its user's business.
