@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+MACHINES = ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def environment(**extra):
@@ -60,7 +61,7 @@ def in_child(machine=None, both_bindings=False, **variables):
             assert result.returncode == 0, result.stdout + result.stderr
 
         if machine is None:
-            _vary(test, "machine", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+            _vary(test, "machine", MACHINES)
         if both_bindings:
             _vary(test, "binding", ["backend", "plugin"])
         return pytest.mark.gpu(test) if machine == "gpu" else test

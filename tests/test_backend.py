@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mmgp
-from isolation import environment_for, in_child, python
+from isolation import MACHINES, environment_for, in_child, python
 from mmgp import allocator
 from tensors import MIB, empty, filled, holds
 
@@ -259,7 +259,7 @@ def test_a_child_that_is_forked_before_cuda_starts_can_use_it():
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize("machine", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("machine", MACHINES)
 def test_exit_with_live_tensors_is_silent(machine):
     script = """
 import mmgp, threading, time, torch

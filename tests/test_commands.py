@@ -2,7 +2,7 @@
 
 import pytest
 
-from isolation import environment_for, has_gpu, python
+from isolation import MACHINES, environment_for, has_gpu, python
 
 JOB = """
 import sys, torch, neighbour
@@ -54,7 +54,7 @@ def test_run_explains_a_mistake(arguments, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize("machine", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("machine", MACHINES)
 def test_doctor_names_the_way_into_pytorch(machine):
     result = python("-m", "mmgp", "doctor", env=environment_for(machine))
     assert "Way into PyTorch: the backend" in result.stdout

@@ -109,7 +109,7 @@ mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device, void (*vi
   return with_core(allocator, [&](Allocator& core) {
     std::vector<mmgp_pool_info> all;
     const auto note = [&](const Pool& pool) {
-      if (pool.id == kMainPool || pool.id == kPlainPool) return;
+      if (is_built_in(pool.id)) return;
       all.push_back({c_pool(pool.id), static_cast<uint64_t>(pool.users), to_c(pool.reserved)});
     };
     if (Device* used = core.device_if_used(device)) used->with_pools([&](Pools& pools) { pools.for_each(note); });

@@ -20,7 +20,6 @@ class AddressSpace {
   // The start of a gap of at least `size`, for which it reserves more if it must.
   Address find_gap(Bytes size);
   FreeRuns& gaps() { return gaps_; }
-  const FreeRuns& gaps() const { return gaps_; }
 
   // Needs no lock: reservations are only ever added.
   bool contains(Address address) const;

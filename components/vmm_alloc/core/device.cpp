@@ -196,7 +196,7 @@ Receipt Device::allocate_in_segments(Section& section, Pool& pool, Bytes request
   }
   if (address == Address{}) report_shortage(size);
   segments.add(Range::of(address, whole), arena, resources_.pages_created());
-  resources_.segment_added(whole);
+  resources_.note_reserved(whole);
   if (observer_) observer_({Change::Kind::kSegmentAdded, address, whole, stream, pool.id});
   MMGP_CHECK(segments.take_at(arena, Range::of(address, size)));
   return admit(pool, arena, {{Range::of(address, size)}}, requested);
@@ -343,7 +343,7 @@ void Device::release_idle(Pool& pool) {
       observer_({Change::Kind::kSegmentRemoved, range.begin, range.size(), {resources_.device()}, pool.id});
     if (source) {
       returns_.emplace_back(source, range.begin);
-      resources_.segment_removed(range.size());
+      resources_.note_released(range.size());
     } else {
       resources_.free_plain(range);
     }

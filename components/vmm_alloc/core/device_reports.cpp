@@ -49,7 +49,7 @@ Counters Device::counters() {
     now.free_runs += pool.heap.free_runs();
     now.views += pool.heap.views().count();
     now.retired_views += pool.heap.views().retired();
-    now.pools += pool.id != kMainPool && pool.id != kPlainPool ? 1 : 0;
+    now.pools += is_built_in(pool.id) ? 0 : 1;
   });
   now.mappings = resources_.mappings();
   now.mappings_made = resources_.mappings_made();

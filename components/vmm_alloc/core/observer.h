@@ -15,6 +15,9 @@ constexpr PoolId kMainPool{0, 0};
 // Each of its blocks is an ordinary allocation of the driver's.
 constexpr PoolId kPlainPool{~std::uint64_t{0}, ~std::uint64_t{0}};
 
+// The others are callers' own, and come and go.
+constexpr bool is_built_in(PoolId id) { return id == kMainPool || id == kPlainPool; }
+
 struct Change {
   enum class Kind { kAllocated, kFreeRequested, kFreeCompleted, kSegmentAdded, kSegmentRemoved, kMapped, kUnmapped };
 

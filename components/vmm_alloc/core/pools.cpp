@@ -38,7 +38,7 @@ Pool& Pools::at(PoolId id) {
 }
 
 Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
-  if (id == kMainPool || id == kPlainPool) refuse(id, "is the allocator's own");
+  if (is_built_in(id)) refuse(id, "is the allocator's own");
   Pool* pool = find(id);
   if (!pool) {
     pool = &make(id);
@@ -100,7 +100,7 @@ void Pools::sweep() {
     const bool routed =
         std::any_of(routes_.begin(), routes_.end(), [&](const Route& each) { return each.pool == pool.id; });
     const bool spent = pool.is_dead() && !routed && pool.holds == 0 && pool.levels().bytes == 0;
-    at = spent && pool.id != kMainPool && pool.id != kPlainPool ? pools_.erase(at) : std::next(at);
+    at = spent && !is_built_in(pool.id) ? pools_.erase(at) : std::next(at);
   }
 }
 

@@ -24,8 +24,7 @@ Bytes first_step(Bytes vram) { return 2 * std::clamp(vram, 512 * MiB, 256 * GiB)
 
 Physical::Physical(Resources& resources, Bytes size) : resources_(resources), size_(size) {
   check(resources.driver_, resources.driver_.create_page(resources.device_, size, &handle_), "create a page");
-  resources.reserved_ += size;
-  ++resources.pages_created_;
+  resources.note_reserved(size);
 }
 
 Physical::~Physical() {
@@ -81,12 +80,12 @@ void Resources::free_plain(Range range) {
   retry_cleanups();
 }
 
-void Resources::segment_added(Bytes size) {
+void Resources::note_reserved(Bytes size) {
   reserved_ += size;
   ++pages_created_;
 }
 
-void Resources::segment_removed(Bytes size) {
+void Resources::note_released(Bytes size) {
   reserved_ -= size;
   ++pages_released_;
 }
@@ -95,7 +94,7 @@ Status Resources::retry_cleanups() {
   for (; !owed_frees_.empty(); owed_frees_.pop_front()) {
     if (const Status status = driver_.free_plain(device_, owed_frees_.front().begin); status != Status::kOk)
       return status;
-    segment_removed(owed_frees_.front().size());
+    note_released(owed_frees_.front().size());
   }
   // A page is back with the driver only when its last mapping is gone, so no release counts before the unmaps.
   for (; !owed_unmaps_.empty(); owed_unmaps_.pop_front()) {
@@ -106,8 +105,7 @@ Status Resources::retry_cleanups() {
   for (; !owed_releases_.empty(); owed_releases_.pop_front()) {
     const OwedRelease owed = owed_releases_.front();
     if (const Status status = driver_.release_page(device_, owed.handle); status != Status::kOk) return status;
-    reserved_ -= owed.size;
-    ++pages_released_;
+    note_released(owed.size);
   }
   return Status::kOk;
 }

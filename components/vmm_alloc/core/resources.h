@@ -68,11 +68,12 @@ class Resources {
   void grant_access(Range range);
   // Covers what is mapped now and what will be.
   void add_peer(int peer);
-  // The driver's ordinary allocations. Like a user's segments, they count as pages once they are added.
+  // The driver's ordinary allocations.
   Address allocate_plain(Bytes size);
   void free_plain(Range range);
-  void segment_added(Bytes size);
-  void segment_removed(Bytes size);
+  // Counts one page or segment. Whoever gets a segment, the driver's or a user's, must note it.
+  void note_reserved(Bytes size);
+  void note_released(Bytes size);
   // A destructor cannot fail, so what the driver refused to undo waits for this.
   Status retry_cleanups();
   // The same, but throws if the driver still refuses.

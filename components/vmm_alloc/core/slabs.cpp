@@ -6,21 +6,13 @@ namespace mmgp {
 
 std::optional<Extent> Slabs::take(Bytes size) {
   const auto run = free_.best_fit(size);
-  if (!run) return std::nullopt;
-  free_.take(Range::of(run->range.begin, size));
-  const std::size_t slot = slot_of(run->range.begin);
-  if (slot == 0) has_spare_ = false;
-  return Extent{{Range::of(slots_[slot].range.begin + (run->range.begin - span_of(slot).begin), size)}, slot};
+  return run ? std::optional(occupy(Range::of(run->range.begin, size))) : std::nullopt;
 }
 
 std::optional<Extent> Slabs::take_at(Range range) {
   for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
-    if (!range_of(slot).contains(range)) continue;
-    const Range made_up = Range::of(span_of(slot).begin + (range.begin - range_of(slot).begin), range.size());
-    if (!free_.contains(made_up)) break;
-    free_.take(made_up);
-    if (slot == 0) has_spare_ = false;
-    return Extent{{range}, slot};
+    if (range_of(slot).contains(range) && free_.contains(to_made_up(slot, range)))
+      return occupy(to_made_up(slot, range));
   }
   return std::nullopt;
 }
@@ -38,9 +30,7 @@ void Slabs::add(Place slab) {
 }
 
 std::optional<Place> Slabs::give_back(const Extent& extent) {
-  const Range range = extent.place.range;
-  const Range span = span_of(extent.slab);
-  const Range run = free_.add(Range::of(span.begin + (range.begin - slots_[extent.slab].range.begin), range.size()));
+  const Range run = free_.add(to_made_up(extent.slab, extent.place.range));
   if (run.size() < kSlabSize) return std::nullopt;
   if (extent.slab != 0) return remove(extent.slab);
   has_spare_ = true;
@@ -49,6 +39,13 @@ std::optional<Place> Slabs::give_back(const Extent& extent) {
 
 std::optional<Place> Slabs::drop_spare() {
   return std::exchange(has_spare_, false) ? std::optional(remove(0)) : std::nullopt;
+}
+
+Extent Slabs::occupy(Range made_up) {
+  free_.take(made_up);
+  const std::size_t slot = slot_of(made_up.begin);
+  if (slot == 0) has_spare_ = false;
+  return {{to_real(slot, made_up)}, slot};
 }
 
 Place Slabs::remove(std::size_t slot) {

@@ -45,8 +45,7 @@ class Slabs {
   void for_each_free(Visit visit) const {
     free_.largest_first([&](Run run) {
       const std::size_t slot = slot_of(run.range.begin);
-      const Range slab = range_of(slot);
-      visit(Range::of(slab.begin + (run.range.begin - span_of(slot).begin), run.range.size()), slab);
+      visit(to_real(slot, run.range), range_of(slot));
       return true;
     });
   }
@@ -62,6 +61,13 @@ class Slabs {
   // `free_` counts in made-up addresses, with a gap after each slot, so that no run spans two slabs.
   static Range span_of(std::size_t slot) { return Range::of(Address{slot * 2 * kSlabSize}, kSlabSize); }
   static std::size_t slot_of(Address made_up) { return raw(made_up) / (2 * kSlabSize); }
+  Range to_real(std::size_t slot, Range made_up) const {
+    return Range::of(range_of(slot).begin + (made_up.begin - span_of(slot).begin), made_up.size());
+  }
+  Range to_made_up(std::size_t slot, Range real) const {
+    return Range::of(span_of(slot).begin + (real.begin - range_of(slot).begin), real.size());
+  }
+  Extent occupy(Range made_up);
   Place remove(std::size_t slot);
 
   FreeRuns free_;

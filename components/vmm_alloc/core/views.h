@@ -16,8 +16,6 @@ class View {
   // Each of `homes` is made of whole pages, and no page occurs twice.
   View(Resources& resources, const Pages& pages, const std::vector<Range>& homes);
 
-  Range range() const { return range_; }
-
   // Calls `visit` with the home ranges behind `part` of this view, in order.
   template <class Visit>
   void for_each_home(Range part, Visit visit) const {

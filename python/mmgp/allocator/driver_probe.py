@@ -4,6 +4,7 @@ import ctypes
 import json
 import subprocess
 import sys
+from ctypes import byref
 from dataclasses import asdict, dataclass, field
 
 _NOT_INITIALIZED = 3
@@ -26,7 +27,7 @@ def probe() -> Driver:
         cuda = _load()
     except OSError as error:
         return Driver(load_error=str(error))
-    started = hasattr(cuda, "cuDeviceGetCount") and cuda.cuDeviceGetCount(_out(ctypes.c_int())) != _NOT_INITIALIZED
+    started = hasattr(cuda, "cuDeviceGetCount") and cuda.cuDeviceGetCount(byref(ctypes.c_int())) != _NOT_INITIALIZED
     if not started and sys.executable and not getattr(sys, "frozen", False):
         try:
             child = subprocess.run(
@@ -46,18 +47,14 @@ def _load() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _out(value: ctypes.c_int) -> object:
-    return ctypes.byref(value)
-
-
 def _ask(cuda: ctypes.CDLL) -> Driver:
     driver, number = Driver(), ctypes.c_int()
     try:
-        cuda.cuDriverGetVersion(_out(number))
+        cuda.cuDriverGetVersion(byref(number))
         driver.version = number.value
-        driver.start_status = cuda.cuInit(0) or cuda.cuDeviceGetCount(_out(number))
+        driver.start_status = cuda.cuInit(0) or cuda.cuDeviceGetCount(byref(number))
         for device in range(0 if driver.start_status else number.value):
-            failed = cuda.cuDeviceGetAttribute(_out(number), _VIRTUAL_MEMORY_SUPPORTED, device)
+            failed = cuda.cuDeviceGetAttribute(byref(number), _VIRTUAL_MEMORY_SUPPORTED, device)
             driver.virtual_memory.append(not failed and number.value != 0)
             name = ctypes.create_string_buffer(256)
             if hasattr(cuda, "cuDeviceGetName"):

@@ -6,7 +6,7 @@ import threading
 import warnings
 from typing import Literal
 
-from mmgp.allocator import binding, driver_probe, plugin, requirements, torch_settings
+from mmgp.allocator import binding, plugin, requirements, torch_settings
 from mmgp.allocator.devices import Device, Nvml, index_of
 from mmgp.allocator.pressure import Pressure
 from mmgp.errors import UnavailableError
@@ -35,23 +35,19 @@ class Installation:
             if self.mode not in (None, mode):
                 raise RuntimeError(f'The "{self.mode}" allocator is already installed, and a process has only one.')
             if self.mode is None:
-                torch = Torch.installed()
-                requirements.check_torch(torch)
-                requirements.check_cuda_not_started()
-                requirements.check_driver(driver_probe.probe())
-                torch.require_cuda()
+                requirements.check_machine()
             if spill:
                 raise NotImplementedError("This version of mmgp cannot spill to RAM.")
-            if self.mode is None:
-                torch_settings.enable_expandable_segments() if mode == "expandable" else self._install_vmm(
-                    torch, policy
-                )
-                self.mode = mode
-                if self.binding and self.binding.shortfall:
-                    text = (
-                        f"mmgp is PyTorch's plug-in, not its backend, so {self.binding.shortfall} {self.binding.reason}"
-                    )
-                    warnings.warn(text, RuntimeWarning, stacklevel=3)
+            if self.mode == mode:
+                return
+            if mode == "expandable":
+                torch_settings.enable_expandable_segments()
+            else:
+                self._install_vmm(policy)
+            self.mode = mode
+            if self.binding and self.binding.shortfall:
+                text = f"mmgp is PyTorch's plug-in, not its backend, so {self.binding.shortfall} {self.binding.reason}"
+                warnings.warn(text, RuntimeWarning, stacklevel=3)
 
     def set_limit(self, limit: Size) -> None:
         with self._lock:
@@ -73,9 +69,9 @@ class Installation:
         system_free = self._nvml.free(index)
         return (room if system_free is None else min(room, system_free)), total
 
-    def _install_vmm(self, torch: Torch, policy: abi.Policy) -> None:
+    def _install_vmm(self, policy: abi.Policy) -> None:
         library = Library()
-        chosen = binding.choose(torch, library)
+        chosen = binding.choose(Torch.installed(), library)
         try:
             core = Core(library, policy)
         except RuntimeError as error:

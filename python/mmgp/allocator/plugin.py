@@ -47,6 +47,9 @@ def install(core: Core, oom_error: ctypes.CDLL | None, memory: Callable[[int], t
     def address(name: str) -> int | None:
         return ctypes.cast(getattr(functions, f"mmgp_plugin_{name}"), ctypes.c_void_p).value
 
+    def statistics(device: int) -> dict[str, Any]:
+        return _statistics(core.counters(device))
+
     hook = native._cuda_customAllocator(address("allocate"), address("free"))
     for setter, name in _HOOKS.items():
         getattr(hook, setter)(address(name))
@@ -56,13 +59,13 @@ def install(core: Core, oom_error: ctypes.CDLL | None, memory: Callable[[int], t
 
     # The hook refuses these, so the functions behind torch.cuda's and torch.accelerator's are replaced.
     replacements: dict[str, Callable[..., object]] = {
-        "_cuda_memoryStats": lambda device: _statistics(core.counters(device)),
+        "_cuda_memoryStats": statistics,
         "_cuda_resetPeakMemoryStats": core.reset_peaks,
         "_cuda_resetAccumulatedMemoryStats": core.reset_totals,
         "_cuda_getMemoryFraction": core.fraction,
         "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
         "_accelerator_emptyCache": torch.cuda.empty_cache,
-        "_accelerator_getDeviceStats": lambda device: _statistics(core.counters(device)),
+        "_accelerator_getDeviceStats": statistics,
         "_accelerator_resetPeakStats": core.reset_peaks,
         "_accelerator_resetAccumulatedStats": core.reset_totals,
         "_accelerator_getMemoryInfo": memory,

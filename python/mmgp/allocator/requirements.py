@@ -2,7 +2,7 @@
 
 import sys
 
-from mmgp.allocator.driver_probe import Driver
+from mmgp.allocator.driver_probe import Driver, probe
 from mmgp.errors import UnavailableError
 from mmgp.native.pytorch import Torch
 
@@ -12,6 +12,15 @@ _NO_DEVICE = 100
 
 def cuda_version(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def check_machine() -> None:
+    """A missing driver is reported before a PyTorch without CUDA, because it is the first thing to mend."""
+    torch = Torch.installed()
+    check_torch(torch)
+    check_cuda_not_started()
+    check_driver(probe())
+    torch.require_cuda()
 
 
 def check_torch(torch: Torch) -> None:

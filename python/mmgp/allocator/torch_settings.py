@@ -6,7 +6,7 @@ import sys
 
 from mmgp.errors import UnavailableError
 
-_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads the first that is set.
+VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads the first that is set.
 
 
 def enable_expandable_segments() -> None:
@@ -17,9 +17,8 @@ def enable_expandable_segments() -> None:
         raise UnavailableError("PyTorch has expandable segments on Linux only.")
     if (name := torch.cuda.get_allocator_backend()) != "native":
         raise RuntimeError(f"Expandable segments need PyTorch's native allocator, but its settings chose {name}.")
-    entries = [
-        entry.strip() for entry in re.split(r",(?![^\[]*\])", _in_force())
-    ]  # A value may be a [list, of, pairs].
+    # A value may be a [list, of, pairs].
+    entries = [entry.strip() for entry in re.split(r",(?![^\[]*\])", _in_force())]
     kept = [entry for entry in entries if entry and entry.split(":")[0].strip() != "expandable_segments"]
     settings = ",".join([*kept, "expandable_segments:True"])
     _apply(settings)
@@ -33,7 +32,7 @@ def parse_now() -> None:
 
 
 def _variable() -> str:
-    return next((each for each in _VARIABLES if each in os.environ), _VARIABLES[0])
+    return next((each for each in VARIABLES if each in os.environ), VARIABLES[0])
 
 
 def _in_force() -> str:

@@ -34,7 +34,8 @@ def execute(arguments: argparse.Namespace) -> int:
         return _replay_instead()
     print("Training GPT-2 (124M parameters, random weights), with another sequence length at each step.\n")
     print(f"{'allocator':<20}{'tensors':>10}{'VRAM taken':>12}{'ratio':>8}{'seconds':>9}{'last loss':>11}", flush=True)
-    return 0 if [_show_run(name) for name in _SETTINGS][-1] else 1
+    completed = {name: _show_run(name) for name in _SETTINGS}
+    return 0 if completed["mmgp"] else 1
 
 
 def _check_machine() -> None:

@@ -7,7 +7,7 @@ import platform
 from collections.abc import Callable
 
 import mmgp
-from mmgp.allocator import binding, driver_probe, requirements
+from mmgp.allocator import binding, driver_probe, requirements, torch_settings
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
 from mmgp.native.pytorch import Torch
@@ -26,7 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if passed[0] and passed[1]:
         passed.append(_check("Binding", _binding))
     _show("NVML", _nvml())
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+    for name in torch_settings.VARIABLES:
         if value := os.environ.get(name):
             _show("Settings", f"{name}={value}; mmgp takes precedence, but honours per_process_memory_fraction")
     if all(passed):
