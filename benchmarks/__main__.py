@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-PARTS = ("traces", "calls", "models", "loops")
+PARTS = ("traces", "calls", "models", "loops", "graphs")
 
 
 def main() -> None:

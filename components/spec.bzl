@@ -4,6 +4,7 @@
 SOURCES = {
     "oom_error": ["oom_error.cpp"],
     "vmm_alloc/driver": [
+        "channel_linux.cpp",
         "cuda_driver.cpp",
         "os_linux.cpp",
     ],
@@ -18,10 +19,16 @@ SOURCES = {
         "arena.cpp",
         "deferred_frees.cpp",
         "device.cpp",
+        "device_graphs.cpp",
+        "device_lending.cpp",
         "device_reports.cpp",
+        "device_sharing.cpp",
         "free_runs.cpp",
         "habits.cpp",
         "heap.cpp",
+        "heap_loans.cpp",
+        "imports.cpp",
+        "output_plan.cpp",
         "pages.cpp",
         "placer.cpp",
         "policy.cpp",
@@ -29,6 +36,7 @@ SOURCES = {
         "pools.cpp",
         "resources.cpp",
         "segments.cpp",
+        "sharing.cpp",
         "shortage_text.cpp",
         "slabs.cpp",
         "stitch_plan.cpp",
@@ -38,8 +46,10 @@ SOURCES = {
         "views.cpp",
     ],
     "vmm_alloc/api": [
+        "graphs.cpp",
         "plugin.cpp",
         "pools.cpp",
+        "sharing.cpp",
         "vmm_alloc.cpp",
     ],
     "vmm_alloc/torch": [

@@ -241,15 +241,6 @@ def test_another_backend_in_the_settings_is_overridden():
     assert torch.cuda.get_allocator_backend() == ("pluggable" if PLUGIN else "mmgp")
 
 
-@in_child()
-def test_sharing_between_processes_says_that_it_is_not_supported():
-    mmgp.install()
-    tensor = filled(1, 1)
-    with pytest.raises(NotImplementedError, match="This version of mmgp does not support"):
-        tensor.untyped_storage()._share_cuda_()
-    assert holds(tensor, 1)
-
-
 @in_child(both_bindings=True)
 def test_a_child_that_is_forked_before_cuda_starts_can_use_it():
     mmgp.install()

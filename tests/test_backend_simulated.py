@@ -33,14 +33,6 @@ def test_only_the_devices_in_use_get_a_context():
     assert gpu.stand_in_contexts() == 0b010
 
 
-@in_child("simulated", STAND_IN_DEVICES=2, both_bindings=True)
-def test_copies_between_devices_need_no_peer_access():
-    mmgp.install()
-    copy = filled(5, 3, "cuda:0").to("cuda:1")
-    assert holds(copy, 3)
-    assert [allocator.stats(index)["allocated"] for index in (0, 1)] == [0, 5 * MIB]
-
-
 @in_child("simulated", both_bindings=True)
 def test_a_first_tensor_gives_its_thread_a_context():
     mmgp.install()

@@ -8,4 +8,4 @@ from mmgp.allocator import plain_allocations
 from mmgp.startup import install
 
 __all__ = ["allocator", "install", "plain_allocations"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -32,4 +32,5 @@ def controls():
     """The functions of controls.cpp, in a process that has the stand-in preloaded."""
     library = ctypes.CDLL("libcuda.so.1")
     library.stand_in_first_violation.restype = ctypes.c_char_p
+    library.stand_in_read.argtypes = (ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)
     return library

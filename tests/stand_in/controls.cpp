@@ -20,6 +20,11 @@ const char* stand_in_first_violation() {
   return first.c_str();
 }
 
+// As a kernel on this device would. Without access, that is a violation.
+void stand_in_read(int device, std::uint64_t address, std::uint64_t size) {
+  gpu().launch(device, mmgp::kDefaultStream, mmgp::Range::of(mmgp::Address{address}, size), 0);
+}
+
 // The next `times` calls of this method of `Driver` fail.
 void stand_in_fail(const char* method, int status, int times) {
   gpu().inject([name = std::string(method), status, times](const char* call) mutable {

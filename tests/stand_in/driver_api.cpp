@@ -82,6 +82,18 @@ Status cuMemSetAccess(Address begin, Bytes size, const Access* access, std::size
 Status cuMemUnmap(Address begin, Bytes size) { return gpu().unmap(current_context, Range::of(begin, size)); }
 Status cuMemAlloc_v2(Address* begin, Bytes size) { return gpu().allocate_plain(current_context, size, begin); }
 Status cuMemFree_v2(Address begin) { return gpu().free_plain(current_context, begin); }
+Status cuMemExportToShareableHandle(int* number, PageHandle page, int, std::uint64_t) {
+  FileHandle file = kNoFile;
+  const Status status = gpu().export_page(current_context, page, &file);
+  *number = static_cast<int>(file);
+  return status;
+}
+Status cuMemImportFromShareableHandle(PageHandle* page, FileHandle file, int) {
+  return gpu().import_page(current_context, file, page);
+}
+Status cuIpcGetMemHandle(IpcHandle* handle, Address begin) {
+  return gpu().export_plain(current_context, begin, handle);
+}
 Status cuMemcpyDtoDAsync_v2(Address to, Address from, Bytes size, StreamHandle stream) {
   return gpu().copy(current_context, to, current_context, from, size, stream);
 }

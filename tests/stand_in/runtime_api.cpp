@@ -56,6 +56,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return cudaSuccess;
 }
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, setting("STAND_IN_PEER_ACCESS", 0)); }
+cudaError_t cudaDeviceEnablePeerAccess(int owner, unsigned) {
+  return result(gpu().enable_peer(owner, current_device()));
+}
 cudaError_t cudaDeviceSynchronize() { return result(gpu().synchronize(current_device())); }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
@@ -136,6 +139,14 @@ cudaError_t cudaEventQuery(cudaEvent_t event) { return result(gpu().query_event(
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   gpu().finish_event(handle(event));
   return cudaSuccess;
+}
+// Another process cannot run this one's queues, so an event passes before it is shared.
+cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* shared, cudaEvent_t event) {
+  *shared = {};
+  return cudaEventSynchronize(event);
+}
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t) {
+  return cudaEventCreateWithFlags(event, 0);
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return result(gpu().destroy_event(current_device(), handle(event))); }
 }

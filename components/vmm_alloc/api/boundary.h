@@ -7,6 +7,7 @@
 #include "components/vmm_alloc/api/vmm_alloc.h"
 #include "components/vmm_alloc/core/allocator.h"
 #include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/core/sharing.h"
 #include "components/vmm_alloc/driver/os.h"
 #include "components/vmm_alloc/sim/gpu.h"
 
@@ -16,10 +17,13 @@ struct mmgp_allocator {
 
   // The parent's threads may have held the locks, and its driver does not work here.
   bool orphaned() const { return !simulated && mmgp::os::forked(); }
+  // Calls that destructors make then do nothing.
+  bool winding_down() const { return orphaned() || (!simulated && mmgp::os::exiting()); }
 
   std::unique_ptr<mmgp::Driver> driver;
   mmgp::sim::Gpu* simulated;
   mmgp::Allocator core;
+  mmgp::Sharing sharing{core};
 };
 
 namespace mmgp::api {
@@ -62,6 +66,8 @@ mmgp_result with_core(mmgp_allocator* allocator, Body body) {
 inline StreamRef from_c(mmgp_stream stream) {
   return {stream.device, StreamHandle{stream.handle}, stream.permanent != 0};
 }
+
+inline PoolId from_c(mmgp_pool pool) { return {pool.first, pool.second}; }
 
 inline mmgp_receipt to_c(const Receipt& from) {
   return {raw(from.address), from.size, from.allocated, from.reserved, from.device, from.plain ? 1 : 0};

@@ -10,8 +10,6 @@ static_assert(MMGP_AWAITING_STREAMS == static_cast<int>(Piece::State::kAwaitingS
 static_assert(MMGP_IN_SEGMENT == static_cast<int>(Piece::Container::kSegment));
 static_assert(MMGP_PAGES_UNMAPPED == static_cast<int>(Change::Kind::kUnmapped));
 
-PoolId id_of(mmgp_pool pool) { return {pool.first, pool.second}; }
-
 mmgp_pool c_pool(PoolId id) { return {id.first, id.second}; }
 
 mmgp_stream c_stream(StreamRef stream) {
@@ -52,7 +50,7 @@ mmgp_result with_pools(mmgp_allocator* allocator, int device, Action action) {
 mmgp_result mmgp_allocate_at(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream,
                              const mmgp_pool* pool, mmgp_receipt* receipt) {
   return with_core(allocator, [&](Allocator& core) {
-    const auto id = pool ? std::optional(id_of(*pool)) : std::nullopt;
+    const auto id = pool ? std::optional(from_c(*pool)) : std::nullopt;
     *receipt = to_c(core.device(stream.device).allocate_at(Address{address}, size, from_c(stream), id));
   });
 }
@@ -60,19 +58,19 @@ mmgp_result mmgp_allocate_at(mmgp_allocator* allocator, uint64_t address, uint64
 mmgp_result mmgp_retain_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, const mmgp_source* source) {
   return with_core(allocator, [&](Allocator& core) {
     const auto adopted = source ? adopt(*source) : nullptr;
-    core.device(device).with_pools([&](Pools& pools) { pools.retain(id_of(pool), adopted); });
+    core.device(device).retain_pool(from_c(pool), adopted);
   });
 }
 
 // Destructors call this and the next, so in a forked child they do nothing, like a free.
 mmgp_result mmgp_release_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
   if (allocator && allocator->orphaned()) return MMGP_OK;
-  return with_pools(allocator, device, [&](Pools& pools) { pools.release(id_of(pool)); });
+  return with_pools(allocator, device, [&](Pools& pools) { pools.release(from_c(pool)); });
 }
 
 mmgp_result mmgp_empty_pool(mmgp_allocator* allocator, mmgp_pool pool) {
-  if (allocator && !allocator->simulated && (os::forked() || os::exiting())) return MMGP_OK;
-  return with_core(allocator, [&](Allocator& core) { core.empty_cache(id_of(pool)); });
+  if (allocator && allocator->winding_down()) return MMGP_OK;
+  return with_core(allocator, [&](Allocator& core) { core.empty_cache(from_c(pool)); });
 }
 
 mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, mmgp_route route) {
@@ -87,21 +85,21 @@ mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool
     if (!capturing) {
       check(core.driver(), core.driver().is_capturing(device, own, &capturing), "ask a stream");
     }
-    core.device(device).with_pools([&](Pools& pools) { pools.open({id_of(pool), takes, capturing, origin}); });
+    core.device(device).open_route({from_c(pool), takes, capturing, origin});
   });
 }
 
 mmgp_result mmgp_close_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
-  return with_pools(allocator, device, [&](Pools& pools) { pools.close(id_of(pool)); });
+  return with_pools(allocator, device, [&](Pools& pools) { pools.close(from_c(pool)); });
 }
 
 mmgp_result mmgp_set_pool_lends(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, int32_t lends) {
   if (allocator && allocator->orphaned()) return MMGP_OK;
-  return with_pools(allocator, device, [&](Pools& pools) { pools.at(id_of(pool)).lends = lends != 0; });
+  return with_pools(allocator, device, [&](Pools& pools) { pools.at(from_c(pool)).lends = lends != 0; });
 }
 
 mmgp_result mmgp_forbid_splitting(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
-  return with_pools(allocator, device, [&](Pools& pools) { pools.forbid_splitting(id_of(pool)); });
+  return with_pools(allocator, device, [&](Pools& pools) { pools.forbid_splitting(from_c(pool)); });
 }
 
 mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device, void (*visit)(void*, const mmgp_pool_info*),

@@ -6,6 +6,7 @@ using namespace mmgp::api;
 
 namespace {
 
+using api::from_c;
 using api::to_c;
 
 thread_local int plain_depth = 0;

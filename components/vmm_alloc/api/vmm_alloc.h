@@ -8,7 +8,7 @@
 /* NOLINTBEGIN(modernize-*): this header is C. */
 #include <stdint.h>
 
-#define MMGP_VMM_VERSION "0.1.0"
+#define MMGP_VMM_VERSION "0.2.0"
 /* Goes up whenever a caller built for the previous header would break. */
 #define MMGP_VMM_ABI 1
 
@@ -37,7 +37,7 @@ typedef struct {
 /* What an allocation or a free did, and the device's totals just after it. */
 typedef struct {
   uint64_t address;
-  uint64_t size;
+  uint64_t size; /* 0 if the block only gained or lost one of several owners. */
   uint64_t allocated;
   uint64_t reserved;
   int32_t device;
@@ -129,6 +129,15 @@ typedef struct {
   mmgp_change_kind kind;
 } mmgp_change;
 
+/* What another process needs to open a block: a ticket, or PyTorch's form of CUDA's own handle for one in a segment. */
+typedef struct {
+  char handle[128];
+  uint64_t size;   /* Of the handle. */
+  uint64_t offset; /* Of the block, in what the handle opens. */
+} mmgp_shared;
+
+typedef enum { MMGP_APART, MMGP_OVERLAPPING, MMGP_SAME } mmgp_likeness;
+
 /* Called under the device's lock, by the thread that made the change. It must not throw or call the allocator. */
 typedef void (*mmgp_observer)(void* context, const mmgp_change* change);
 
@@ -181,6 +190,44 @@ MMGP_API mmgp_result mmgp_set_pool_lends(mmgp_allocator* allocator, int32_t devi
 /* Gives each of the pool's blocks a segment of its own. */
 MMGP_API mmgp_result mmgp_forbid_splitting(mmgp_allocator* allocator, int32_t device, mmgp_pool pool);
 
+/* Routes this thread's allocations on `stream`, which must outlive the warm-up, to a pool. Until the end, the pool has
+ * one more user, and its streams share what they have finished with. */
+MMGP_API mmgp_result mmgp_begin_warmup(mmgp_allocator* allocator, mmgp_pool pool, mmgp_stream stream, uint64_t* warmup);
+MMGP_API mmgp_result mmgp_end_warmup(mmgp_allocator* allocator, int32_t device, uint64_t warmup);
+/* Between these two calls, which nest, the warm-ups that this thread had begun take nothing. */
+MMGP_API mmgp_result mmgp_suspend_warmups(mmgp_allocator* allocator, uint64_t* before);
+MMGP_API mmgp_result mmgp_resume_warmups(mmgp_allocator* allocator, uint64_t before);
+MMGP_API mmgp_result mmgp_count_blocks(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, uint64_t* count);
+/* These two concern the streams that are recorded on a block. */
+MMGP_API mmgp_result mmgp_has_other_streams(mmgp_allocator* allocator, int32_t device, uint64_t address,
+                                            int32_t* answer);
+MMGP_API mmgp_result mmgp_wait_for_other_streams(mmgp_allocator* allocator, uint64_t address, mmgp_stream stream);
+/* Compares the physical bytes behind two ranges. Memory that is not ours is compared by address. */
+MMGP_API mmgp_result mmgp_compare_memory(mmgp_allocator* allocator, int32_t device, uint64_t first, uint64_t first_size,
+                                         uint64_t second, uint64_t second_size, mmgp_likeness* likeness);
+
+/* Gives a DLManagedTensor of a whole block's bytes, or null if the block could not be lent. If its deleter runs in a
+ * warm-up or a capture of the calling thread, the bytes serve that pool until the watch or that pass ends. */
+MMGP_API mmgp_result mmgp_watch(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream,
+                                uint64_t* watch, void** dlpack);
+MMGP_API mmgp_result mmgp_end_watch(mmgp_allocator* allocator, int32_t device, uint64_t watch, int32_t* lent);
+
+/* See core/output_plan.h. A plan notes from its opening on. */
+MMGP_API mmgp_result mmgp_open_plan(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, uint64_t* plan);
+MMGP_API mmgp_result mmgp_pause_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan);
+MMGP_API mmgp_result mmgp_bind_output(mmgp_allocator* allocator, int32_t device, uint64_t plan, uint64_t address);
+MMGP_API mmgp_result mmgp_follow_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan);
+MMGP_API mmgp_result mmgp_finish_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan, int32_t* same_order);
+MMGP_API mmgp_result mmgp_close_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan);
+
+/* The caller keeps the block alive while other processes use it. The first ticket starts a thread that serves them. */
+MMGP_API mmgp_result mmgp_share(mmgp_allocator* allocator, uint64_t address, mmgp_shared* shared);
+MMGP_API int32_t mmgp_is_ticket(const char* handle, uint64_t size);
+/* Maps the block of a process that is still running. Closing waits for the device. */
+MMGP_API mmgp_result mmgp_open_ticket(mmgp_allocator* allocator, int32_t device, const char* ticket, uint64_t size,
+                                      uint64_t* address);
+MMGP_API mmgp_result mmgp_close_ticket(mmgp_allocator* allocator, int32_t device, uint64_t address);
+
 /* These two call `visit` with no lock held, and leave an unused device without a context. Pieces come by address. */
 MMGP_API mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device,
                                      void (*visit)(void* context, const mmgp_pool_info* pool), void* context);
@@ -214,6 +261,8 @@ MMGP_API mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream s
 MMGP_API mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device);
 /* Lets `accessor` use the memory of `device`, present and future. */
 MMGP_API mmgp_result mmgp_enable_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor);
+/* The same for pages alone, which gives `accessor` no context. */
+MMGP_API mmgp_result mmgp_grant_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor);
 /* Queues a copy on a stream of the source device, with or without peer access. Returns CUDA's own result code. */
 MMGP_API int32_t mmgp_copy(mmgp_allocator* allocator, int32_t to_device, uint64_t to, uint64_t from, uint64_t size,
                            mmgp_stream stream);

@@ -17,9 +17,12 @@ struct Block {
   Arena* arena = nullptr;
   Bytes requested = 0;
   std::vector<Timeline*> other_streams;  // From record_stream.
+  std::uint64_t secret = 0;              // In its ticket, if it has been shared with other processes.
+  int owners = 1;                        // Watches, loans and output plans keep it too.
 
   Address address() const { return extent.place.range.begin; }
   Bytes size() const { return extent.place.range.size(); }
+  View* view() const { return extent.small() ? arena->slabs.view_of(extent.slab) : extent.place.view; }
 };
 
 }  // namespace mmgp

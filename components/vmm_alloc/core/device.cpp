@@ -80,8 +80,13 @@ Receipt Device::allocate(Bytes requested, StreamRef stream, bool plain) {
       pool->heap.keep_views();
     }
     try {
-      return pool->segments ? allocate_in_segments(section, *pool, requested, stream)
-                            : allocate_in_pages(*pool, requested, stream);
+      if (plans_.empty()) return allocate_in(section, *pool, requested, stream);
+      const auto output = planned_output(*pool, requested, stream);
+      const Receipt done = output ? *output : allocate_in(section, *pool, requested, stream);
+      for (auto& [serial, plan] : plans_) {
+        if (plan.concerns(pool->id)) plan.note_allocation(requested, done.address);
+      }
+      return done;
     } catch (const OutOfMemory&) {
       if (returns_.empty()) throw;
     }
@@ -106,9 +111,13 @@ Receipt Device::allocate_at(Address address, Bytes requested, StreamRef stream, 
 
 Receipt Device::free(Address address) {
   const std::lock_guard lock(mutex_);
-  Block& block = find(address);
+  return disown(find(address));
+}
+
+Receipt Device::disown(Block& block) {
   const Pool& pool = *block.pool;
   const Range range = block.extent.place.range;
+  if (--block.owners > 0) return receipt(pool, Range::of(range.begin, 0));
   counters_.blocks.remove(block.extent.small(), 1);
   counters_.allocated_bytes.remove(block.extent.small(), range.size());
   tell(Change::Kind::kFreeRequested, block);
@@ -156,9 +165,19 @@ void Device::add_peer(int peer) {
   resources_.add_peer(peer);
 }
 
+void Device::grant_peer(int peer) {
+  const std::lock_guard lock(mutex_);
+  resources_.add_peer(peer);
+}
+
 void Device::set_observer(Observer observer) {
   const std::lock_guard lock(mutex_);
   observer_ = std::move(observer);
+}
+
+Receipt Device::allocate_in(Section& section, Pool& pool, Bytes requested, StreamRef stream) {
+  return pool.segments ? allocate_in_segments(section, pool, requested, stream)
+                       : allocate_in_pages(pool, requested, stream);
 }
 
 Receipt Device::allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream) {
@@ -239,6 +258,7 @@ Extent Device::obtain(Pool& pool, Arena& arena, Bytes size) {
       if (const auto extent = attempt()) return *extent;
     }
     if (synchronize()) {
+      repay_loans();
       if (!heap.keeps_views()) {
         heap.drop_idle_views();
         heap.gather(arena);
@@ -313,19 +333,22 @@ void Device::release(const Block& block) {
 bool Device::synchronize() {
   if (!streams_.synchronize()) return false;
   deferred_.collect();
+  imports_.drop_retired();
   return true;
 }
 
 // The main pool has no user, and so counts as dead: its free pages may always go.
 void Device::release_cache(std::optional<PoolId> only) {
   const auto chosen = [&](const Pool& pool) { return pool.is_dead() && (!only || pool.id == *only); };
-  bool worth_a_wait = false;
+  bool worth_a_wait = imports_.has_retired();
   pools_.for_each([&](const Pool& pool) {
-    worth_a_wait = worth_a_wait || (chosen(pool) && (pool.has_cache() || (pool.holds > 0 && !deferred_.empty())));
+    worth_a_wait = worth_a_wait || pool.can_repay() ||
+                   (chosen(pool) && (pool.has_cache() || (pool.holds > 0 && !deferred_.empty())));
   });
   pools_.discount_abandoned_captures();
   resources_.retry_cleanups();
   if (worth_a_wait && synchronize()) {
+    repay_loans();
     pools_.for_each([&](Pool& pool) {
       if (chosen(pool)) release_idle(pool);
     });

@@ -5,24 +5,29 @@
 
 #include "components/vmm_alloc/core/block_table.h"
 #include "components/vmm_alloc/core/deferred_frees.h"
+#include "components/vmm_alloc/core/imports.h"
+#include "components/vmm_alloc/core/output_plan.h"
 #include "components/vmm_alloc/core/pools.h"
 #include "components/vmm_alloc/core/streams.h"
+#include "components/vmm_alloc/driver/channel.h"
 
 namespace mmgp {
 
 // What an allocation or a free did, and the device's totals just after it.
 struct Receipt {
   Address address{};
-  Bytes size = 0;
+  Bytes size = 0;  // 0 if the block only gained or lost one of several owners.
   Bytes allocated = 0;
   Bytes reserved = 0;
   int device = 0;
   bool plain = false;
 };
 
-// Every public method may be called from any thread. Those that only report are in device_reports.cpp.
+// Every public method may be called from any thread.
 class Device {
  public:
+  using Serial = std::uint64_t;
+
   Device(Driver& driver, int index, const Policy& policy, Captures& captures);
   ~Device();
   Device(const Device&) = delete;
@@ -50,8 +55,49 @@ class Device {
   // Apart from `set_limits`, because it may call a user's allocator.
   void shrink_to_limit();
   void add_peer(int peer);
+  // The same for pages alone, which gives the peer no context.
+  void grant_peer(int peer);
   void set_observer(Observer observer);
 
+  // In device_graphs.cpp.
+  void open_route(Route route);
+  void retain_pool(PoolId id, std::shared_ptr<SegmentSource> source = nullptr);
+  // A plan is a user of its pool, and an owner of its outputs.
+  Serial open_plan(PoolId pool);
+  void bind_output(Serial plan, Address address);
+  void close_plan(Serial plan);
+  template <class Action>
+  auto with_plan(Serial plan, Action action) {
+    const std::lock_guard lock(mutex_);
+    return action(plan_at(plan));
+  }
+
+  // In device_lending.cpp. A watch owns its block until `note_death`, which lends the block to the calling thread's
+  // warm-up or capture. There is none unless `bytes` are all of a block that could be lent.
+  std::optional<Serial> watch(Range bytes, StreamRef stream);
+  void note_death(Serial serial);
+  // Closes the loan. False if there was none.
+  bool end_watch(Serial serial);
+  bool has_other_streams(Address address);
+  void wait_for_other_streams(Address address, StreamRef stream);
+  // The bytes behind a part of a block, in order, each by the one address that all of its aliases have in common.
+  std::vector<Range> backing(Range range);
+
+  // In device_sharing.cpp.
+  struct ExportedPage {
+    os::File file;
+    Bytes size;
+    Bytes offset;
+  };
+  // Returns the block's secret, which is `secret` unless it has one already.
+  std::uint64_t mark_shared(Address address, std::uint64_t secret);
+  // The page that holds the block's byte at `offset`, and where in it that is.
+  ExportedPage export_page(Address address, std::uint64_t secret, Bytes offset);
+  Address open_import(const ForeignBlock& block);
+  // Waits for the device, or else unmaps after the next wait.
+  void close_import(Address address);
+
+  // In device_reports.cpp.
   struct Memory {
     Bytes room;
     Bytes total;
@@ -64,6 +110,7 @@ class Device {
   std::optional<Piece> block_at(Address address);
   // By address.
   std::vector<Piece> pieces();
+  std::size_t count_blocks(PoolId pool);
 
   Counters counters();
   void note_failure();
@@ -75,7 +122,14 @@ class Device {
 
  private:
   class Section;
+  struct Watch {
+    Address address{};
+    StreamRef stream;
+    bool alive = true;  // One that is dead stays only if it led to a loan.
+    bool ended = false;
+  };
 
+  Receipt allocate_in(Section& section, Pool& pool, Bytes requested, StreamRef stream);
   Receipt allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream);
   Receipt allocate_in_segments(Section& section, Pool& pool, Bytes requested, StreamRef stream);
   Address new_segment(Section& section, Pool& pool, Bytes size, StreamRef stream);
@@ -84,13 +138,25 @@ class Device {
   Receipt admit(Pool& pool, Arena& arena, const Extent& extent, Bytes requested);
   [[noreturn]] void report_shortage(Bytes size);
   Block& find(Address address);
+  Receipt disown(Block& block);
   void release(const Block& block);
   bool synchronize();
   void release_cache(std::optional<PoolId> only = std::nullopt);
   void release_idle(Pool& pool);
   void tell(Change::Kind kind, const Block& block) const;
 
-  Bytes cached() const { return excess(resources_.reserved(), counters_.allocated_bytes.all.current); }
+  void retain(PoolId id, std::shared_ptr<SegmentSource> source);
+  OutputPlan& plan_at(Serial plan);
+  std::optional<Receipt> planned_output(const Pool& pool, Bytes requested, StreamRef stream);
+  bool lend(Address address, StreamRef hint);
+  void close_loans_of(Address lender);
+  void repay_loans();
+  ExportedPage export_page(const Block& block, Bytes offset);
+
+  // At least what a wait could free. A lent block may be one that only its loan keeps, and may be allocated twice.
+  Bytes cached() const {
+    return excess(resources_.reserved() + 2 * pools_.private_levels().borrowed, counters_.allocated_bytes.all.current);
+  }
   void update_levels(const Pool* changed = nullptr);
   Receipt receipt(const Pool& pool, Range range) const;
   Counters::Events events() const;
@@ -104,6 +170,10 @@ class Device {
   Pools pools_;
   DeferredFrees deferred_;
   BlockTable blocks_;
+  Imports imports_{resources_};
+  std::map<Serial, OutputPlan> plans_;
+  std::map<Serial, Watch> watches_;
+  Serial last_serial_ = 0;
   // Segments that go back to users' allocators as soon as the lock is free.
   std::vector<std::pair<std::shared_ptr<SegmentSource>, Address>> returns_;
   Counters counters_;

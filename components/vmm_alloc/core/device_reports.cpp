@@ -34,6 +34,13 @@ std::vector<Piece> Device::pieces() {
   return all;
 }
 
+std::size_t Device::count_blocks(PoolId pool) {
+  const std::lock_guard lock(mutex_);
+  std::size_t count = 0;
+  blocks_.for_each([&](const Block& block) { count += block.pool->id == pool ? 1 : 0; });
+  return count;
+}
+
 Counters Device::counters() {
   const std::lock_guard lock(mutex_);
   update_levels();

@@ -43,7 +43,8 @@ std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
       return arena.slabs.take(size);
     }
   }
-  const auto found = place(arena, size);
+  const auto found =
+      loans_.empty() || size > kLargestSmallBlock ? place(arena, size) : place_outside_loans(arena, size);
   return found ? std::optional(Extent{*found}) : std::nullopt;
 }
 
@@ -149,6 +150,9 @@ void Heap::vacate(Arena& arena, const Place& place) {
   });
   arena.live ^= Habits::signature(place.range);
   in_use_ -= place.range.size();
+  for (Loan& loan : loans_) {
+    if (!loan.open && loan.touches(place)) withhold(loan);
+  }
 }
 
 void Heap::drop_spare_slabs() {
@@ -180,6 +184,10 @@ void Heap::validate(const std::vector<Extent>& blocks) const {
   pages_.validate(everything);
   MMGP_CHECK(everything.total() + in_use_ == pages_.bytes());
   for (const auto& arena : arenas_) arena->slabs.for_each(count);
+  for (const Loan& loan : loans_) {
+    loan.for_each_margin([&](Range margin) { everything.add(margin); });
+    for (const Loan::Withheld& each : loan.withheld) everything.add(each.range);
+  }
   for (const Extent& block : blocks) {
     if (block.small()) {
       small.add(block.place.range);

@@ -1,10 +1,12 @@
 // Pages, the views of them, and one arena for each stream: keeps the books on every byte. It never waits for the GPU.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "components/vmm_alloc/core/loan.h"
 #include "components/vmm_alloc/core/placer.h"
 
 namespace mmgp {
@@ -23,6 +25,8 @@ class Heap {
   void keep_views() { placer_.keep_views(); }
   bool keeps_views() const { return placer_.keeps_views(); }
 
+  void share_between_streams(bool share) { placer_.share_between_streams(share); }
+
   const Arenas& arenas() const { return arenas_; }
   Arena& arena_of(Timeline& timeline);
 
@@ -38,6 +42,18 @@ class Heap {
   // These two need an idle device.
   void drop_idle_views();
   void release_free_pages();
+
+  // In heap_loans.cpp. The caller keeps a lender alive until its loan is repaid.
+  Loan* find_loan(Address lender);
+  Loan& add_loan(const Heap& owner, const Place& block, Timeline& user);
+  // `arena`'s stream is behind the lender's users.
+  void open_loan(Loan& loan, Arena& arena);
+  void close_loan(Address lender);
+  void close_loans();
+  bool in_closed_loan(const Place& place) const;
+  bool has_unused_loan() const;
+  // Needs an idle device. Returns the lender, or nothing if every loan is in use.
+  std::optional<Address> repay_a_loan();
 
   bool has_whole_free_page() const;
   bool has_cache() const;
@@ -70,11 +86,16 @@ class Heap {
   void occupy(Arena& arena, const Place& place);
   void vacate(Arena& arena, const Place& place);
   void drop_spare_slabs();
+  std::optional<Place> place_outside_loans(Arena& arena, Bytes size);
+  void withhold(Loan& loan);
+  void take_free(Range range, const std::function<void(Arena&, Run)>& visit);
+  void note_use(Range range, bool in_use);
 
   Pages pages_;
   Views views_;
   Arenas arenas_;
   Placer placer_;
+  std::vector<Loan> loans_;
   const bool has_slabs_;
   Arena* last_arena_ = nullptr;
   SlabTotals slab_totals_;

@@ -13,21 +13,41 @@ Range Pages::add(Address at, const std::vector<Bytes>& sizes) {
     fresh.push_back({Range::of(all.end, size), 0, std::make_unique<Page>(resources_, all.end, size)});
     all.end = all.end + size;
   }
-  resources_.grant_access(all);
-  const auto before =
-      std::partition_point(entries_.begin(), entries_.end(), [&](const Entry& entry) { return entry.home.begin < at; });
-  entries_.insert(before, std::make_move_iterator(fresh.begin()), std::make_move_iterator(fresh.end()));
-  bytes_ += all.size();
+  insert(std::move(fresh), all);
   listener_(all, true);
+  return all;
+}
+
+Range Pages::add_borrowed(const std::vector<Borrowed>& pages) {
+  Bytes size = 0;
+  for (const Borrowed& page : pages) size += page.physical->size();
+  const Range all = Range::of(resources_.home_space().find_gap(size), size);
+  std::vector<Entry> fresh;
+  for (const Borrowed& page : pages) {
+    const Address at = fresh.empty() ? all.begin : fresh.back().home.end;
+    fresh.push_back({Range::of(at, page.physical->size()), 0, std::make_unique<Page>(resources_, at, page)});
+  }
+  insert(std::move(fresh), all);
+  borrowed_count_ += pages.size();
+  borrowed_bytes_ += size;
   return all;
 }
 
 void Pages::remove(Range range) {
   MMGP_CHECK(around(range) == range);
   const auto first = entries_.begin() + static_cast<std::ptrdiff_t>(index_at(range.begin));
-  entries_.erase(first, first + static_cast<std::ptrdiff_t>(count_in(range)));
+  const std::size_t count = count_in(range);
+  const bool borrowed = !first->page->own;
+  entries_.erase(first, first + static_cast<std::ptrdiff_t>(count));
   bytes_ -= range.size();
-  listener_(range, false);
+  if (!borrowed) return listener_(range, false);
+  borrowed_count_ -= count;
+  borrowed_bytes_ -= range.size();
+}
+
+Address Pages::first_home(Address address) const {
+  const Entry& entry = entries_[index_at(address)];
+  return entry.page->first_home + (address - entry.home.begin);
 }
 
 Range Pages::inside(Range range) const {
@@ -57,6 +77,14 @@ void Pages::validate(const FreeRuns& free) const {
     return true;
   });
   MMGP_CHECK(bytes == bytes_ && stranded == stranded_bytes_);
+}
+
+void Pages::insert(std::vector<Entry> fresh, Range all) {
+  resources_.grant_access(all);
+  const auto before = std::partition_point(entries_.begin(), entries_.end(),
+                                           [&](const Entry& entry) { return entry.home.begin < all.begin; });
+  entries_.insert(before, std::make_move_iterator(fresh.begin()), std::make_move_iterator(fresh.end()));
+  bytes_ += all.size();
 }
 
 std::size_t Pages::index_at(Address address) const {

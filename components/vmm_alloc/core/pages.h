@@ -14,15 +14,25 @@ class Pages {
  public:
   using Listener = std::function<void(Range pages, bool mapped)>;
 
+  // Another heap's page, which outlives its second home here.
+  struct Borrowed {
+    const Physical* physical;
+    Address first_home;
+  };
+
   Pages(Resources& resources, Listener listener) : resources_(resources), listener_(std::move(listener)) {}
 
   // Creates pages of these sizes side by side from `at`, which starts a gap at home. All of them, or none.
   Range add(Address at, const std::vector<Bytes>& sizes);
-  // `range` is made of whole pages that nothing uses or aliases.
+  Range add_borrowed(const std::vector<Borrowed>& pages);
+  // `range` is made of whole pages that nothing uses or aliases, all of them borrowed or none.
   void remove(Range range);
 
   // The page that holds this address.
   Range page_at(Address address) const { return entries_[index_at(address)].home; }
+  const Physical& physical_at(Address address) const { return entries_[index_at(address)].page->physical; }
+  // Where this byte is at home in the heap that owns its page.
+  Address first_home(Address address) const;
   // The pages that lie wholly inside `range`, which may be none; and those that it touches.
   Range inside(Range range) const;
   Range around(Range range) const { return {page_at(range.begin).begin, page_at(range.end - 1).end}; }
@@ -44,14 +54,26 @@ class Pages {
   Bytes granule() const { return resources_.granule(); }
   std::size_t count() const { return entries_.size(); }
   Bytes bytes() const { return bytes_; }
+  // The part of those two that is borrowed.
+  std::size_t borrowed_count() const { return borrowed_count_; }
+  Bytes borrowed_bytes() const { return borrowed_bytes_; }
   // `free` holds every byte that is not in use.
   void validate(const FreeRuns& free) const;
 
  private:
   struct Page {
     Page(Resources& resources, Address at, Bytes size)
-        : physical(resources, size), mapping(resources, resources.home_space(), at, physical) {}
-    Physical physical;
+        : own(std::make_unique<Physical>(resources, size)),
+          physical(*own),
+          first_home(at),
+          mapping(resources, resources.home_space(), at, physical) {}
+    Page(Resources& resources, Address at, Borrowed page)
+        : physical(*page.physical),
+          first_home(page.first_home),
+          mapping(resources, resources.home_space(), at, physical) {}
+    std::unique_ptr<Physical> own;
+    const Physical& physical;
+    Address first_home;
     Mapping mapping;
   };
   struct Entry {
@@ -60,6 +82,7 @@ class Pages {
     std::unique_ptr<Page> page;
   };
 
+  void insert(std::vector<Entry> fresh, Range all);
   std::size_t index_at(Address address) const;
   void note_use_of(Entry& entry, Range range, bool in_use);
 
@@ -70,6 +93,8 @@ class Pages {
   static constexpr Bytes kBytesPerGuess = 2 * MiB;
   mutable std::array<std::uint32_t, 16384> guesses_{};
   Bytes bytes_ = 0;
+  std::size_t borrowed_count_ = 0;
+  Bytes borrowed_bytes_ = 0;
   Bytes stranded_bytes_ = 0;
   std::size_t partly_used_ = 0;
 };

@@ -34,6 +34,7 @@ class Placer {
   std::optional<Place> find(const Request& request);
   // Says nothing about whether it is free, or whether there are pages at a home address.
   std::optional<Place> place_at(Address address, Bytes size) const;
+  void share_between_streams(bool share) { streams_share_ = share; }
   void keep_views() { keeps_views_ = true; }
   bool keeps_views() const { return keeps_views_; }
   void forget_habits() {
@@ -64,7 +65,7 @@ class Placer {
   Pages& pages_;
   Views& views_;
   const Arenas& arenas_;
-  const bool streams_share_;
+  bool streams_share_;
   bool keeps_views_ = false;
   Habits habits_;
   Habits shared_habits_;

@@ -18,6 +18,7 @@ struct Levels {
   Bytes bytes = 0;
   std::uint64_t partly_used = 0;
   Bytes stranded = 0;
+  Bytes borrowed = 0;  // Lent to it, and in none of the above but the last.
 };
 
 // Its bytes are in `segments` if it has those, and otherwise in `heap`, which has the arenas in either case.
@@ -28,6 +29,8 @@ struct Pool {
   bool is_dead() const { return users == 0; }
   // Whether it has something that could go back to where it came from.
   bool has_cache() const;
+  // A graph may have the addresses of what is lent to its pool.
+  bool can_repay() const { return (is_dead() || !heap.keeps_views()) && heap.has_unused_loan(); }
   Levels levels() const;
 
   std::optional<Extent> allocate_at(Arena& arena, Range range);
@@ -41,7 +44,8 @@ struct Pool {
   Heap heap;
   std::optional<Segments> segments;
   int users = 0;
-  std::size_t holds = 0;  // Blocks, and calls that have let go of the lock.
+  int warmups = 0;
+  std::size_t holds = 0;  // Blocks, loans, and calls that have let go of the lock.
   bool lends = false;     // To the main pool, in a shortage.
   Stat reserved;
 };

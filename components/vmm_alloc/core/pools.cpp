@@ -44,10 +44,6 @@ Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
     pool = &make(id);
     if (source) pool->segments.emplace(std::move(source));
   }
-  // A replay of a dead pool's last graph may still be running.
-  if (pool->is_dead() && pool->levels().bytes > 0 && captures_ == 0) {
-    check(resources_.driver(), resources_.driver().synchronize(resources_.device()), "wait for the device");
-  }
   ++pool->users;
   return *pool;
 }
@@ -55,7 +51,9 @@ Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
 void Pools::release(PoolId id) {
   Pool& pool = at(id);
   if (pool.is_dead()) refuse(id, "has no user to release it");
-  if (--pool.users == 0) pool.lends = false;
+  if (--pool.users > 0) return;
+  pool.lends = false;
+  pool.heap.close_loans();
 }
 
 void Pools::forbid_splitting(PoolId id) {
@@ -71,17 +69,51 @@ void Pools::open(Route route) {
     pool.heap.keep_views();
     ++captures_;
   }
+  // The capture need not be on the warm-up's stream.
+  if (route.warmup) pool.heap.share_between_streams(++pool.warmups > 0);
   routes_.push_back(std::move(route));
 }
 
 void Pools::close(PoolId id) {
-  const auto leads_there = [&](const Route& each) { return each.pool == id; };
+  const auto leads_there = [&](const Route& each) { return each.pool == id && !each.warmup; };
   const auto is_own = [&](const Route& each) { return leads_there(each) && each.opener == std::this_thread::get_id(); };
   auto found = std::find_if(routes_.rbegin(), routes_.rend(), is_own);
   if (found == routes_.rend()) found = std::find_if(routes_.rbegin(), routes_.rend(), leads_there);
   if (found == routes_.rend()) refuse(id, "is not being allocated to");
   if (found->for_capture && !found->abandoned) --captures_;
   routes_.erase(std::next(found).base());
+  at(id).heap.close_loans();
+}
+
+void Pools::close_warmup(std::uint64_t serial) {
+  const auto found = std::find_if(routes_.begin(), routes_.end(),
+                                  [&](const Route& each) { return each.warmup && each.warmup->serial == serial; });
+  if (found == routes_.end()) throw std::invalid_argument("this warm-up is over");
+  Pool& pool = at(found->pool);
+  routes_.erase(found);
+  pool.heap.share_between_streams(--pool.warmups > 0);
+  pool.heap.close_loans();
+  release(pool.id);
+}
+
+std::optional<Pools::Scope> Pools::scope_of_this_thread(StreamRef hint) {
+  for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
+    if (route->opener != std::this_thread::get_id() || !(route->warmup || route->for_capture)) continue;
+    std::optional<StreamRef> stream;
+    if (route->warmup) {
+      stream = route->warmup->stream;
+    } else if (hint.permanent && route->takes(hint.handle)) {
+      stream = hint;
+    } else if (route->origin) {
+      stream = StreamRef{hint.device, *route->origin, true};
+    }
+    if (stream && route->takes(stream->handle) && find_route(stream->handle).id == route->pool) {
+      return Scope{at(route->pool), *stream};
+    }
+    // Nothing is lent to the warm-up around a capture that may be under way.
+    if (route->for_capture && !route->abandoned) break;
+  }
+  return std::nullopt;
 }
 
 void Pools::discount_abandoned_captures() {
@@ -113,6 +145,7 @@ void Pools::recount() {
     private_levels_.containers += levels.containers;
     private_levels_.partly_used += levels.partly_used;
     private_levels_.stranded += levels.stranded;
+    private_levels_.borrowed += levels.borrowed;
   });
 }
 
@@ -125,8 +158,14 @@ Pool& Pools::make(PoolId id) {
 }
 
 Pool& Pools::find_route(StreamHandle stream) {
-  const auto found =
-      std::find_if(routes_.rbegin(), routes_.rend(), [&](const Route& each) { return each.takes(stream); });
+  auto found = std::find_if(routes_.rbegin(), routes_.rend(), [&](const Route& each) { return each.takes(stream); });
+  if (found != routes_.rend() && found->warmup) {
+    const auto captures = [&](const Route& each) { return each.for_capture && each.takes(stream); };
+    if (const auto capture = std::find_if(found, routes_.rend(), captures); capture != routes_.rend())
+      found = capture;
+    else
+      discount_abandoned_captures();
+  }
   if (found == routes_.rend()) {
     discount_abandoned_captures();
     return *main_;

@@ -15,12 +15,19 @@
 namespace mmgp {
 
 struct Route {
+  // Eager work on one stream, which the pool's captures then replace. The stream outlives the route.
+  struct Warmup {
+    std::uint64_t serial;
+    StreamRef stream;
+  };
+
   PoolId pool;
   // Asked under the device's lock, by the thread that allocates.
   std::function<bool(StreamHandle)> takes;
   // While such a route is open, streams may start to capture at any moment.
   bool for_capture = true;
   std::optional<StreamHandle> origin{};  // Where the capture begins, if that stream is never destroyed.
+  std::optional<Warmup> warmup{};
   std::thread::id opener = std::this_thread::get_id();
   bool abandoned = false;
 };
@@ -30,7 +37,7 @@ class Pools {
   Pools(Resources& resources, Room& room, const Policy& policy, const Observer& observer, std::atomic<int>& captures);
 
   Pool& main() { return *main_; }
-  // The pool of the newest route that takes this stream, or else the main one.
+  // The pool of the newest route that takes this stream, or else the main one. A warm-up's yields to a capture's.
   Pool& route(StreamHandle stream) { return routes_.empty() ? *main_ : find_route(stream); }
   Pool* find(PoolId id);
   // Throws if there is none.
@@ -43,6 +50,15 @@ class Pools {
   // Adds a user too, whom closing the route does not remove.
   void open(Route route);
   void close(PoolId id);
+  // This does remove the user.
+  void close_warmup(std::uint64_t serial);
+
+  struct Scope {
+    Pool& pool;
+    StreamRef stream;
+  };
+  // The warm-up or capture that this thread is in. Its stream is `hint`, if that is part of the capture.
+  std::optional<Scope> scope_of_this_thread(StreamRef hint);
 
   // PyTorch 2.11 leaves the route of a failed capture open. Its thread, at a later call, can see that it is over.
   void discount_abandoned_captures();

@@ -25,7 +25,7 @@ class Scope {
     const auto takes = [streams](StreamHandle handle) {
       return std::any_of(streams.begin(), streams.end(), [&](StreamRef each) { return each.handle == handle; });
     };
-    with_pools(rig, [&](Pools& pools) { pools.open({pool, takes, capture}); });
+    rig.allocator().device(0).open_route({pool, takes, capture});
     for (const StreamRef stream : captured_) rig.gpu.set_capturing(0, stream.handle, true);
   }
   ~Scope() {

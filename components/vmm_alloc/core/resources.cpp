@@ -32,11 +32,11 @@ Physical::~Physical() {
   resources_.retry_cleanups();
 }
 
-Mapping::Mapping(Resources& resources, AddressSpace& space, Address at, const Physical& page)
-    : resources_(resources), space_(space), range_(Range::of(at, page.size())) {
-  check(resources.driver_, resources.driver_.map(resources.device_, range_, page.handle()), "map a page");
+Mapping::Mapping(Resources& resources, AddressSpace& space, Range range, PageHandle page)
+    : resources_(resources), space_(space), range_(range) {
+  check(resources.driver_, resources.driver_.map(resources.device_, range_, page), "map a page");
   space.gaps().take(range_);
-  resources.mapped_[at] = page.size();
+  resources.mapped_[range.begin] = range.size();
   ++resources.mappings_made_;
 }
 

@@ -33,7 +33,9 @@ class Physical {
 class Mapping {
  public:
   // `at` lies in a gap of `space`. The addresses are unusable until `Resources::grant_access`.
-  Mapping(Resources& resources, AddressSpace& space, Address at, const Physical& page);
+  Mapping(Resources& resources, AddressSpace& space, Address at, const Physical& page)
+      : Mapping(resources, space, Range::of(at, page.size()), page.handle()) {}
+  Mapping(Resources& resources, AddressSpace& space, Range range, PageHandle page);
   ~Mapping();
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;

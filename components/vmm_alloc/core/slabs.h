@@ -39,6 +39,7 @@ class Slabs {
   const FreeRuns& free() const { return free_; }
 
   Range range_of(std::size_t slot) const { return slots_[slot].range; }
+  View* view_of(std::size_t slot) const { return slots_[slot].view; }
 
   // Calls `visit(run, slab)`.
   template <class Visit>

@@ -81,6 +81,20 @@ bool Timeline::wait_for(Timeline& other, Epoch epoch) {
   return driver_.wait_event(stream_.device, stream_.handle, mark->event) == Status::kOk;
 }
 
+bool Timeline::join(Timeline& other) {
+  if (&other == this) return true;
+  if (!other.stream_.permanent) return false;
+  const auto& [device, handle, permanent] = other.stream_;
+  const bool capturing = other.is_capturing();
+  if (capturing != is_capturing()) return !capturing && driver_.query_stream(device, handle) == Status::kOk;
+  EventHandle event{};
+  if (driver_.create_event(device, &event) != Status::kOk) return false;
+  const bool joined = driver_.record_event(device, event, handle) == Status::kOk &&
+                      driver_.wait_event(stream_.device, stream_.handle, event) == Status::kOk;
+  driver_.destroy_event(device, event);
+  return joined;
+}
+
 void Timeline::all_passed() {
   while (!marks_.empty()) drop_oldest_mark();
   passed_ = now_++;

@@ -53,6 +53,9 @@ class Timeline {
   void catch_up();
   // Makes this stream wait, on the GPU only, for `epoch` of `other`.
   bool wait_for(Timeline& other, Epoch epoch);
+  // Makes this stream wait, on the GPU only, for all that `other` has queued. Unlike the others, it also works within a
+  // capture, if the application has made both streams part of it or has let `other` finish.
+  bool join(Timeline& other);
   // The stream's device has been synchronised.
   void all_passed();
 

@@ -66,6 +66,9 @@ struct Access {
   X(cuMemUnmap, Address, Bytes)                                            \
   X(cuMemAlloc_v2, Address*, Bytes)                                        \
   X(cuMemFree_v2, Address)                                                 \
+  X(cuMemExportToShareableHandle, int*, PageHandle, int, std::uint64_t)    \
+  X(cuMemImportFromShareableHandle, PageHandle*, FileHandle, int)          \
+  X(cuIpcGetMemHandle, IpcHandle*, Address)                                \
   X(cuStreamIsCapturing, StreamHandle, int*)                               \
   X(cuStreamGetCtx, StreamHandle, Context*)                                \
   X(cuCtxGetDevice, int*)                                                  \

@@ -30,6 +30,24 @@ Api load_api() {
 
 bool usable() { return !os::forked() && !os::exiting(); }
 
+// While it lives, this thread's driver calls do not invalidate other streams' captures.
+class Relaxed {
+ public:
+  explicit Relaxed(const Api& api) : api_(api), changed_(usable() && exchange()) {}
+  ~Relaxed() {
+    if (changed_) exchange();
+  }
+  Relaxed(const Relaxed&) = delete;
+  Relaxed& operator=(const Relaxed&) = delete;
+
+ private:
+  bool exchange() { return api_.cuThreadExchangeStreamCaptureMode(&mode_) == Status::kOk; }
+
+  const Api& api_;
+  int mode_ = kCaptureModeRelaxed;
+  const bool changed_;
+};
+
 class CudaDriver final : public Driver {
  public:
   std::string describe(Status status) override {
@@ -41,10 +59,7 @@ class CudaDriver final : public Driver {
   std::uint64_t calls() const override { return calls_.load(std::memory_order_relaxed); }
 
   void run_relaxed(const std::function<void()>& body) override {
-    int mode = kCaptureModeRelaxed;
-    const bool relaxed = usable() && api_.cuThreadExchangeStreamCaptureMode(&mode) == Status::kOk;
-    const std::unique_ptr<int, Status (*)(int*)> restore(relaxed ? &mode : nullptr,
-                                                         api_.cuThreadExchangeStreamCaptureMode);
+    const Relaxed relaxed(api_);
     body();
   }
 
@@ -111,6 +126,22 @@ class CudaDriver final : public Driver {
 
   Status free_plain(int device, Address begin) override {
     return on(device, [&] { return api_.cuMemFree_v2(begin); });
+  }
+
+  Status export_page(int device, PageHandle page, FileHandle* file) override {
+    int number = -1;
+    const Status status =
+        on(device, [&] { return api_.cuMemExportToShareableHandle(&number, page, kHandlePosixFile, 0); });
+    *file = FileHandle{number};
+    return status;
+  }
+
+  Status import_page(int device, FileHandle file, PageHandle* page) override {
+    return on(device, [&] { return api_.cuMemImportFromShareableHandle(page, file, kHandlePosixFile); });
+  }
+
+  Status export_plain(int device, Address begin, IpcHandle* handle) override {
+    return on(device, [&] { return api_.cuIpcGetMemHandle(handle, begin); });
   }
 
   Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) override {
@@ -210,8 +241,7 @@ class CudaDriver final : public Driver {
     return in_context(device, call);
   }
 
-  // Runs `call` in the device's context, in a mode that does not invalidate other streams' captures, and leaves the
-  // thread as it was.
+  // Runs `call` in the device's context, and leaves the thread as it was.
   template <class Call>
   Status in_context(int device, Call call) {
     Context wanted = nullptr;
@@ -220,10 +250,8 @@ class CudaDriver final : public Driver {
     if (status == Status::kOk) status = api_.cuCtxGetCurrent(&previous);
     if (status == Status::kOk && previous != wanted) status = api_.cuCtxSetCurrent(wanted);
     if (status != Status::kOk) return status;
-    int mode = kCaptureModeRelaxed;
-    const bool relaxed = api_.cuThreadExchangeStreamCaptureMode(&mode) == Status::kOk;
+    const Relaxed relaxed(api_);
     status = call();
-    if (relaxed) api_.cuThreadExchangeStreamCaptureMode(&mode);
     if (previous != wanted) api_.cuCtxSetCurrent(previous);
     return status;
   }

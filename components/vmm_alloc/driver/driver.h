@@ -1,6 +1,7 @@
 // The allocator's whole view of the GPU. `cuda_driver.h` is the real one and `sim/` the simulated one.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -27,6 +28,11 @@ enum class Status : int {
 enum class PageHandle : std::uint64_t {};
 enum class EventHandle : std::uint64_t {};
 enum class StreamHandle : std::uint64_t {};
+enum class FileHandle : std::int64_t {};
+// CUDA's name, for other processes, of an ordinary allocation.
+using IpcHandle = std::array<char, 64>;
+
+constexpr FileHandle kNoFile{-1};
 
 constexpr int kMaxDevices = 128;  // PyTorch counts devices in a signed byte.
 
@@ -70,6 +76,11 @@ class Driver {
   // An ordinary allocation, as from cudaMalloc. No queued work may use one that is freed.
   virtual Status allocate_plain(int device, Bytes size, Address* begin) = 0;
   virtual Status free_plain(int device, Address begin) = 0;
+
+  // The caller closes the file. A process that imports it has a handle of its own to the page, which it must release.
+  virtual Status export_page(int device, PageHandle page, FileHandle* file) = 0;
+  virtual Status import_page(int device, FileHandle file, PageHandle* page) = 0;
+  virtual Status export_plain(int device, Address begin, IpcHandle* handle) = 0;
 
   // A number that no other stream of this process has had, although its handle may have been used before.
   virtual Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) = 0;

@@ -132,6 +132,18 @@ Status Gpu::free_plain(int device, Address begin) {
   });
 }
 
+Status Gpu::export_page(int device, PageHandle page, FileHandle* file) {
+  return call(__func__, device, price::kAddressCall, [&] { return memory_.export_page(page, file); });
+}
+
+Status Gpu::import_page(int device, FileHandle file, PageHandle* page) {
+  return call(__func__, device, price::kAddressCall, [&] { return memory_.import_page(file, page); });
+}
+
+Status Gpu::export_plain(int device, Address /*begin*/, IpcHandle* /*handle*/) {
+  return call(__func__, device, 0, [] { return Status::kNotSupported; });
+}
+
 Status Gpu::stream_identity(int device, StreamHandle stream, std::uint64_t* identity) {
   return call(__func__, device, price::kStreamCall, [&] {
     require(!queues_.is_capturing(device, stream), "a capturing stream is asked for its identity");

@@ -53,6 +53,10 @@ class Gpu final : public Driver {
   Status unmap(int device, Range range) override;
   Status allocate_plain(int device, Bytes size, Address* begin) override;
   Status free_plain(int device, Address begin) override;
+  // Pages can be shared if they are backed, and ordinary allocations never.
+  Status export_page(int device, PageHandle page, FileHandle* file) override;
+  Status import_page(int device, FileHandle file, PageHandle* page) override;
+  Status export_plain(int device, Address begin, IpcHandle* handle) override;
   Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) override;
   Status device_of(StreamHandle stream, int* device) override;
   Status is_capturing(int device, StreamHandle stream, bool* capturing) override;

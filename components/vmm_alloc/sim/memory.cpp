@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <string>
+
 #include "components/vmm_alloc/sim/violation.h"
 
 namespace mmgp::sim {
@@ -64,8 +66,8 @@ void Memory::free_addresses(Range range) {
 PageHandle Memory::create(int device, Bytes size) {
   require(size > 0 && size % granule_ == 0, "a page is not made of granules");
   const PageHandle handle{next_physical_};
+  pages_[handle] = {device, size, file_, next_physical_};
   next_physical_ += size;
-  pages_[handle] = {device, size};
   used_[device] += size;
   return handle;
 }
@@ -79,6 +81,29 @@ Bytes Memory::release(PageHandle handle) {
   return size;
 }
 
+// The file is the backing one, opened anew. Its position is the page's offset, plus its size in granules.
+Status Memory::export_page(PageHandle handle, FileHandle* file) const {
+  const auto page = pages_.find(handle);
+  require(page != pages_.end() && !page->second.released, "a released page is exported");
+  if (file_ < 0) return Status::kNotSupported;
+  const int opened = open(("/proc/self/fd/" + std::to_string(page->second.file)).c_str(), O_RDWR | O_CLOEXEC);
+  if (opened < 0) return Status::kUnknown;
+  lseek(opened, static_cast<off_t>(page->second.offset + page->second.size / granule_), SEEK_SET);
+  *file = FileHandle{opened};
+  return Status::kOk;
+}
+
+Status Memory::import_page(FileHandle file, PageHandle* handle) {
+  const off_t position = lseek(static_cast<int>(file), 0, SEEK_CUR);
+  const int copy = position > 0 && file_ >= 0 ? fcntl(static_cast<int>(file), F_DUPFD_CLOEXEC, 0) : -1;
+  if (copy < 0) return Status::kInvalidValue;
+  const Bytes size = static_cast<Bytes>(position) % granule_ * granule_;
+  *handle = PageHandle{next_physical_};
+  pages_[*handle] = {0, size, copy, round_down(static_cast<Bytes>(position), granule_)};
+  next_physical_ += size;
+  return Status::kOk;
+}
+
 void Memory::map(Range range, PageHandle handle) {
   const auto page = pages_.find(handle);
   require(page != pages_.end() && !page->second.released, "a released page is mapped");
@@ -89,8 +114,8 @@ void Memory::map(Range range, PageHandle handle) {
   const auto next = mappings_.upper_bound(range.begin);
   require(next == mappings_.end() || !next->second.range.overlaps(range), "an address is mapped twice");
   if (file_ >= 0) {
-    void* at =
-        mmap(host(range.begin), range.size(), PROT_NONE, MAP_SHARED | MAP_FIXED, file_, static_cast<off_t>(handle));
+    void* at = mmap(host(range.begin), range.size(), PROT_NONE, MAP_SHARED | MAP_FIXED, page->second.file,
+                    static_cast<off_t>(page->second.offset));
     require(at != MAP_FAILED, "the host refused a mapping");
   }
   mappings_[range.end] = {range, handle, {}};
@@ -163,12 +188,16 @@ std::vector<Address> Memory::whole_mappings(Range range) const {
 void Memory::forget_if_unused(PageHandle handle) {
   const Page page = pages_.at(handle);
   if (!page.released || page.mappings > 0) return;
+  pages_.erase(handle);
+  if (page.file != file_) {
+    close(page.file);
+    return;
+  }
   if (file_ >= 0) {
-    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(handle),
+    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(page.offset),
               static_cast<off_t>(page.size));
   }
   used_[page.device] -= page.size;
-  pages_.erase(handle);
 }
 
 }  // namespace mmgp::sim

@@ -24,6 +24,8 @@ class Memory {
   PageHandle create(int device, Bytes size);
   // Returns the page's size.
   Bytes release(PageHandle handle);
+  Status export_page(PageHandle handle, FileHandle* file) const;
+  Status import_page(FileHandle file, PageHandle* handle);
   void map(Range range, PageHandle handle);
   void grant(Range range, int accessor);
   // Returns the number of mappings that it removed.
@@ -42,6 +44,8 @@ class Memory {
   struct Page {
     int device = 0;
     Bytes size = 0;
+    int file = -1;  // If it is not `file_`, the page was imported, and takes none of our VRAM.
+    Bytes offset = 0;
     int mappings = 0;
     bool released = false;
   };

@@ -26,6 +26,7 @@ void tell_profiler(void* pointer, std::int64_t change, const mmgp_receipt& recei
 
 void* announce(const mmgp_receipt& receipt) {
   void* pointer = pointer_to(receipt.address);
+  if (C10_UNLIKELY(receipt.size == 0)) return pointer;
   tell_profiler(pointer, static_cast<std::int64_t>(receipt.size), receipt);
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
     (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, receipt.address);
@@ -35,7 +36,7 @@ void* announce(const mmgp_receipt& receipt) {
 
 }  // namespace
 
-Backend::Backend(mmgp_allocator* core) : core_(core) {
+Backend::Backend(mmgp_allocator* core, CUDAAllocator* replaced) : core_(core), replaced_(replaced) {
   check(mmgp_set_collector(core, run_free_memory_callbacks));
   the_backend = this;
 }
@@ -79,8 +80,9 @@ void Backend::raw_delete(void* pointer) {
 c10::DeleterFnPtr Backend::raw_deleter() const { return &delete_block; }
 
 void Backend::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
-  // Memory that came from elsewhere, as through DLPack, is its owner's to keep alive.
-  if (pointer.get_deleter() == &delete_block) check(mmgp_record_stream(core_, number(pointer.get()), describe(stream)));
+  const mmgp_result result = mmgp_record_stream(core_, number(pointer.get()), describe(stream));
+  // Sharing and DLPack give our blocks other deleters. Memory that is not ours is its owner's to keep alive.
+  if (result != MMGP_INVALID_ARGUMENT || pointer.get_deleter() == &delete_block) check(result);
 }
 
 void Backend::emptyCache(PoolId pool) {

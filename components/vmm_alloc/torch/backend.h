@@ -15,7 +15,7 @@ class Backend final : public VersionedAllocator {
   using PoolId = c10::MempoolId_t;
 
   // There is one in a process, and it is never destroyed: tensors may outlive every static object.
-  explicit Backend(mmgp_allocator* core);
+  Backend(mmgp_allocator* core, CUDAAllocator* replaced);
 
   std::string name() override { return "mmgp"; }
   void init(int device_count) override;
@@ -100,6 +100,8 @@ class Backend final : public VersionedAllocator {
   [[noreturn]] void report_shortage(mmgp_stream stream, std::size_t size);
 
   mmgp_allocator* const core_;
+  CUDAAllocator* const replaced_;
+  std::once_flag replaced_started_;
   History history_{core_};
   std::atomic<bool> caching_{true};
   std::atomic<int> device_count_{0};

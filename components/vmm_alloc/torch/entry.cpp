@@ -18,7 +18,7 @@ MMGP_API const char* mmgp_backend_install(mmgp_allocator* core) {
     // Parsing a `backend:` setting asserts that it names the allocator in place, so it has to come before the swap.
     torch_api::CUDAAllocatorConfig::instance();
     if (torch_api::get()->initialized()) return "PyTorch's own CUDA allocator has already started";
-    auto* backend = new Backend(core);
+    auto* backend = new Backend(core, torch_api::get());
     c10::SetAllocator(c10::kCUDA, backend, 255);  // At a lower priority, torch.accelerator keeps the old one.
     torch_api::allocator.store(backend);
     return nullptr;

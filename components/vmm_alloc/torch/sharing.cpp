@@ -1,19 +1,26 @@
-// Sharing tensors between processes, which the backend refuses.
+// The backend's part in sharing tensors between processes.
 #include "components/vmm_alloc/torch/backend.h"
 
 namespace mmgp::binding {
-namespace {
 
-[[noreturn]] void refuse() {
-  C10_THROW_ERROR(NotImplementedError,
-                  "This version of mmgp does not support sharing CUDA tensors between processes. Run without "
-                  "mmgp.install(), or with mmgp.allocator.install(\"expandable\").");
+torch_api::ShareableHandle Backend::shareIpcHandle(void* pointer) {
+  mmgp_shared shared;
+  check(mmgp_share(core_, number(pointer), &shared));
+  return {static_cast<std::ptrdiff_t>(shared.offset), std::string(shared.handle, shared.size)};
 }
 
-}  // namespace
-
-torch_api::ShareableHandle Backend::shareIpcHandle(void*) { refuse(); }
-
-std::shared_ptr<void> Backend::getIpcDevPtr(std::string) { refuse(); }
+std::shared_ptr<void> Backend::getIpcDevPtr(std::string handle) {
+  if (!mmgp_is_ticket(handle.data(), handle.size())) {
+    // The allocator that was replaced knows this release's own formats. Starting it takes no memory.
+    std::call_once(replaced_started_, [&] { replaced_->init(device_count_); });
+    return replaced_->getIpcDevPtr(std::move(handle));
+  }
+  const DeviceIndex device = current_device();
+  std::uint64_t address = 0;
+  check(mmgp_open_ticket(core_, device, handle.data(), handle.size(), &address));
+  // If closing fails, the pages stay mapped until the device is next synchronised.
+  return {pointer_to(address),
+          [core = core_, device](void* opened) { mmgp_close_ticket(core, device, number(opened)); }};
+}
 
 }  // namespace mmgp::binding

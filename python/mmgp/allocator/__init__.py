@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING
 
 from mmgp.allocator import events, settings
 from mmgp.allocator.devices import Device, index_of
-from mmgp.allocator.installation import Installation, Mode
+from mmgp.allocator.graphs.lending import end_lifetime, lifetime_available, lifetime_view
+from mmgp.allocator.graphs.output_plan import OutputPlan
+from mmgp.allocator.graphs.storages import (
+    graph_storage_overlaps,
+    in_pool,
+    owns_tensor,
+    pool_live,
+    prepare_reuse,
+    same_graph_storage,
+)
+from mmgp.allocator.graphs.warmup import graph_warmup, in_graph_warmup, normal_allocations
+from mmgp.allocator.installation import INSTALLATION, Mode
 from mmgp.allocator.pressure import Callback
 from mmgp.native import abi
 from mmgp.native.oom_error import OOM_ERROR_TORCH_VERSIONS
@@ -17,15 +28,28 @@ from mmgp.sizes import Size, in_words
 __all__ = [
     "OOM_ERROR_TORCH_VERSIONS",
     "STATS",
+    "OutputPlan",
     "active",
     "describe",
+    "end_lifetime",
     "events",
+    "graph_storage_overlaps",
+    "graph_warmup",
+    "in_graph_warmup",
+    "in_pool",
     "install",
     "library_path",
+    "lifetime_available",
+    "lifetime_view",
     "mark_peak",
     "mark_reset",
+    "normal_allocations",
+    "owns_tensor",
     "plain_allocations",
+    "pool_live",
+    "prepare_reuse",
     "room",
+    "same_graph_storage",
     "set_pressure_callback",
     "set_vram_limit",
     "stats",
@@ -54,15 +78,13 @@ _READERS: dict[str, Callable[[abi.Counters], int]] = {
 }
 STATS = tuple(_READERS)
 
-_installation = Installation()
-
 if TYPE_CHECKING:
     active: Mode | None
 else:
 
     def __getattr__(name: str) -> Mode | None:
         if name == "active":
-            return _installation.mode
+            return INSTALLATION.mode
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -80,16 +102,16 @@ def install(
         raise ValueError(f"spill must be True or False, not {spill!r}")
     if spill and mode == "expandable":
         raise ValueError('only the "vmm" mode can spill')
-    _installation.install(mode, settings.parse_policy(large_mb, chunk_mb), spill)
+    INSTALLATION.install(mode, settings.parse_policy(large_mb, chunk_mb), spill)
 
 
 def describe() -> str:
     """One line on where CUDA tensors come from."""
-    if _installation.core is None or _installation.binding is None:
-        return "PyTorch's own allocator" + (", with expandable segments." if _installation.mode else ".")
-    limit = _installation.limit
+    if INSTALLATION.core is None or INSTALLATION.binding is None:
+        return "PyTorch's own allocator" + (", with expandable segments." if INSTALLATION.mode else ".")
+    limit = INSTALLATION.limit
     cap = f"{limit.share * 100:g}%" if limit.share else in_words(limit.nbytes) if limit.nbytes else "none"
-    version, way = _installation.core.library.version, _installation.binding.name
+    version, way = INSTALLATION.core.library.version, INSTALLATION.binding.name
     return f"vmm_alloc {version} is PyTorch's CUDA {way}. VRAM limit: {cap}."
 
 
@@ -105,8 +127,8 @@ def set_vram_limit(nbytes: int | str) -> None:
     Live tensors stay, even if they exceed it.
     """
     limit = settings.parse_limit(nbytes)
-    _installation.set_limit(limit)
-    if _installation.core is None and limit != Size():
+    INSTALLATION.set_limit(limit)
+    if INSTALLATION.core is None and limit != Size():
         warnings.warn('The VRAM limit has no effect until the "vmm" mode is installed.', RuntimeWarning, stacklevel=2)
 
 
@@ -114,7 +136,7 @@ def set_pressure_callback(fn: Callback | None) -> None:
     """A thread that is short of VRAM calls `fn(size, device)`, and tries again if it answers with a count of bytes."""
     if fn is not None and not callable(fn):
         raise ValueError(f"the pressure callback must be callable or None, not {fn!r}")
-    _installation.pressure.set(fn)
+    INSTALLATION.pressure.set(fn)
 
 
 @contextmanager
@@ -123,7 +145,7 @@ def plain_allocations() -> Iterator[None]:
 
     A graph's capture or a MemPool takes precedence. Without the "vmm" mode it does nothing.
     """
-    core = _installation.core
+    core = INSTALLATION.core
     if core is not None:
         core.enter_plain()
     try:
@@ -135,8 +157,8 @@ def plain_allocations() -> Iterator[None]:
 
 def mark_reset(device: Device = None) -> None:
     """Starts `mark_peak` afresh. PyTorch's own peaks are not affected."""
-    if _installation.core is not None:
-        _installation.core.reset_mark(index_of(device))
+    if INSTALLATION.core is not None:
+        INSTALLATION.core.reset_mark(index_of(device))
 
 
 def mark_peak(device: Device = None) -> int:
@@ -146,8 +168,8 @@ def mark_peak(device: Device = None) -> int:
 
 def room(device: Device = None) -> int:
     """The bytes of VRAM that the allocator may still take from the driver. This starts CUDA."""
-    return _installation.memory(device)[0]
+    return INSTALLATION.memory(device)[0]
 
 
 def _counters(device: Device) -> abi.Counters:
-    return abi.Counters() if _installation.core is None else _installation.core.counters(index_of(device))
+    return abi.Counters() if INSTALLATION.core is None else INSTALLATION.core.counters(index_of(device))

@@ -8,7 +8,10 @@ from mmgp.allocator import torch_settings
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 
-GAPS = "cudnn.benchmark, torch.compile's reduce-overhead mode, MemPool and memory snapshots do not work"
+GAPS = (
+    "cudnn.benchmark, torch.compile's reduce-overhead mode, MemPool, memory snapshots and sharing tensors between "
+    "processes do not work"
+)
 
 _HOOKS = {
     "set_record_stream_fn": "record_stream",

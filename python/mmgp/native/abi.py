@@ -1,10 +1,11 @@
 """components/vmm_alloc/api/vmm_alloc.h, as far as Python calls it."""
 
-from ctypes import CFUNCTYPE, POINTER, Structure, c_double, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 NUMBER = 1
 OK, OUT_OF_MEMORY, INVALID_ARGUMENT = 0, 1, 2
+APART, OVERLAPPING, SAME = 0, 1, 2
 
 
 def _fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
@@ -49,6 +50,19 @@ class DriverUsage(Structure):
     _fields_ = _fields(c_uint64, "calls") + _fields(c_double, "microseconds")
 
 
+class Pool(Structure):
+    _fields_ = _fields(c_uint64, "first second")
+
+
+class Piece(Structure):
+    _fields_ = (
+        _fields(c_uint64, "address size requested whole_address whole_size serial")
+        + _fields(Stream, "stream")
+        + _fields(Pool, "pool")
+        + _fields(c_int32, "state container")
+    )
+
+
 PressureCallback = CFUNCTYPE(c_int64, c_uint64, c_int32)
 
 # The parameters of the functions that return a result code.
@@ -67,6 +81,26 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_reset_totals": (c_void_p, c_int32),
     "mmgp_reset_mark": (c_void_p, c_int32),
     "mmgp_get_memory": (c_void_p, c_int32, POINTER(Memory)),
+    "mmgp_find_block": (c_void_p, c_uint64, POINTER(Piece)),
+    "mmgp_begin_warmup": (c_void_p, Pool, Stream, POINTER(c_uint64)),
+    "mmgp_end_warmup": (c_void_p, c_int32, c_uint64),
+    "mmgp_suspend_warmups": (c_void_p, POINTER(c_uint64)),
+    "mmgp_resume_warmups": (c_void_p, c_uint64),
+    "mmgp_count_blocks": (c_void_p, c_int32, Pool, POINTER(c_uint64)),
+    "mmgp_has_other_streams": (c_void_p, c_int32, c_uint64, POINTER(c_int32)),
+    "mmgp_wait_for_other_streams": (c_void_p, c_uint64, Stream),
+    "mmgp_compare_memory": (c_void_p, c_int32, c_uint64, c_uint64, c_uint64, c_uint64, POINTER(c_int32)),
+    "mmgp_watch": (c_void_p, c_uint64, c_uint64, Stream, POINTER(c_uint64), POINTER(c_void_p)),
+    "mmgp_end_watch": (c_void_p, c_int32, c_uint64, POINTER(c_int32)),
+    "mmgp_open_plan": (c_void_p, c_int32, Pool, POINTER(c_uint64)),
+    "mmgp_pause_plan": (c_void_p, c_int32, c_uint64),
+    "mmgp_bind_output": (c_void_p, c_int32, c_uint64, c_uint64),
+    "mmgp_follow_plan": (c_void_p, c_int32, c_uint64),
+    "mmgp_finish_plan": (c_void_p, c_int32, c_uint64, POINTER(c_int32)),
+    "mmgp_close_plan": (c_void_p, c_int32, c_uint64),
+    "mmgp_open_ticket": (c_void_p, c_int32, c_char_p, c_uint64, POINTER(c_uint64)),
+    "mmgp_close_ticket": (c_void_p, c_int32, c_uint64),
+    "mmgp_grant_peer": (c_void_p, c_int32, c_int32),
     "mmgp_simulated_stream": (c_void_p, POINTER(Stream)),
     "mmgp_simulated_usage": (c_void_p, POINTER(DriverUsage)),
 }

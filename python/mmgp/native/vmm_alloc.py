@@ -75,58 +75,74 @@ class Core:
 
     def allocate(self, size: int, stream: abi.Stream) -> int:
         receipt = abi.Receipt()
-        self._call("mmgp_allocate", size, stream, receipt)
+        self.call("mmgp_allocate", size, stream, receipt)
         return int(receipt.address)
 
     def free(self, address: int) -> None:
-        self._call("mmgp_free", address, abi.Receipt())
+        self.call("mmgp_free", address, abi.Receipt())
 
     def enter_plain(self) -> None:
-        self._call("mmgp_enter_plain")
+        self.call("mmgp_enter_plain")
 
     def leave_plain(self) -> None:
-        self._call("mmgp_leave_plain")
+        self.call("mmgp_leave_plain")
 
     def set_limit(self, nbytes: int, share: float) -> None:
-        self._call("mmgp_set_limit", nbytes, share)
+        self.call("mmgp_set_limit", nbytes, share)
 
     def set_pressure_callback(self, callback: object) -> None:
         """`callback` is an abi.PressureCallback, which must live for as long as it might be running."""
-        self._call("mmgp_set_pressure_callback", callback)
+        self.call("mmgp_set_pressure_callback", callback)
 
     def counters(self, device: int) -> abi.Counters:
         counters = abi.Counters()
-        self._call("mmgp_get_counters", device, counters)
+        self.call("mmgp_get_counters", device, counters)
         return counters
 
     def fraction(self, device: int) -> float:
         fraction = ctypes.c_double()
-        self._call("mmgp_get_fraction", device, fraction)
+        self.call("mmgp_get_fraction", device, fraction)
         return fraction.value
 
     def reset_peaks(self, device: int) -> None:
-        self._call("mmgp_reset_peaks", device)
+        self.call("mmgp_reset_peaks", device)
 
     def reset_totals(self, device: int) -> None:
-        self._call("mmgp_reset_totals", device)
+        self.call("mmgp_reset_totals", device)
 
     def reset_mark(self, device: int) -> None:
-        self._call("mmgp_reset_mark", device)
+        self.call("mmgp_reset_mark", device)
 
     def memory(self, device: int) -> abi.Memory:
         memory = abi.Memory()
-        self._call("mmgp_get_memory", device, memory)
+        self.call("mmgp_get_memory", device, memory)
         return memory
 
     def simulated_stream(self) -> abi.Stream:
         stream = abi.Stream()
-        self._call("mmgp_simulated_stream", stream)
+        self.call("mmgp_simulated_stream", stream)
         return stream
 
     def simulated_usage(self) -> abi.DriverUsage:
         usage = abi.DriverUsage()
-        self._call("mmgp_simulated_usage", usage)
+        self.call("mmgp_simulated_usage", usage)
         return usage
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def block_at(self, address: int) -> abi.Piece | None:
+        """The live block that starts there."""
+        block = abi.Piece()
+        try:
+            self.call("mmgp_find_block", address, block)
+        except ValueError:
+            return None
+        return block
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """Any of abi.FUNCTIONS that takes an allocator."""
         self.library.check(getattr(self.library.functions, name)(self.handle, *arguments))
+
+    def ask(self, name: str, *arguments: Any) -> int:
+        """The same, for one whose last parameter receives an integer."""
+        answer = abi.FUNCTIONS[name][-1]._type_()
+        self.call(name, *arguments, answer)
+        return int(answer.value)

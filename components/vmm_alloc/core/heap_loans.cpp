@@ -1,0 +1,116 @@
+// How a heap keeps the books on bytes that are lent to it. What is not free counts as in use.
+#include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/core/heap.h"
+
+namespace mmgp {
+
+Loan* Heap::find_loan(Address lender) {
+  const auto found =
+      std::find_if(loans_.begin(), loans_.end(), [&](const Loan& each) { return each.lender == lender; });
+  return found == loans_.end() ? nullptr : &*found;
+}
+
+Loan& Heap::add_loan(const Heap& owner, const Place& block, Timeline& user) {
+  std::vector<Pages::Borrowed> borrowed;
+  Bytes lead = 0;
+  block.for_each_home([&](Range home) {
+    if (borrowed.empty()) lead = home.begin - owner.pages_.page_at(home.begin).begin;
+    owner.pages_.for_each_in(home, [&](Range page, const Physical& physical) {
+      borrowed.push_back({&physical, owner.pages_.first_home(page.begin)});
+    });
+  });
+  const Range pages = pages_.add_borrowed(borrowed);
+  const Range bytes = Range::of(pages.begin + lead, block.range.size());
+  Loan& loan = loans_.emplace_back(Loan{block.range.begin, pages, bytes, false, {{bytes, {&user, 0}}}});
+  note_use(bytes, true);
+  loan.for_each_margin([&](Range margin) { note_use(margin, true); });
+  return loan;
+}
+
+void Heap::open_loan(Loan& loan, Arena& arena) {
+  loan.open = true;
+  for (const Loan::Withheld& each : std::exchange(loan.withheld, {})) {
+    if (arena.timeline.wait_for(*each.last_use.timeline, each.last_use.epoch)) {
+      note_use(each.range, false);
+      arena.free.add(each.range, arena.timeline.now());
+    } else {
+      loan.withheld.push_back(each);
+    }
+  }
+}
+
+void Heap::close_loan(Address lender) {
+  Loan* loan = find_loan(lender);
+  if (!loan || !loan->open) return;
+  loan->open = false;
+  withhold(*loan);
+}
+
+void Heap::close_loans() {
+  for (const Loan& loan : loans_) close_loan(loan.lender);
+}
+
+bool Heap::in_closed_loan(const Place& place) const {
+  return std::any_of(loans_.begin(), loans_.end(), [&](const Loan& each) { return !each.open && each.touches(place); });
+}
+
+bool Heap::has_unused_loan() const {
+  return std::any_of(loans_.begin(), loans_.end(), [](const Loan& each) { return each.is_unused(); });
+}
+
+std::optional<Address> Heap::repay_a_loan() {
+  const auto loan = std::find_if(loans_.begin(), loans_.end(), [](const Loan& each) { return each.is_unused(); });
+  if (loan == loans_.end()) return std::nullopt;
+  for (const Loan::Withheld& each : loan->withheld) note_use(each.range, false);
+  loan->for_each_margin([&](Range margin) { note_use(margin, false); });
+  FreeRuns doomed;
+  doomed.add(loan->pages);
+  views_.forget_pages(doomed);
+  pages_.remove(loan->pages);
+  peak_in_use_ = std::max(in_use_, excess(peak_in_use_, loan->pages.size()));
+  const Address lender = loan->lender;
+  loans_.erase(loan);
+  return lender;
+}
+
+// A library's small buffers and the state of random generators are made at first use, and then kept. They must not
+// share a byte with a graph's input.
+std::optional<Place> Heap::place_outside_loans(Arena& arena, Bytes size) {
+  std::vector<std::pair<Arena*, Run>> hidden;
+  for (const Loan& loan : loans_) {
+    if (loan.open) take_free(loan.bytes, [&](Arena& holder, Run run) { hidden.emplace_back(&holder, run); });
+  }
+  const auto put_back = [](decltype(hidden)* runs) {
+    for (const auto& [holder, run] : *runs) holder->free.add(run.range, run.epoch);
+  };
+  const std::unique_ptr<decltype(hidden), decltype(put_back)> restore(&hidden, put_back);
+  return place(arena, size);
+}
+
+void Heap::withhold(Loan& loan) {
+  take_free(loan.bytes, [&](Arena& holder, Run run) {
+    note_use(run.range, true);
+    loan.withheld.push_back({run.range, {&holder.timeline, run.epoch}});
+  });
+}
+
+void Heap::take_free(Range range, const std::function<void(Arena&, Run)>& visit) {
+  for (const auto& arena : arenas_) {
+    std::vector<Run> found;
+    arena->free.largest_first([&](Run run) {
+      if (run.range.overlaps(range)) found.push_back({run.range.clip(range), run.epoch});
+      return true;
+    });
+    for (const Run run : found) {
+      arena->free.take(run.range);
+      visit(*arena, run);
+    }
+  }
+}
+
+void Heap::note_use(Range range, bool in_use) {
+  pages_.note_use(range, in_use);
+  in_use_ = in_use ? in_use_ + range.size() : in_use_ - range.size();
+}
+
+}  // namespace mmgp

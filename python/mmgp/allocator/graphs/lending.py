@@ -1,0 +1,77 @@
+"""A graph's input as its scratch, from the moment that it has been consumed."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mmgp.allocator.graphs.arguments import block_of, current_stream
+from mmgp.allocator.installation import INSTALLATION
+
+if TYPE_CHECKING:
+    import torch
+
+_CAPSULE_NAME = b"dltensor"  # A capsule keeps no copy of it.
+
+
+@dataclass
+class Lifetime:
+    device: int
+    watch: int
+    lent: bool | None = None  # Known once it has ended.
+
+
+def lifetime_view(tensor: "torch.Tensor") -> tuple["torch.Tensor", Lifetime | None]:
+    """A view of the tensor and a token for `end_lifetime`, or `(tensor, None)` if the tensor cannot be lent.
+
+    If the view's last alias dies in a warm-up or a capture, later allocations there may take the tensor's memory. Its
+    contents are then lost, now and at each replay, but its address stays valid.
+    """
+    import torch
+
+    block, core = block_of(tensor), INSTALLATION.core
+    if block is None or core is None or not _is_all_of_its_storage(tensor):
+        return tensor, None
+    watch, managed = ctypes.c_uint64(), ctypes.c_void_p()
+    stream = current_stream(block.stream.device)
+    core.call("mmgp_watch", block.address, tensor.untyped_storage().nbytes(), stream, watch, managed)
+    if not managed:
+        return tensor, None
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    capsule = prototype(("PyCapsule_New", ctypes.pythonapi))(managed, _CAPSULE_NAME, None)
+    token = Lifetime(stream.device, watch.value)
+    with torch.inference_mode(False):
+        storage = torch.from_dlpack(capsule).untyped_storage()  # type: ignore[attr-defined]
+        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return view.set_(storage, 0, tensor.shape, tensor.stride()), token
+
+
+def end_lifetime(token: Lifetime | None) -> bool:
+    """Ends the watch, so that no further allocation takes the tensor's memory. True if it had been lent."""
+    if token is not None and not isinstance(token, Lifetime):
+        raise TypeError(f"expected a token from lifetime_view, not {type(token).__name__}")
+    if token is None or INSTALLATION.core is None:
+        return False
+    if token.lent is None:
+        token.lent = bool(INSTALLATION.core.ask("mmgp_end_watch", token.device, token.watch))
+    return token.lent
+
+
+def lifetime_available(tensor: "torch.Tensor") -> bool:
+    """False if the tensor is not mmgp's, or if another stream is recorded on it: such an input is never lent."""
+    block, core = block_of(tensor), INSTALLATION.core
+    if block is None or core is None:
+        return False
+    return not core.ask("mmgp_has_other_streams", block.stream.device, block.address)
+
+
+def _is_all_of_its_storage(tensor: "torch.Tensor") -> bool:
+    """A view could not stand in for a subclass or for a tensor in autograd, and the rest of a storage is not dead."""
+    import torch
+
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.is_quantized or tensor.is_nested or tensor.storage_offset() != 0:
+        return False
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    dense = tensor.permute(by_stride).is_contiguous()
+    return dense and tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()

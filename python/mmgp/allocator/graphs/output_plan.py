@@ -1,0 +1,54 @@
+"""A capture's outputs in the storage of its warm-up's."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+from mmgp.allocator.graphs.arguments import PoolId, block_of, current_stream, pool_of
+from mmgp.allocator.installation import INSTALLATION
+
+if TYPE_CHECKING:
+    import torch
+
+
+class OutputPlan:
+    """Notes the order of this thread's allocations in the pool, on the current device, from now on."""
+
+    def __init__(self, pool: PoolId) -> None:
+        named, self._core = pool_of(pool), INSTALLATION.core
+        if self._core is not None:
+            device = current_stream().device
+            self._plan = (device, self._core.ask("mmgp_open_plan", device, named))
+            self._close = weakref.finalize(self, self._core.call, "mmgp_close_plan", *self._plan)
+
+    def __enter__(self) -> "OutputPlan":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def pause(self) -> None:
+        """Stops noting."""
+        if self._core is not None:
+            self._core.call("mmgp_pause_plan", *self._plan)
+
+    def bind(self, tensor: "torch.Tensor") -> None:
+        """Marks an output of the warm-up. The plan keeps its storage until `close`."""
+        block = block_of(tensor)
+        if self._core is None or tensor.numel() == 0:
+            return
+        if block is None:
+            raise ValueError("this tensor was not allocated by mmgp")
+        self._core.call("mmgp_bind_output", *self._plan, block.address)
+
+    def capture(self) -> None:
+        """From now on, the allocation at an output's place in the order gets that output's storage."""
+        if self._core is not None:
+            self._core.call("mmgp_follow_plan", *self._plan)
+
+    def finish(self) -> bool:
+        """Whether the capture repeated the warm-up's order. Outputs after a difference have storage of their own."""
+        return self._core is not None and bool(self._core.ask("mmgp_finish_plan", *self._plan))
+
+    def close(self) -> None:
+        if self._core is not None:
+            self._close()

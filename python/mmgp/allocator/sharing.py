@@ -1,0 +1,103 @@
+"""Lets a process that never installed mmgp receive its tensors.
+
+PyTorch's allocator cannot open a ticket, mmgp's handle to a tensor in pages. So unpickling one imports this module,
+which opens it in that allocator's stead.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mmgp.native.vmm_alloc import Core, Library
+
+_TICKET_MARK = b"\xffmmgp"
+
+
+class Ticket(bytes):
+    def __reduce__(self) -> tuple[Callable[[bytes], "Ticket"], tuple[bytes]]:
+        return receive_ticket, (bytes(self),)
+
+
+def send_tickets() -> None:
+    storage_class = sys.modules["torch"].UntypedStorage
+    share = storage_class._share_cuda_
+
+    @functools.wraps(share)
+    def _share_cuda_(storage: Any) -> tuple[Any, ...]:
+        device, handle, *rest = share(storage)
+        return (device, Ticket(handle) if _is_ticket(handle) else handle, *rest)
+
+    storage_class._share_cuda_ = _share_cuda_
+
+
+def receive_ticket(handle: bytes) -> Ticket:
+    _accept_tickets()
+    return Ticket(handle)
+
+
+def _is_ticket(handle: object) -> bool:
+    return isinstance(handle, bytes) and handle.startswith(_TICKET_MARK)
+
+
+@functools.cache
+def _accept_tickets() -> None:
+    import torch
+
+    storage_class: Any = torch.UntypedStorage
+    open_shared = storage_class._new_shared_cuda
+
+    @functools.wraps(open_shared)
+    def _new_shared_cuda(device: int, handle: bytes, *rest: Any) -> Any:
+        if _is_ticket(handle) and torch.cuda.get_allocator_backend() != "mmgp":
+            return _open(device, handle, *rest)
+        return open_shared(device, handle, *rest)
+
+    storage_class._new_shared_cuda = staticmethod(_new_shared_cuda)
+
+
+def _open(
+    device: int, ticket: bytes, size: int, offset: int, counters: bytes, counter: int, event: bytes, must_wait: bool
+) -> Any:
+    import torch
+
+    cuda: Any = torch.cuda
+    with cuda.device(device):
+        if must_wait:
+            cuda.Event.from_ipc_handle(device, event).wait()
+        core = _core_for(device)
+        address = core.ask("mmgp_open_ticket", device, ticket, len(ticket))
+        release = functools.partial(torch.UntypedStorage._release_ipc_counter_cuda, counters, counter)
+        return torch.as_tensor(_Received(core, device, address, offset, size, release)).untyped_storage()
+
+
+@functools.cache
+def _core_for(device: int) -> Core:
+    """It only maps. PyTorch's allocator does not tell it of peer access, so every possible peer gets that."""
+    import torch
+
+    core = Core(Library())
+    for other in range(torch.cuda.device_count()):
+        if other != device and torch.cuda.can_device_access_peer(other, device):
+            core.call("mmgp_grant_peer", device, other)
+    return core
+
+
+class _Received:
+    """The storage that is made from it keeps it alive. The sender may reuse the memory after `release`."""
+
+    def __init__(
+        self, core: Core, device: int, address: int, offset: int, size: int, release: Callable[[], object]
+    ) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address + offset, False),
+            "version": 2,
+        }
+        self._close = functools.partial(core.call, "mmgp_close_ticket", device, address)
+        self._release = release
+
+    def __del__(self) -> None:
+        self._close()
+        self._release()

@@ -1,0 +1,49 @@
+"""Prints, as JSON, a digest of each result for the float32 CUDA samples in a share of PyTorch's operator database."""
+
+import hashlib
+import json
+import sys
+import warnings
+
+import torch
+
+import mmgp
+
+
+def digest(result):
+    from torch.utils._pytree import tree_leaves
+
+    hashed = hashlib.sha256()
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            dense = leaf.detach().to_dense().resolve_conj().resolve_neg().cpu()
+            flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.flatten())
+            hashed.update(str(dense.shape).encode() + flat.view(torch.uint8).numpy().tobytes())
+        else:
+            hashed.update(repr(leaf).encode())
+    return hashed.hexdigest()[:12]
+
+
+def results_of(operator):
+    torch.manual_seed(0)
+    for sample in operator.sample_inputs("cuda", torch.float32):
+        try:
+            yield digest(operator(sample.input, *sample.args, **sample.kwargs))
+        except Exception as error:
+            yield type(error).__name__
+
+
+def main(allocator, share, shares):
+    if allocator == "mmgp":
+        mmgp.install()
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    warnings.simplefilter("ignore")
+    torch.use_deterministic_algorithms(True, warn_only=True)  # This also fills what would be uninitialised.
+    chosen = [each for each in op_db if torch.float32 in each.supported_dtypes("cuda")][int(share) :: int(shares)]
+    results = {each.full_name: list(results_of(each)) for each in chosen}
+    print(json.dumps({"backend": torch.cuda.get_allocator_backend(), "results": results}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
