@@ -17,32 +17,30 @@ _WAYS = ("eager", "captured", "captured, input lent")
 def _peak(tokens: int, way: str) -> int:
     """Reserved bytes for the input and all that the block makes: not for its weights, nor for cuBLAS's workspace."""
     give_all_back()
-    torch.manual_seed(0)
-    shape = (1, tokens, _WIDTH)
-    sample = torch.randn(shape, dtype=torch.bfloat16)
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        with torch.device("cuda"):
-            block = Block(_WIDTH, _HEADS, _HIDDEN).bfloat16()
-        expected = block([sample.cuda()]).cpu()
+    with torch.cuda.stream(torch.cuda.Stream()), torch.device("cuda"):  # type: ignore[no-untyped-call]
+        block = Block(_WIDTH, _HEADS, _HIDDEN).bfloat16()
+        sample = torch.randn(1, tokens, _WIDTH, dtype=torch.bfloat16)
+        expected = block([sample])
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
-        x = sample.cuda()
+        x = sample.clone()
         if way == "eager":
             output = block([x])
         else:
             graph, output = capture(block, x, lend=way != "captured")
             x.copy_(sample)
             graph.replay()
-        if not torch.equal(output.cpu(), expected):
+        peak = torch.cuda.max_memory_reserved() - before
+        if not torch.equal(output, expected):
             raise RuntimeError(f"the block gave another result when {way}")
-        return torch.cuda.max_memory_reserved() - before
+        return peak
 
 
 def compare(bench: Bench) -> dict[str, Any]:
     """Under PyTorch's allocators the helpers do nothing, so the same code is an ordinary warm-up and capture."""
     results = {
-        f"{tokens} tokens, {way}": {name: bench.run(name, _peak, tokens, way) for name in ALLOCATORS}
+        f"{tokens} tokens, {way}": dict(zip(ALLOCATORS, bench.run_in_all(_peak, tokens, way), strict=True))
         for tokens in _TOKENS
         for way in _WAYS
     }

@@ -154,7 +154,7 @@ def test_prepare_reuse_waits_for_the_recorded_streams():
     assert holds(copy, 1)
 
 
-@in_child()
+@in_child(both_bindings=True)
 def test_a_plan_gives_the_same_place_in_the_order_the_outputs_storage():
     mmgp.install()
     pool = torch.cuda.graph_pool_handle()
@@ -162,6 +162,13 @@ def test_a_plan_gives_the_same_place_in_the_order_the_outputs_storage():
     def block(first=3):
         return [empty(size) for size in (first, 5, 5)][1]
 
+    if "plug-in" in allocator.describe():
+        with allocator.graph_warmup(pool), allocator.OutputPlan(pool) as plan:
+            plan.bind(warm := block())
+            plan.capture()
+            assert not allocator.graph_storage_overlaps(warm, block())
+            assert not plan.finish()
+        return
     for first, same in ((3, True), (4, False)):
         with allocator.graph_warmup(pool), allocator.OutputPlan(pool) as plan:
             warm = block()

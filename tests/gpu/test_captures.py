@@ -71,7 +71,7 @@ def test_a_capture_reuses_its_warmups_memory_and_its_input(own_stream):
 
 
 @pytest.mark.parametrize("own_stream", [False, True])
-@in_child("gpu", both_bindings=True)
+@in_child("gpu")
 def test_a_plan_keeps_the_warmups_result_and_the_graph_writes_there(own_stream):
     mmgp.install()
     stream = torch.cuda.Stream() if own_stream else None

@@ -16,7 +16,7 @@ SHARES = 4
 @pytest.mark.skipif(not importlib.util.find_spec("expecttest"), reason="the database needs expecttest")
 @pytest.mark.parametrize("share", range(SHARES))
 def test_each_sample_gives_the_same_bits(share):
-    env = environment_for("gpu", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    env = environment_for("gpu", CUBLAS_WORKSPACE_CONFIG=":4096:8", PYTHONHASHSEED=0)  # Some samples come from sets.
 
     def run(backend):
         result = python(Path(__file__).with_name("operators.py"), backend, share, SHARES, env=env)

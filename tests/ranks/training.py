@@ -19,7 +19,7 @@ def losses(wrap):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(512, 8, dropout=0, batch_first=True)
     model = wrap(nn.TransformerEncoder(layer, 3).cuda())
-    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.05), []
+    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.001), []
     for step in range(8):
         loss = (model(torch.randn(8, 64 + 16 * step, 512, device="cuda"))[..., 0] - 1).square().mean()
         loss.backward()

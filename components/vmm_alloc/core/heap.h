@@ -25,7 +25,9 @@ class Heap {
   void keep_views() { placer_.keep_views(); }
   bool keeps_views() const { return placer_.keeps_views(); }
 
-  void share_between_streams(bool share) { placer_.share_between_streams(share); }
+  // Meanwhile its streams share what they have finished with, since a capture need not be on its warm-up's stream. And
+  // its pages are the smallest, since a graph maps them only once.
+  void set_warming_up(bool warming_up) { placer_.set_warming_up(warming_up); }
 
   const Arenas& arenas() const { return arenas_; }
   Arena& arena_of(Timeline& timeline);

@@ -11,7 +11,7 @@ constexpr std::size_t kGapsCompared = 64;
 }  // namespace
 
 std::optional<Place> Placer::find(const Request& request) {
-  if (arenas_.size() == 1 || !streams_share_) return find_by_own_habit(request);
+  if (arenas_.size() == 1 || !streams_share()) return find_by_own_habit(request);
   // Streams that share bytes repeat themselves only together, so what all of them hold decides first.
   Habits::Signature everything = Habits::signature(Range::of(Address{request.arena.live}, 1));
   for (const auto& arena : arenas_) everything += arena->live;
@@ -20,6 +20,11 @@ std::optional<Place> Placer::find(const Request& request) {
   if (!found || !reclaim(request.arena, *found)) found = find_by_own_habit(request);
   if (found) habit = found->range.begin;
   return found;
+}
+
+Bytes Placer::page_size(const Request& request) const {
+  const Bytes granule = pages_.granule();
+  return warming_up_ ? granule : policy_.page_size(request.size, request.peak, granule);
 }
 
 std::optional<Place> Placer::find_by_own_habit(const Request& request) {
@@ -88,10 +93,10 @@ std::optional<Place> Placer::make_place(const Request& request) {
   Arena& arena = request.arena;
   StitchPlan plan = plan_stitch(arena.free, pages_, request.size);
   for (const auto& other : arenas_) {
-    if (streams_share_ && plan.missing > 0 && other.get() != &arena && other->free.total() > 0)
+    if (streams_share() && plan.missing > 0 && other.get() != &arena && other->free.total() > 0)
       other->timeline.catch_up();
   }
-  while (streams_share_ && plan.missing > 0 && borrow(arena, plan.missing)) {
+  while (streams_share() && plan.missing > 0 && borrow(arena, plan.missing)) {
     if (const auto cached = find_cached(request)) return cached;
     plan = plan_stitch(arena.free, pages_, request.size);
   }
@@ -109,7 +114,7 @@ std::optional<Place> Placer::make_place(const Request& request) {
   const Bytes gap = resources_.home_space().gaps().run_at(site.at).value_or(Run{}).range.size();
   Bytes wanted = site.needed <= spare ? site.needed : least;
   if (request.size % Policy::kOrdinaryPage != 0) {
-    const Bytes page = policy_.page_size(request.size, request.peak, granule);
+    const Bytes page = page_size(request);
     wanted = std::max(wanted, std::min({round_up(wanted, page), allowance, spare, gap}));
   }
   if (wanted > least) {
@@ -120,7 +125,7 @@ std::optional<Place> Placer::make_place(const Request& request) {
 }
 
 std::optional<Place> Placer::grow_and_place(const Request& request, Address at, Bytes bytes) {
-  const Bytes page = policy_.page_size(request.size, request.peak, pages_.granule());
+  const Bytes page = page_size(request);
   std::vector<Bytes> sizes(bytes / page, page);
   if (bytes % page != 0) sizes.push_back(bytes % page);
   const Range grown = pages_.add(at, sizes);

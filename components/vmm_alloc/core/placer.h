@@ -27,14 +27,14 @@ class Placer {
         pages_(pages),
         views_(views),
         arenas_(arenas),
-        streams_share_(!is_private) {}
+        is_private_(is_private) {}
 
   // A place whose bytes are free in the request's arena, or nothing if VRAM is short. If the driver fails, it throws
   // and has kept no new page or view.
   std::optional<Place> find(const Request& request);
   // Says nothing about whether it is free, or whether there are pages at a home address.
   std::optional<Place> place_at(Address address, Bytes size) const;
-  void share_between_streams(bool share) { streams_share_ = share; }
+  void set_warming_up(bool warming_up) { warming_up_ = warming_up; }
   void keep_views() { keeps_views_ = true; }
   bool keeps_views() const { return keeps_views_; }
   void forget_habits() {
@@ -48,6 +48,8 @@ class Placer {
     Bytes needed;  // The new pages with which the block fits there, after the free bytes just before it.
   };
 
+  bool streams_share() const { return !is_private_ || warming_up_; }
+  Bytes page_size(const Request& request) const;
   std::optional<Place> find_by_own_habit(const Request& request);
   bool reclaim(Arena& arena, const Place& place);
   std::optional<Place> find_cached(const Request& request) const;
@@ -65,7 +67,8 @@ class Placer {
   Pages& pages_;
   Views& views_;
   const Arenas& arenas_;
-  bool streams_share_;
+  const bool is_private_;
+  bool warming_up_ = false;
   bool keeps_views_ = false;
   Habits habits_;
   Habits shared_habits_;

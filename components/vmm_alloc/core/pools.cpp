@@ -69,8 +69,7 @@ void Pools::open(Route route) {
     pool.heap.keep_views();
     ++captures_;
   }
-  // The capture need not be on the warm-up's stream.
-  if (route.warmup) pool.heap.share_between_streams(++pool.warmups > 0);
+  if (route.warmup) pool.heap.set_warming_up(++pool.warmups > 0);
   routes_.push_back(std::move(route));
 }
 
@@ -91,7 +90,7 @@ void Pools::close_warmup(std::uint64_t serial) {
   if (found == routes_.end()) throw std::invalid_argument("this warm-up is over");
   Pool& pool = at(found->pool);
   routes_.erase(found);
-  pool.heap.share_between_streams(--pool.warmups > 0);
+  pool.heap.set_warming_up(--pool.warmups > 0);
   pool.heap.close_loans();
   release(pool.id);
 }

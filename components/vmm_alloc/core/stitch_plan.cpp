@@ -93,14 +93,13 @@ StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size) {
   use(material.head.begin, std::min(left, material.head.size()));
   for (const auto& [range, mean_page] : material.wholes) {
     if (left <= tail) break;
-    if (range.size() <= left) {
+    if (range.size() <= left - tail) {
       use(range.begin, range.size());
       continue;
     }
-    // A page that is partly used already makes a better end than one more that would be.
-    const Bytes in_whole_pages = pages.page_at(range.begin + left).begin - range.begin;
-    use(range.begin, left - in_whole_pages <= tail ? in_whole_pages : left);
-    break;
+    // A page that is partly used already makes a better end than one more that would be. What the block leaves of it
+    // touches no boundary, and serves no other view, so the block takes as much of it as it can.
+    use(range.begin, std::min(left, pages.page_at(range.begin + (left - tail - 1)).end - range.begin));
   }
   if (left > 0) {
     const auto fit = std::partition_point(material.tails.begin(), material.tails.end(),

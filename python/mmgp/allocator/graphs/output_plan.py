@@ -14,7 +14,9 @@ class OutputPlan:
     """Notes the order of this thread's allocations in the pool, on the current device, from now on."""
 
     def __init__(self, pool: PoolId) -> None:
-        named, self._core = pool_of(pool), INSTALLATION.core
+        named, binding = pool_of(pool), INSTALLATION.binding
+        # PyTorch's plug-in hook ends the process if two tensors have one address.
+        self._core = INSTALLATION.core if binding and binding.backend else None
         if self._core is not None:
             device = current_stream().device
             self._plan = (device, self._core.ask("mmgp_open_plan", device, named))
