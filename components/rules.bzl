@@ -4,11 +4,22 @@ load(":spec.bzl", "LIBRARIES", "SOURCES")
 
 TORCH_ABIS = ["2_11", "2_14"]
 
-def layer(name, library, **kwargs):
-    """This folder's part of a library."""
+def layer(name, library, one_unit = False, **kwargs):
+    """This folder's part of a library.
+
+    Where headers take most of the time, as c10's or under a sanitizer, its sources are compiled as one.
+    """
+    sources = SOURCES[native.package_name().removeprefix("components/")]
+    unit = name + "_unit.cpp"
+    native.genrule(
+        name = name + "_unit",
+        outs = [unit],
+        cmd = "printf '#include \"%s/%%s\"\\n' %s > $@" % (native.package_name(), " ".join(sources)),
+    )
     native.cc_library(
         name = name,
-        srcs = SOURCES[native.package_name().removeprefix("components/")],
+        srcs = [unit] if one_unit else select({"//components:sanitized": [unit], "//conditions:default": sources}),
+        textual_hdrs = sources,
         hdrs = native.glob(["*.h"]),
         copts = LIBRARIES[library]["copts"],
         **kwargs
@@ -17,7 +28,7 @@ def layer(name, library, **kwargs):
 def torch_library(name, deps = []):
     """A library that links c10, once for each torch ABI."""
     for abi in TORCH_ABIS:
-        layer(name = name + "_" + abi, library = name, deps = deps + ["@torch_%s//:c10" % abi], alwayslink = True)
+        layer(name = name + "_" + abi, library = name, one_unit = True, deps = deps + ["@torch_%s//:c10" % abi], alwayslink = True)
         native.cc_binary(
             name = "lib%s_%s.so" % (name, abi),
             linkopts = LIBRARIES[name]["linkopts"],

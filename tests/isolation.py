@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+import fork_server
+
 ROOT = Path(__file__).resolve().parent.parent
 MACHINES = ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -56,9 +58,15 @@ def in_child(machine=None, both_bindings=False, **variables):
     def decorate(body):
         @functools.wraps(body)
         def test(machine=machine, binding="", **parameters):
-            env = environment_for(machine, **{"MMGP_BINDING": binding, **variables, **parameters.get("variables", {})})
-            result = python(__file__, inspect.getfile(body), body.__name__, machine, json.dumps(parameters), env=env)
-            assert result.returncode == 0, result.stdout + result.stderr
+            own = {"MMGP_BINDING": binding, **variables, **parameters.get("variables", {})}
+            env = environment_for(machine, **own)
+            arguments = [inspect.getfile(body), body.__name__, machine, json.dumps(parameters)]
+            if all(name.startswith(("MMGP_", "STAND_IN_")) for name in own):
+                status, output = _fork_server(machine).run(arguments, env)
+            else:  # PyTorch may read these as it is imported.
+                result = python(__file__, *arguments, env=env)
+                status, output = result.returncode, result.stdout + result.stderr
+            assert status == 0, output
 
         if machine is None:
             _vary(test, "machine", MACHINES)
@@ -67,6 +75,11 @@ def in_child(machine=None, both_bindings=False, **variables):
         return pytest.mark.gpu(test) if machine == "gpu" else test
 
     return decorate
+
+
+@functools.cache
+def _fork_server(machine):
+    return fork_server.Client([sys.executable, __file__], environment_for(machine))
 
 
 def _vary(test, name, values):
@@ -88,4 +101,4 @@ def _run_body(file, name, machine, parameters):
 
 
 if __name__ == "__main__":
-    _run_body(*sys.argv[1:])
+    _run_body(*(sys.argv[1:] or fork_server.serve()))

@@ -7,10 +7,10 @@
 
 namespace {
 
-using PoolId = std::pair<unsigned long long, unsigned long long>;
+using TorchPool = std::pair<unsigned long long, unsigned long long>;
 using Filter = std::function<bool(void* stream)>;
 
-mmgp_allocator* core = nullptr;
+mmgp_allocator* attached = nullptr;
 void (*throw_out_of_memory)(const char*) = nullptr;
 
 void check(mmgp_result result) {
@@ -30,9 +30,9 @@ void introduce(int device) {
   static std::array<std::once_flag, mmgp::kMaxDevices> introduced;
   std::call_once(introduced.at(static_cast<std::size_t>(device)), [&] {
     for (int other = 0; other < mmgp::kMaxDevices; ++other) {
-      if (other == device || !core->core.device_if_used(other)) continue;
-      mmgp_enable_peer(core, device, other);
-      mmgp_enable_peer(core, other, device);
+      if (other == device || !attached->core.device_if_used(other)) continue;
+      mmgp_enable_peer(attached, device, other);
+      mmgp_enable_peer(attached, other, device);
     }
   });
 }
@@ -43,32 +43,32 @@ extern "C" {
 
 // Comes before all the others. `thrower` is oom_error's function, or null.
 MMGP_API void mmgp_plugin_attach(mmgp_allocator* allocator, void (*thrower)(const char*)) {
-  core = allocator;
+  attached = allocator;
   throw_out_of_memory = thrower;
 }
 
 MMGP_API void* mmgp_plugin_allocate(std::size_t size, int device, void* stream) {
   if (size == 0) return nullptr;
   static thread_local bool adopted = false;
-  if (!adopted) check(mmgp_adopt_thread(core, device));
+  if (!adopted) check(mmgp_adopt_thread(attached, device));
   adopted = true;
   mmgp_receipt receipt;
-  check(mmgp_allocate(core, size, describe(stream, device), &receipt));
+  check(mmgp_allocate(attached, size, describe(stream, device), &receipt));
   introduce(device);
   return reinterpret_cast<void*>(receipt.address);
 }
 
 MMGP_API void mmgp_plugin_free(void* pointer, std::size_t /*size*/, int /*device*/, void* /*stream*/) {
   mmgp_receipt receipt;
-  check(mmgp_free(core, number(pointer), &receipt));
+  check(mmgp_free(attached, number(pointer), &receipt));
 }
 
 // PyTorch also passes on tensors that came from elsewhere. It does not name the stream's device, and every device's
 // default stream has the same handle, so that one is recorded on all devices that are in use.
 MMGP_API void mmgp_plugin_record_stream(void* pointer, void* stream) {
   mmgp_piece block;
-  if (mmgp_find_block(core, number(pointer), &block) != MMGP_OK) return;
-  check(mmgp::api::with_core(core, [&](mmgp::Allocator& allocator) {
+  if (mmgp_find_block(attached, number(pointer), &block) != MMGP_OK) return;
+  check(mmgp::api::with_core(attached, [&](mmgp::Allocator& allocator) {
     const mmgp::Address address{block.address};
     const mmgp::StreamHandle handle{number(stream)};
     if (handle > mmgp::kPerThreadStream) {
@@ -83,25 +83,26 @@ MMGP_API void mmgp_plugin_record_stream(void* pointer, void* stream) {
   }));
 }
 
-MMGP_API void mmgp_plugin_empty_cache() { check(mmgp_empty_cache(core)); }
+MMGP_API void mmgp_plugin_empty_cache() { check(mmgp_empty_cache(attached)); }
 
 MMGP_API void mmgp_plugin_set_fraction(double fraction, int device) {
-  check(mmgp_set_fraction(core, device, fraction));
+  check(mmgp_set_fraction(attached, device, fraction));
 }
 
-MMGP_API void mmgp_plugin_begin_pool(int device, PoolId pool, Filter filter) {
+MMGP_API void mmgp_plugin_begin_pool(int device, TorchPool pool, Filter filter) {
   const auto takes = [](void* context, std::uint64_t stream) -> int32_t {
     return (*static_cast<Filter*>(context))(reinterpret_cast<void*>(stream)) ? 1 : 0;
   };
   const auto drop = [](void* context) { delete static_cast<Filter*>(context); };
-  check(mmgp_open_route(core, device, {pool.first, pool.second}, {new Filter(std::move(filter)), takes, drop, 1, {}}));
+  check(mmgp_open_route(attached, device, {pool.first, pool.second},
+                        {new Filter(std::move(filter)), takes, drop, 1, {}}));
 }
 
-MMGP_API void mmgp_plugin_end_pool(int device, PoolId pool) {
-  check(mmgp_close_route(core, device, {pool.first, pool.second}));
+MMGP_API void mmgp_plugin_end_pool(int device, TorchPool pool) {
+  check(mmgp_close_route(attached, device, {pool.first, pool.second}));
 }
 
-MMGP_API void mmgp_plugin_release_pool(int device, PoolId pool) {
-  check(mmgp_release_pool(core, device, {pool.first, pool.second}));
+MMGP_API void mmgp_plugin_release_pool(int device, TorchPool pool) {
+  check(mmgp_release_pool(attached, device, {pool.first, pool.second}));
 }
 }

@@ -1,6 +1,7 @@
 """Compiles a library of components/spec.bzl without Bazel. setup.py runs this file, so it imports nothing of ours."""
 
 import ast
+import itertools
 import os
 import shlex
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 _MOST_JOBS = 8
+_SOURCES_IN_A_UNIT = 10
 _LINES_SHOWN = 25
 
 
@@ -53,16 +55,24 @@ def compile_shared(sources: Sequence[Path], target: Path, copts: Sequence[str], 
     compiler = find_compiler()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        objects = [os.path.join(scratch, f"{index}.o") for index in range(len(sources))]
-        commands = [
-            [*compiler, "-O2", "-fPIC", *copts, "-c", str(source), "-o", output]
-            for source, output in zip(sources, objects, strict=True)
-        ]
+        units = _write_units(sources, Path(scratch))
+        objects = [f"{unit}.o" for unit in units]
+        commands = [[*compiler, "-O2", "-fPIC", *copts, "-c", str(unit), "-o", f"{unit}.o"] for unit in units]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_JOBS)) as pool:
             list(pool.map(_run, commands))
         linked = Path(scratch, target.name)
         _run([*compiler, "-shared", "-Wl,-z,defs", *objects, *linkopts, "-o", str(linked)])
         linked.replace(target)
+
+
+def _write_units(sources: Sequence[Path], scratch: Path) -> list[Path]:
+    """Several sources of one folder are compiled as one, because their headers take most of the time."""
+    units: list[Path] = []
+    for _, group in itertools.groupby(sources, key=lambda source: source.parent):
+        while batch := list(itertools.islice(group, _SOURCES_IN_A_UNIT)):
+            units.append(scratch / f"{len(units)}.cpp")
+            units[-1].write_bytes(b"".join(b'#include "%s"\n' % bytes(each.absolute()) for each in batch))
+    return units
 
 
 def _run(command: list[str]) -> None:
