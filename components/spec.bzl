@@ -23,6 +23,7 @@ SOURCES = {
         "device_lending.cpp",
         "device_reports.cpp",
         "device_sharing.cpp",
+        "exports.cpp",
         "free_runs.cpp",
         "habits.cpp",
         "heap.cpp",

@@ -55,6 +55,8 @@ def test_a_warmup_takes_only_its_threads_allocations_on_its_stream():
             with allocator.graph_warmup(inner):
                 assert allocator.in_pool(empty(1), inner)
             others.append(empty(3))
+        with mmgp.plain_allocations():
+            others.append(empty(3))
         with pytest.raises(KeyError), allocator.graph_warmup(pool):
             raise KeyError
         assert allocator.in_graph_warmup()
@@ -62,7 +64,7 @@ def test_a_warmup_takes_only_its_threads_allocations_on_its_stream():
     others.append(empty(3))
     assert not allocator.in_graph_warmup()
     assert all(allocator.in_pool(each[5:], pool) for each in own)
-    assert [allocator.owns_tensor(each) and not allocator.in_pool(each, pool) for each in others] == [True] * 5
+    assert [allocator.owns_tensor(each) and not allocator.in_pool(each, pool) for each in others] == [True] * 6
     assert (allocator.pool_live(pool), allocator.pool_live(inner, "cuda:0")) == (2, 0)
     own.clear()
     others.clear()
@@ -148,6 +150,7 @@ def test_prepare_reuse_waits_for_the_recorded_streams():
         copy.copy_(tensor)
     tensor.record_stream(side)
     allocator.prepare_reuse(tensor)
+    assert torch.cuda.memory_stats()["num_sync_all_streams"] == ("plug-in" in allocator.describe())
     tensor.copy_(filled(8, 2))
     assert holds(tensor, 2)
     side.synchronize()

@@ -27,7 +27,7 @@ def test_two_ranks_reduce_and_gather_each_on_its_own_gpu():
     assert all(f"rank {rank} done" in output for rank in range(2))
 
 
-@in_child("simulated", STAND_IN_DEVICES=2, both_bindings=True)
+@in_child("simulated", STAND_IN_DEVICES=2)
 def test_copies_between_devices_need_no_peer_access():
     mmgp.install()
     copy = filled(5, 3, "cuda:0").to("cuda:1")

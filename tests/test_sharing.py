@@ -20,6 +20,7 @@ HELD = []
 def serve(connection, mode):
     if mode:
         allocator.install(mode)
+    torch.set_default_device("cpu")  # It must not redirect what is received.
     while call := connection.recv():
         try:
             answer = call[0](*call[1:])

@@ -113,6 +113,26 @@ def test_blocks_in_a_chain_lend_each_others_outputs():
 
 
 @in_child("gpu")
+def test_one_graph_of_many_blocks_needs_no_more_than_one_of_them():
+    mmgp.install()
+    x = torch.zeros(WORDS, dtype=torch.int32, device="cuda")
+    pool, graph = torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+
+    def chain(value):
+        for _ in range(10):
+            value = lending(value)
+        return value
+
+    with allocator.graph_warmup(pool):
+        chain(x)
+        with torch.cuda.graph(graph, pool=pool):
+            output = chain(x)
+    assert torch.cuda.max_memory_reserved() < 7.5 * x.nbytes
+    assert allocator.pool_live(pool) == 1
+    replays_correctly(graph, x, output, lambda x: 3**10 * (x + 1) - 1)
+
+
+@in_child("gpu")
 def test_prepare_reuse_joins_a_branch_of_a_capture():
     mmgp.install()
     x, side, graph = torch.zeros(WORDS, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -54,7 +54,10 @@ Status cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
 }
 Status cuCtxGetCurrent(Context* context) { return give(context, context_of(current_context)); }
 Status cuCtxSetCurrent(Context context) { return give(&current_context, device_of(context)); }
-Status cuCtxEnablePeerAccess(Context owner, unsigned) { return gpu().enable_peer(device_of(owner), current_context); }
+Status cuCtxEnablePeerAccess(Context owner, unsigned) {
+  if (!setting("STAND_IN_PEER_ACCESS", 0)) return Status::kNotSupported;
+  return gpu().enable_peer(device_of(owner), current_context);
+}
 Status cuCtxSynchronize() { return gpu().synchronize(current_context); }
 Status cuThreadExchangeStreamCaptureMode(int*) { return Status::kOk; }
 

@@ -81,6 +81,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream) {
   if (on_gpu(from)) {
+    if (on_gpu(to)) queue(stream, to, size, {});  // It needs access to both.
     queue(stream, from, size, [=] { std::memcpy(to, from, size); });
     if (!on_gpu(to)) gpu().finish_stream(current_device(), handle(stream));
   } else if (on_gpu(to)) {

@@ -37,7 +37,7 @@ typedef struct {
 /* What an allocation or a free did, and the device's totals just after it. */
 typedef struct {
   uint64_t address;
-  uint64_t size; /* 0 if the block only gained or lost one of several owners. */
+  uint64_t size;
   uint64_t allocated;
   uint64_t reserved;
   int32_t device;

@@ -17,8 +17,9 @@ struct Block {
   Arena* arena = nullptr;
   Bytes requested = 0;
   std::vector<Timeline*> other_streams;  // From record_stream.
-  std::uint64_t secret = 0;              // In its ticket, if it has been shared with other processes.
-  int owners = 1;                        // Watches, loans and output plans keep it too.
+  int owners = 1;                        // Watches and output plans keep it too.
+  int loans = 0;
+  bool shared = false;  // With other processes.
 
   Address address() const { return extent.place.range.begin; }
   Bytes size() const { return extent.place.range.size(); }

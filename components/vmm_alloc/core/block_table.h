@@ -28,7 +28,8 @@ class BlockTable {
     block.arena = &arena;
     block.requested = requested;
     block.other_streams.clear();
-    block.secret = 0;
+    block.shared = false;
+    block.loans = 0;
     block.owners = 1;
     ++size_;
     return block;

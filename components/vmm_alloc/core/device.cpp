@@ -72,7 +72,7 @@ Receipt Device::allocate(Bytes requested, StreamRef stream, bool plain) {
   for (;;) {
     Section section(*this);
     if (requested > kLargestRequest) report_shortage(requested);
-    Pool* pool = &pools_.route(stream.handle);
+    Pool* pool = &pools_.route(stream.handle, plain);
     if (plain && pool->id == kMainPool) pool = &pools_.at(kPlainPool);
     // A route that is not known to be a capture's may still have one inside it.
     if (pool->users > 0 && !pool->heap.keeps_views() &&
@@ -84,7 +84,7 @@ Receipt Device::allocate(Bytes requested, StreamRef stream, bool plain) {
       const auto output = planned_output(*pool, requested, stream);
       const Receipt done = output ? *output : allocate_in(section, *pool, requested, stream);
       for (auto& [serial, plan] : plans_) {
-        if (plan.concerns(pool->id)) plan.note_allocation(requested, done.address);
+        plan.concerns(pool->id) ? plan.note_allocation(requested, done.address) : plan.forget(done.address);
       }
       return done;
     } catch (const OutOfMemory&) {
@@ -117,11 +117,14 @@ Receipt Device::free(Address address) {
 Receipt Device::disown(Block& block) {
   const Pool& pool = *block.pool;
   const Range range = block.extent.place.range;
-  if (--block.owners > 0) return receipt(pool, Range::of(range.begin, 0));
+  if (--block.owners > 0) return receipt(pool, range);
+  if (block.shared) exports_.remove(range.begin);
   counters_.blocks.remove(block.extent.small(), 1);
   counters_.allocated_bytes.remove(block.extent.small(), range.size());
   tell(Change::Kind::kFreeRequested, block);
-  if (block.other_streams.empty()) {
+  if (block.loans > 0) {
+    keep_for_loans(block);
+  } else if (block.other_streams.empty()) {
     release(block);
   } else {
     deferred_.add(std::move(block));
@@ -322,6 +325,10 @@ Block& Device::find(Address address) {
 void Device::release(const Block& block) {
   block.pool->free(block);
   --block.pool->holds;
+  note_released(block);
+}
+
+void Device::note_released(const Block& block) {
   const bool small = block.extent.small();
   counters_.active_blocks.remove(small, 1);
   counters_.active_bytes.remove(small, block.size());
@@ -342,7 +349,7 @@ void Device::release_cache(std::optional<PoolId> only) {
   const auto chosen = [&](const Pool& pool) { return pool.is_dead() && (!only || pool.id == *only); };
   bool worth_a_wait = imports_.has_retired();
   pools_.for_each([&](const Pool& pool) {
-    worth_a_wait = worth_a_wait || pool.can_repay() ||
+    worth_a_wait = worth_a_wait || pool.heap.can_repay(pool.is_dead()) ||
                    (chosen(pool) && (pool.has_cache() || (pool.holds > 0 && !deferred_.empty())));
   });
   pools_.discount_abandoned_captures();

@@ -5,18 +5,18 @@
 
 #include "components/vmm_alloc/core/block_table.h"
 #include "components/vmm_alloc/core/deferred_frees.h"
+#include "components/vmm_alloc/core/exports.h"
 #include "components/vmm_alloc/core/imports.h"
 #include "components/vmm_alloc/core/output_plan.h"
 #include "components/vmm_alloc/core/pools.h"
 #include "components/vmm_alloc/core/streams.h"
-#include "components/vmm_alloc/driver/channel.h"
 
 namespace mmgp {
 
 // What an allocation or a free did, and the device's totals just after it.
 struct Receipt {
   Address address{};
-  Bytes size = 0;  // 0 if the block only gained or lost one of several owners.
+  Bytes size = 0;
   Bytes allocated = 0;
   Bytes reserved = 0;
   int device = 0;
@@ -84,15 +84,9 @@ class Device {
   std::vector<Range> backing(Range range);
 
   // In device_sharing.cpp.
-  struct ExportedPage {
-    os::File file;
-    Bytes size;
-    Bytes offset;
-  };
   // Returns the block's secret, which is `secret` unless it has one already.
   std::uint64_t mark_shared(Address address, std::uint64_t secret);
-  // The page that holds the block's byte at `offset`, and where in it that is.
-  ExportedPage export_page(Address address, std::uint64_t secret, Bytes offset);
+  Exports& exports() { return exports_; }
   Address open_import(const ForeignBlock& block);
   // Waits for the device, or else unmaps after the next wait.
   void close_import(Address address);
@@ -140,6 +134,7 @@ class Device {
   Block& find(Address address);
   Receipt disown(Block& block);
   void release(const Block& block);
+  void note_released(const Block& block);
   bool synchronize();
   void release_cache(std::optional<PoolId> only = std::nullopt);
   void release_idle(Pool& pool);
@@ -150,12 +145,12 @@ class Device {
   std::optional<Receipt> planned_output(const Pool& pool, Bytes requested, StreamRef stream);
   bool lend(Address address, StreamRef hint);
   void close_loans_of(Address lender);
+  void keep_for_loans(const Block& block);
   void repay_loans();
-  ExportedPage export_page(const Block& block, Bytes offset);
 
-  // At least what a wait could free. A lent block may be one that only its loan keeps, and may be allocated twice.
+  // At least what a wait could free: lent bytes may be allocated twice.
   Bytes cached() const {
-    return excess(resources_.reserved() + 2 * pools_.private_levels().borrowed, counters_.allocated_bytes.all.current);
+    return excess(resources_.reserved() + pools_.private_levels().borrowed, counters_.allocated_bytes.all.current);
   }
   void update_levels(const Pool* changed = nullptr);
   Receipt receipt(const Pool& pool, Range range) const;
@@ -170,6 +165,8 @@ class Device {
   Pools pools_;
   DeferredFrees deferred_;
   BlockTable blocks_;
+  std::map<Address, Block> freed_lenders_;  // Their bytes go back when their loans are repaid.
+  Exports exports_{resources_.driver(), resources_.device()};
   Imports imports_{resources_};
   std::map<Serial, OutputPlan> plans_;
   std::map<Serial, Watch> watches_;

@@ -46,7 +46,7 @@ void Device::bind_output(Serial plan, Address address) {
   const std::lock_guard lock(mutex_);
   Block& block = find(address);
   if (block.pool->id != plan_at(plan).pool()) throw std::invalid_argument("this tensor is not in the plan's pool");
-  if (plan_at(plan).bind(address)) ++block.owners;
+  if (plan_at(plan).bind(address, block.requested)) ++block.owners;
 }
 
 void Device::close_plan(Serial plan) {
@@ -79,7 +79,7 @@ std::optional<Receipt> Device::planned_output(const Pool& pool, Bytes requested,
     // PyTorch makes its generators' state just before a capture, and writes to it at each replay.
     if (requested <= kGeneratorState && !Streams::Named(streams_, stream).timeline().known_to_capture()) continue;
     ++block.owners;
-    return receipt(pool, Range::of(*output, 0));
+    return receipt(pool, block.extent.place.range);
   }
   return std::nullopt;
 }

@@ -6,7 +6,7 @@ namespace mmgp {
 namespace {
 
 bool may_be_lent(const Block& block) {
-  return !block.extent.small() && !block.pool->segments && block.other_streams.empty() && block.secret == 0;
+  return !block.extent.small() && !block.pool->segments && block.other_streams.empty() && !block.shared;
 }
 
 }  // namespace
@@ -94,8 +94,8 @@ bool Device::lend(Address address, StreamRef hint) {
   const Streams::Named named(streams_, scope->stream);
   Timeline& user = named.timeline();
   Timeline& owner = block.arena->timeline;
-  if (user.known_to_capture()) {
-    heap.keep_views();
+  const bool capturing = user.known_to_capture();
+  if (capturing) {
     // Work from before the capture is ordered by whoever fills the input. Work in another branch of it is not.
     const bool outside = owner.stream().permanent ? !owner.known_to_capture() : !block.pool->heap.keeps_views();
     if (&owner != &user && !outside) return false;
@@ -105,10 +105,11 @@ bool Device::lend(Address address, StreamRef hint) {
   Loan* loan = heap.find_loan(address);
   if (!loan) {
     loan = &heap.add_loan(block.pool->heap, block.extent.place, user);
-    ++find(address).owners;
+    ++find(address).loans;
     ++scope->pool.holds;
   }
   heap.open_loan(*loan, heap.arena_of(user));
+  if (capturing) heap.keep_views();
   return true;
 }
 
@@ -116,15 +117,32 @@ void Device::close_loans_of(Address lender) {
   pools_.for_each([&](Pool& pool) { pool.heap.close_loan(lender); });
 }
 
+// A pool may reuse its own freed block. Any other pool's may be written by a graph that this pool knows nothing of.
+void Device::keep_for_loans(const Block& block) {
+  Pool& pool = *block.pool;
+  if (block.loans == 1 && block.other_streams.empty() && pool.heap.free_lender(*block.arena, block.extent.place)) {
+    --pool.holds;
+  } else {
+    freed_lenders_.emplace(block.address(), block);
+  }
+  note_released(block);
+}
+
 // The device is idle. A lender may itself lie in lent bytes, so one repayment can allow another.
 void Device::repay_loans() {
   for (bool again = true; std::exchange(again, false);) {
     pools_.for_each([&](Pool& pool) {
-      const auto lender = pool.can_repay() ? pool.heap.repay_a_loan() : std::nullopt;
+      const auto lender = pool.heap.repay_a_loan(pool.is_dead());
       if (!lender) return;
-      --pool.holds;
-      disown(find(*lender));
       again = true;
+      --pool.holds;
+      if (*lender == Address{}) return;
+      const auto freed = freed_lenders_.find(*lender);
+      Block& block = freed == freed_lenders_.end() ? find(*lender) : freed->second;
+      if (--block.loans > 0 || freed == freed_lenders_.end()) return;
+      block.pool->free(block);
+      --block.pool->holds;
+      freed_lenders_.erase(freed);
     });
   }
 }

@@ -28,6 +28,9 @@ std::vector<Piece> Device::pieces() {
   blocks_.for_each([&](const Block& block) { all.push_back(block.pool->piece_of(block, Piece::State::kAllocated)); });
   for (const Block* block : deferred_.blocks())
     all.push_back(block->pool->piece_of(*block, Piece::State::kAwaitingStreams));
+  for (const auto& [address, block] : freed_lenders_) {
+    all.emplace_back(block.pool->piece_of(block, Piece::State::kFree)).requested = 0;
+  }
   pools_.for_each([&](const Pool& pool) { pool.list_free(all); });
   std::sort(all.begin(), all.end(),
             [](const Piece& one, const Piece& other) { return one.range.begin < other.range.begin; });
@@ -94,6 +97,7 @@ void Device::validate() {
   std::map<const Pool*, std::vector<Extent>> extents;
   const std::vector<const Block*> deferred = deferred_.blocks();
   for (const Block* block : deferred) extents[block->pool].push_back(block->extent);
+  for (const auto& [address, block] : freed_lenders_) extents[block.pool].push_back(block.extent);
   Bytes allocated = 0;
   blocks_.for_each([&](const Block& block) {
     MMGP_CHECK(blocks_.find(block.address()) == &block && block.size() == round_up(block.requested, kAlignment));

@@ -25,6 +25,11 @@ class Heap::SlabChange {
   const Slabs& slabs_;
 };
 
+void Heap::keep_views() {
+  placer_.keep_views();
+  for (Loan& loan : loans_) loan.captured = loan.captured || !loan.is_unused();
+}
+
 Arena& Heap::arena_of(Timeline& timeline) {
   if (last_arena_ && &last_arena_->timeline == &timeline) return *last_arena_;
   for (const auto& arena : arenas_) {
@@ -87,7 +92,10 @@ void Heap::release_free_pages() {
   FreeRuns doomed;
   all.free.largest_first([&](Run run) {
     const Range whole = pages_.inside(run.range);
-    if (!whole.empty()) doomed.add(whole);
+    if (whole.empty()) return true;
+    pages_.for_each_in(whole, [&](Range page, const Physical&) {
+      if (!is_behind_estate(page)) doomed.add(page);
+    });
     return true;
   });
   views_.forget_pages(doomed);
@@ -122,7 +130,8 @@ std::size_t Heap::free_runs() const {
 }
 
 std::optional<Place> Heap::place(Arena& arena, Bytes size) {
-  const auto found = placer_.find({arena, size, std::max(peak_in_use_, in_use_ + size)});
+  const auto found =
+      placer_.find({arena, size, excess(std::max(peak_in_use_, in_use_ + size), pages_.borrowed_bytes())});
   if (found) occupy(arena, *found);
   return found;
 }
@@ -138,21 +147,24 @@ void Heap::occupy(Arena& arena, const Place& place) {
   peak_in_use_ = std::max(peak_in_use_, in_use_);
 }
 
-void Heap::vacate(Arena& arena, const Place& place) {
-  const Epoch now = arena.timeline.now();
+// The block's addresses are out of use, whatever becomes of its bytes.
+void Heap::leave(Arena& arena, const Place& place) {
   if (place.view) {
-    place.view->used_until({&arena.timeline, now});
+    place.view->used_until({&arena.timeline, arena.timeline.now()});
     Views::block_removed(*place.view);
   }
+  arena.live ^= Habits::signature(place.range);
+}
+
+void Heap::vacate(Arena& arena, const Place& place) {
+  const Epoch now = arena.timeline.now();
+  leave(arena, place);
   place.for_each_home([&](Range home) {
     arena.free.add(home, now);
     pages_.note_use(home, false);
   });
-  arena.live ^= Habits::signature(place.range);
   in_use_ -= place.range.size();
-  for (Loan& loan : loans_) {
-    if (!loan.open && loan.touches(place)) withhold(loan);
-  }
+  if (!loans_.empty()) withhold_closed(place);
 }
 
 void Heap::drop_spare_slabs() {
@@ -187,6 +199,7 @@ void Heap::validate(const std::vector<Extent>& blocks) const {
   for (const Loan& loan : loans_) {
     loan.for_each_margin([&](Range margin) { everything.add(margin); });
     for (const Loan::Withheld& each : loan.withheld) everything.add(each.range);
+    if (loan.estate) loan.estate->owed.largest_first([&](Run run) { return !everything.add(run.range).empty(); });
   }
   for (const Extent& block : blocks) {
     if (block.small()) {

@@ -21,8 +21,8 @@ class Heap {
         placer_(resources, room, policy, pages_, views_, arenas_, is_private),
         has_slabs_(!is_private) {}
 
-  // From now on a view goes only with its pages: a graph may have its addresses.
-  void keep_views() { placer_.keep_views(); }
+  // From now on a view goes only with its pages: a graph may have its addresses, and those of the loans in use.
+  void keep_views();
   bool keeps_views() const { return placer_.keeps_views(); }
 
   // Meanwhile its streams share what they have finished with, since a capture need not be on its warm-up's stream. And
@@ -52,10 +52,12 @@ class Heap {
   void open_loan(Loan& loan, Arena& arena);
   void close_loan(Address lender);
   void close_loans();
+  // Frees one of this heap's own blocks, unless it is not lent to this heap.
+  bool free_lender(Arena& arena, const Place& place);
   bool in_closed_loan(const Place& place) const;
-  bool has_unused_loan() const;
-  // Needs an idle device. Returns the lender, or nothing if every loan is in use.
-  std::optional<Address> repay_a_loan();
+  bool can_repay(bool graphs_are_gone) const;
+  // Needs an idle device. Returns the lender, which may be 0, or nothing if every loan is in use.
+  std::optional<Address> repay_a_loan(bool graphs_are_gone);
 
   bool has_whole_free_page() const;
   bool has_cache() const;
@@ -87,9 +89,15 @@ class Heap {
   std::optional<Place> place(Arena& arena, Bytes size);
   void occupy(Arena& arena, const Place& place);
   void vacate(Arena& arena, const Place& place);
+  static void leave(Arena& arena, const Place& place);
   void drop_spare_slabs();
   std::optional<Place> place_outside_loans(Arena& arena, Bytes size);
   void withhold(Loan& loan);
+  void withhold_closed(const Place& freed);
+  void pass_on(Loan& loan);
+  void pass_on(Loan::Estate& estate, Range home, Arena& arena);
+  bool can_repay(const Loan& loan, bool graphs_are_gone) const;
+  bool is_behind_estate(Range pages) const;
   void take_free(Range range, const std::function<void(Arena&, Run)>& visit);
   void note_use(Range range, bool in_use);
 

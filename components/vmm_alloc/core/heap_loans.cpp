@@ -47,20 +47,50 @@ void Heap::close_loan(Address lender) {
 }
 
 void Heap::close_loans() {
-  for (const Loan& loan : loans_) close_loan(loan.lender);
+  for (Loan& loan : loans_) loan.estate ? pass_on(loan) : close_loan(loan.lender);
+}
+
+bool Heap::free_lender(Arena& arena, const Place& place) {
+  Loan* loan = find_loan(place.range.begin);
+  if (!loan) return false;
+  leave(arena, place);
+  loan->lender = {};
+  loan->open = false;
+  Loan::Estate& estate = loan->estate.emplace(Loan::Estate{{&arena.timeline, arena.timeline.now()}, {}, {}});
+  place.for_each_home([&](Range home) {
+    estate.homes.push_back(home);
+    estate.owed.add(home);
+  });
+  withhold(*loan);
+  return true;
 }
 
 bool Heap::in_closed_loan(const Place& place) const {
   return std::any_of(loans_.begin(), loans_.end(), [&](const Loan& each) { return !each.open && each.touches(place); });
 }
 
-bool Heap::has_unused_loan() const {
-  return std::any_of(loans_.begin(), loans_.end(), [](const Loan& each) { return each.is_unused(); });
+bool Heap::can_repay(bool graphs_are_gone) const {
+  return std::any_of(loans_.begin(), loans_.end(), [&](const Loan& each) { return can_repay(each, graphs_are_gone); });
 }
 
-std::optional<Address> Heap::repay_a_loan() {
-  const auto loan = std::find_if(loans_.begin(), loans_.end(), [](const Loan& each) { return each.is_unused(); });
+bool Heap::can_repay(const Loan& loan, bool graphs_are_gone) const {
+  return (graphs_are_gone || !loan.captured) && loan.is_unused() && !is_behind_estate(loan.pages);
+}
+
+// Such pages are still mapped at the estate's loan, though none of their bytes may be in use.
+bool Heap::is_behind_estate(Range pages) const {
+  return std::any_of(loans_.begin(), loans_.end(), [&](const Loan& loan) {
+    return loan.estate && std::any_of(loan.estate->homes.begin(), loan.estate->homes.end(),
+                                      [&](Range home) { return home.overlaps(pages); });
+  });
+}
+
+std::optional<Address> Heap::repay_a_loan(bool graphs_are_gone) {
+  for (Loan& each : loans_) pass_on(each);
+  const auto loan =
+      std::find_if(loans_.begin(), loans_.end(), [&](const Loan& each) { return can_repay(each, graphs_are_gone); });
   if (loan == loans_.end()) return std::nullopt;
+  MMGP_CHECK(!loan->estate || loan->estate->owed.total() == 0);
   for (const Loan::Withheld& each : loan->withheld) note_use(each.range, false);
   loan->for_each_margin([&](Range margin) { note_use(margin, false); });
   FreeRuns doomed;
@@ -92,6 +122,40 @@ void Heap::withhold(Loan& loan) {
     note_use(run.range, true);
     loan.withheld.push_back({run.range, {&holder.timeline, run.epoch}});
   });
+  pass_on(loan);
+}
+
+void Heap::pass_on(Loan& loan) {
+  if (!loan.estate) return;
+  Loan::Estate& estate = *loan.estate;
+  for (Loan::Withheld& each : loan.withheld) {
+    Timeline& user = *each.last_use.timeline;
+    if (each.passed_on || !user.wait_for(*estate.freed.timeline, estate.freed.epoch)) continue;
+    each.passed_on = true;
+    Address at = loan.bytes.begin;
+    for (const Range home : estate.homes) {
+      const Range part = Range::of(at, home.size()).clip(each.range);
+      if (!part.empty()) pass_on(estate, Range::of(home.begin + (part.begin - at), part.size()), arena_of(user));
+      at = at + home.size();
+    }
+  }
+}
+
+void Heap::pass_on(Loan::Estate& estate, Range home, Arena& arena) {
+  const Range before = estate.owed.run_at(home.begin).value_or(Run{}).range;
+  estate.owed.take(home);
+  note_use(before, false);
+  for (const Range rest : {Range{before.begin, home.begin}, Range{home.end, before.end}}) {
+    if (!rest.empty()) note_use(rest, true);
+  }
+  arena.free.add(home, arena.timeline.now());
+  withhold_closed(Place{home});
+}
+
+void Heap::withhold_closed(const Place& freed) {
+  for (Loan& loan : loans_) {
+    if (!loan.open && loan.touches(freed)) withhold(loan);
+  }
 }
 
 void Heap::take_free(Range range, const std::function<void(Arena&, Run)>& visit) {

@@ -102,7 +102,9 @@ TEST_CASE("a capture on another stream reuses a warm-up's pages and its input, b
 TEST_CASE("a freed input that only a warm-up borrowed comes back in a shortage") {
   Rig rig(gpu_of(64 * MiB));
   const Tensor input = make_input(rig, 48 * MiB);
-  rig.allocator().device(0).retain_pool(kPool);
+  {
+    const Pass earlier_graph(rig, rig.new_stream(), true);
+  }
   {
     const Pass warmup(rig, kMain, false);
     consume(rig, input, kMain);
@@ -110,6 +112,29 @@ TEST_CASE("a freed input that only a warm-up borrowed comes back in a shortage")
   }
   rig.allocator().free(input.range.begin);
   rig.drop(rig.make(60 * MiB));
+}
+
+TEST_CASE("a chain that lends each block's output to the next stays level, and spares the first input") {
+  for (const bool capture : {false, true}) {
+    Rig rig(backed());
+    const StreamRef stream = rig.new_stream();
+    const Tensor input = make_input(rig, 33 * MiB, stream);
+    const Pass pass(rig, stream, capture);
+    Tensor value = input;
+    for (int block = 0; block < 40; ++block) {
+      const Tensor early = rig.make(20 * MiB, stream);
+      CHECK_FALSE(overlap(rig, early, input));
+      const Device::Serial watch = consume(rig, value, stream);
+      const Tensor output = make_input(rig, (30 + block % 5) * MiB, stream);
+      rig.drop(early);
+      CHECK(rig.allocator().device(0).end_watch(watch));
+      if (block > 0) rig.allocator().free(value.range.begin);
+      value = output;
+      rig.allocator().validate();
+    }
+    CHECK(reserved(rig) < (34 + 20 + 2 * 34) * MiB);  // What it takes with no loan.
+    CHECK(rig.allocator().device(0).count_blocks(kPool) == 1);
+  }
 }
 
 TEST_CASE("an input from another branch of the capture is not lent") {
@@ -140,7 +165,7 @@ TEST_CASE("a planned output in lent bytes is not given out while its input is al
 }
 
 TEST_CASE("random warm-ups with loans of loans keep their bytes, whichever driver calls fail") {
-  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+  for (std::uint64_t seed = 0; seed < 16; ++seed) {
     CAPTURE(seed);
     Rig rig(backed());
     std::mt19937_64 random(seed);

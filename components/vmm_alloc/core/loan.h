@@ -4,6 +4,7 @@
 // is open: from the point in a warm-up or a capture at which the block is dead, to the end of that pass.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "components/vmm_alloc/core/views.h"
@@ -15,13 +16,23 @@ struct Loan {
   struct Withheld {
     Range range;
     Fence last_use;
+    bool passed_on = false;
+  };
+  // A lender that was this heap's own block has been freed. Each byte is passed on to its first home once no block
+  // has it here.
+  struct Estate {
+    Fence freed;
+    std::vector<Range> homes;  // The lender's, in order.
+    FreeRuns owed;
   };
 
-  Address lender{};
+  Address lender{};  // 0 if there is an estate.
   Range pages;
   Range bytes;  // The rest of the first and the last page is other blocks', and is never free here.
   bool open = false;
   std::vector<Withheld> withheld;
+  bool captured = false;  // A graph may have its addresses.
+  std::optional<Estate> estate{};
 
   bool is_unused() const {
     Bytes total = 0;

@@ -8,10 +8,11 @@ void OutputPlan::pause() {
   if (state_ == State::kNoting) state_ = State::kPaused;
 }
 
-bool OutputPlan::bind(Address address) {
+bool OutputPlan::bind(Address address, Bytes requested) {
   if (state_ > State::kPaused) throw std::invalid_argument("an output must be bound before the plan's capture");
   const auto found = step_at_.find(address);
-  if (found == step_at_.end()) throw std::invalid_argument("this tensor was not allocated while the plan was noting");
+  if (found == step_at_.end() || steps_[found->second].requested != requested)
+    throw std::invalid_argument("this tensor was not allocated while the plan was noting");
   return !std::exchange(steps_[found->second].output, address);
 }
 
@@ -42,7 +43,7 @@ void OutputPlan::note_allocation(Bytes requested, Address address) {
     step_at_[address] = steps_.size();
     steps_.push_back({requested, std::nullopt});
   } else if (state_ == State::kPaused) {
-    step_at_.erase(address);
+    forget(address);
   } else if (state_ == State::kFollowing && !differs_) {
     differs_ = next_ == steps_.size() || steps_[next_].requested != requested ||
                steps_[next_].output.value_or(address) != address;

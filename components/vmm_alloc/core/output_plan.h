@@ -19,7 +19,7 @@ class OutputPlan {
 
   void pause();
   // The live block at this address must have been noted. False if it was bound already.
-  bool bind(Address address);
+  bool bind(Address address, Bytes requested);
   void follow();
   // A capture starts. What PyTorch allocated for itself just before is no part of the order.
   void restart();
@@ -29,6 +29,8 @@ class OutputPlan {
   // The output that the next allocation is to be, if it is of this size.
   std::optional<Address> next_output(Bytes requested) const;
   void note_allocation(Bytes requested, Address address);
+  // A block that is no part of the order has this address now.
+  void forget(Address address) { step_at_.erase(address); }
   std::vector<Address> outputs() const;
 
  private:

@@ -30,7 +30,6 @@ class Pages {
 
   // The page that holds this address.
   Range page_at(Address address) const { return entries_[index_at(address)].home; }
-  const Physical& physical_at(Address address) const { return entries_[index_at(address)].page->physical; }
   // Where this byte is at home in the heap that owns its page.
   Address first_home(Address address) const;
   // The pages that lie wholly inside `range`, which may be none; and those that it touches.
@@ -57,6 +56,7 @@ class Pages {
   // The part of those two that is borrowed.
   std::size_t borrowed_count() const { return borrowed_count_; }
   Bytes borrowed_bytes() const { return borrowed_bytes_; }
+  Bytes own_bytes() const { return bytes_ - borrowed_bytes_; }
   // `free` holds every byte that is not in use.
   void validate(const FreeRuns& free) const;
 

@@ -82,7 +82,8 @@ std::optional<Place> Placer::find_cached(const Request& request) const {
 
 std::optional<Place> Placer::grow_for_trend(const Request& request) {
   if (request.arena.free.best_fit(request.size)) return std::nullopt;
-  const Bytes allowance = excess(request.peak + Policy::slack_for_growing(request.size, request.peak), pages_.bytes());
+  const Bytes allowance =
+      excess(request.peak + Policy::slack_for_growing(request.size, request.peak), pages_.own_bytes());
   if (allowance == 0) return std::nullopt;
   const Site site = growth_site(request);
   if (site.needed > allowance || site.needed > room_.left_up_to(site.needed)) return std::nullopt;
@@ -103,7 +104,7 @@ std::optional<Place> Placer::make_place(const Request& request) {
 
   const Bytes granule = pages_.granule();
   const Bytes least = round_up(plan.missing, granule);
-  const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.bytes()), granule);
+  const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.own_bytes()), granule);
   if (least == 0 && allowance == 0) return stitch(plan.pieces);
   const Bytes spare = round_down(room_.left_up_to(std::max(least, allowance)), granule);
   if (least > spare) return std::nullopt;
@@ -172,7 +173,7 @@ Place Placer::stitch(const std::vector<Range>& pieces) {
   MMGP_CHECK(!pieces.empty());
   const std::size_t kept = Policy::mappings_kept(pages_.count());
   if (!keeps_views_ && views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
-  views_.sweep();
+  if (!keeps_views_) views_.sweep();
   return views_.stitch(pieces);
 }
 

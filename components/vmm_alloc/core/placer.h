@@ -16,7 +16,7 @@ class Placer {
   struct Request {
     Arena& arena;
     Bytes size;
-    Bytes peak;  // Of the bytes in use, with this request.
+    Bytes peak;  // Of the bytes in use, with this request, less those that are borrowed.
   };
 
   Placer(Resources& resources, Room& room, const Policy& policy, Pages& pages, Views& views, const Arenas& arenas,

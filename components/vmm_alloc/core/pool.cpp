@@ -12,8 +12,8 @@ bool Pool::has_cache() const {
 
 Levels Pool::levels() const {
   const Pages& pages = heap.pages();
-  Levels sum{pages.count() - pages.borrowed_count(), pages.bytes() - pages.borrowed_bytes(), pages.partly_used(),
-             pages.stranded_bytes(), pages.borrowed_bytes()};
+  Levels sum{pages.count() - pages.borrowed_count(), pages.own_bytes(), pages.partly_used(), pages.stranded_bytes(),
+             pages.borrowed_bytes()};
   if (!segments) return sum;
   segments->for_each([&](const Segments::Segment& segment) {
     ++sum.containers;

@@ -29,8 +29,6 @@ struct Pool {
   bool is_dead() const { return users == 0; }
   // Whether it has something that could go back to where it came from.
   bool has_cache() const;
-  // A graph may have the addresses of what is lent to its pool.
-  bool can_repay() const { return (is_dead() || !heap.keeps_views()) && heap.has_unused_loan(); }
   Levels levels() const;
 
   std::optional<Extent> allocate_at(Arena& arena, Range range);

@@ -156,8 +156,9 @@ Pool& Pools::make(PoolId id) {
   return *(pools_[id] = std::make_unique<Pool>(id, resources_, room_, policy_, tell));
 }
 
-Pool& Pools::find_route(StreamHandle stream) {
-  auto found = std::find_if(routes_.rbegin(), routes_.rend(), [&](const Route& each) { return each.takes(stream); });
+Pool& Pools::find_route(StreamHandle stream, bool skip_warmups) {
+  auto found = std::find_if(routes_.rbegin(), routes_.rend(),
+                            [&](const Route& each) { return !(skip_warmups && each.warmup) && each.takes(stream); });
   if (found != routes_.rend() && found->warmup) {
     const auto captures = [&](const Route& each) { return each.for_capture && each.takes(stream); };
     if (const auto capture = std::find_if(found, routes_.rend(), captures); capture != routes_.rend())

@@ -38,7 +38,9 @@ class Pools {
 
   Pool& main() { return *main_; }
   // The pool of the newest route that takes this stream, or else the main one. A warm-up's yields to a capture's.
-  Pool& route(StreamHandle stream) { return routes_.empty() ? *main_ : find_route(stream); }
+  Pool& route(StreamHandle stream, bool skip_warmups = false) {
+    return routes_.empty() ? *main_ : find_route(stream, skip_warmups);
+  }
   Pool* find(PoolId id);
   // Throws if there is none.
   Pool& at(PoolId id);
@@ -76,7 +78,7 @@ class Pools {
 
  private:
   Pool& make(PoolId id);
-  Pool& find_route(StreamHandle stream);
+  Pool& find_route(StreamHandle stream, bool skip_warmups = false);
 
   Resources& resources_;
   Room& room_;

@@ -119,11 +119,11 @@ void Sharing::serve(const os::Channel& channel) {
   channel.receive(&request, sizeof request);
   const Ticket& ticket = request.ticket;
   Reply reply;
-  std::optional<Device::ExportedPage> page;
+  std::optional<Exports::Page> page;
   try {
     Device* device = allocator_.device_if_used(static_cast<int>(ticket.device));
     if (!device) throw std::invalid_argument("it has shared nothing on that device");
-    page.emplace(device->export_page(ticket.address, ticket.secret, request.offset));
+    page.emplace(device->exports().page_of(ticket.address, ticket.secret, request.offset));
     reply = {page->size, page->offset};
   } catch (const std::exception& error) {
     std::snprintf(reply.refusal, sizeof reply.refusal, "%s", error.what());

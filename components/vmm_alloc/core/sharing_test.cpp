@@ -64,6 +64,14 @@ TEST_CASE("a ticket opens nothing once its block is freed or its process is gone
   CHECK_THROWS_WITH(receiver.sharing.open(0, ticket), doctest::Contains("must still be running"));
 }
 
+TEST_CASE("a ticket is served while its device's lock is held") {
+  Process sender;
+  Process receiver;
+  const std::string ticket = sender.sharing.share(sender.rig.make(MiB).range.begin).handle;
+  sender.rig.allocator().device(0).with_pools(
+      [&](Pools&) { CHECK_NOTHROW(receiver.close(receiver.sharing.open(0, ticket))); });
+}
+
 TEST_CASE("an import that fails at any driver call leaves nothing behind") {
   Process sender;
   Process receiver;

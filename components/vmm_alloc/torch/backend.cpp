@@ -26,7 +26,6 @@ void tell_profiler(void* pointer, std::int64_t change, const mmgp_receipt& recei
 
 void* announce(const mmgp_receipt& receipt) {
   void* pointer = pointer_to(receipt.address);
-  if (C10_UNLIKELY(receipt.size == 0)) return pointer;
   tell_profiler(pointer, static_cast<std::int64_t>(receipt.size), receipt);
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(sanitizer)) {
     (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, receipt.address);
@@ -143,6 +142,9 @@ void Backend::attachOutOfMemoryObserver(torch_api::OutOfMemoryObserver observer)
 
 void Backend::enablePeerAccess(DeviceIndex accessor, DeviceIndex device) {
   check(mmgp_enable_peer(core_, checked(device), checked(accessor)));
+  const std::lock_guard lock(replaced_mutex_);
+  peers_.emplace_back(accessor, device);
+  if (replaced_started_) replaced_->enablePeerAccess(accessor, device);
 }
 
 // The driver's result codes are the runtime's too.

@@ -94,6 +94,7 @@ class Backend final : public VersionedAllocator {
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
 
  private:
+  CUDAAllocator& started_replaced();
   DeviceIndex checked(DeviceIndex device) const;
   void* allocate_on(mmgp_stream stream, std::size_t size);
   c10::DataPtr allocate_at(std::uint64_t address, std::size_t size, mmgp_stream stream, const mmgp_pool* pool);
@@ -101,7 +102,9 @@ class Backend final : public VersionedAllocator {
 
   mmgp_allocator* const core_;
   CUDAAllocator* const replaced_;
-  std::once_flag replaced_started_;
+  std::mutex replaced_mutex_;
+  bool replaced_started_ = false;
+  std::vector<std::pair<DeviceIndex, DeviceIndex>> peers_;  // As accessor and device.
   History history_{core_};
   std::atomic<bool> caching_{true};
   std::atomic<int> device_count_{0};

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from mmgp.allocator import events, settings
+from mmgp.allocator import events, settings, sharing
 from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.graphs.lending import end_lifetime, lifetime_available, lifetime_view
 from mmgp.allocator.graphs.output_plan import OutputPlan
@@ -103,6 +103,8 @@ def install(
     if spill and mode == "expandable":
         raise ValueError('only the "vmm" mode can spill')
     INSTALLATION.install(mode, settings.parse_policy(large_mb, chunk_mb), spill)
+    if INSTALLATION.binding and INSTALLATION.binding.backend:
+        sharing.send_tickets()
 
 
 def describe() -> str:

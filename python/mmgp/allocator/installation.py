@@ -6,7 +6,7 @@ import threading
 import warnings
 from typing import Literal
 
-from mmgp.allocator import binding, plugin, requirements, sharing, torch_settings
+from mmgp.allocator import binding, plugin, requirements, torch_settings
 from mmgp.allocator.devices import Device, Nvml, index_of
 from mmgp.allocator.pressure import Pressure
 from mmgp.errors import UnavailableError
@@ -88,8 +88,6 @@ class Installation:
         self.set_limit(self.limit)
         self.pressure.attach(core)
         self._wrap_mem_get_info()
-        if chosen.backend:
-            sharing.send_tickets()
 
     def _wrap_mem_get_info(self) -> None:
         """It asks the driver and not the allocator, so it would not know of the limit."""

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from mmgp.allocator.installation import INSTALLATION
 from mmgp.native.vmm_alloc import Core, Library
 
 _TICKET_MARK = b"\xffmmgp"
@@ -19,6 +20,7 @@ class Ticket(bytes):
         return receive_ticket, (bytes(self),)
 
 
+@functools.cache
 def send_tickets() -> None:
     storage_class = sys.modules["torch"].UntypedStorage
     share = storage_class._share_cuda_
@@ -68,15 +70,19 @@ def _open(
         core = _core_for(device)
         address = core.ask("mmgp_open_ticket", device, ticket, len(ticket))
         release = functools.partial(torch.UntypedStorage._release_ipc_counter_cuda, counters, counter)
-        return torch.as_tensor(_Received(core, device, address, offset, size, release)).untyped_storage()
+        received = _Received(core, device, address, offset, size, release)
+        storage = torch.as_tensor(received, device=torch.device("cuda", device)).untyped_storage()
+    if storage.data_ptr() != address + offset:
+        raise RuntimeError(f"A shared tensor is not on this process's GPU {device}. Check CUDA_VISIBLE_DEVICES.")
+    return storage
 
 
 @functools.cache
 def _core_for(device: int) -> Core:
-    """It only maps. PyTorch's allocator does not tell it of peer access, so every possible peer gets that."""
+    """The plug-in's, or one that only maps. Neither is told of peer access, so every possible peer gets that."""
     import torch
 
-    core = Core(Library())
+    core = INSTALLATION.core or Core(Library())
     for other in range(torch.cuda.device_count()):
         if other != device and torch.cuda.can_device_access_peer(other, device):
             core.call("mmgp_grant_peer", device, other)
