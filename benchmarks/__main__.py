@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-PARTS = ("traces", "calls", "models", "loops", "graphs")
+PARTS = ("traces", "calls", "models", "loops", "graphs", "spill", "ram")
 
 
 def main() -> None:

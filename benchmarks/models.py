@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,29 +17,30 @@ _IN_EVERY_ROUND = ("default", "mmgp", "mmgp tight")
 Run = dict[str, Any]
 
 
-def _run(name: str, passes: int = 1) -> Run:
+def run(name: str, passes: int = 1, after: Callable[[], object] = lambda: None) -> Run:
     """The first pass starts with an empty cache, and so pays for all of its driver calls. A second finds it full."""
-    run: Run = {"checksums": [], "seconds": []}
+    result: Run = {"checksums": [], "seconds": []}
     try:
         for _ in range(passes):
             gc.collect()
             start = time.perf_counter()
-            run["checksums"].append(workloads.ALL[name]())
+            result["checksums"].append(workloads.ALL[name]())
             torch.cuda.synchronize()
-            run["seconds"].append(time.perf_counter() - start)
-            run.setdefault("live", torch.cuda.memory_stats()["requested_bytes.all.peak"])
-    except RuntimeError as error:  # Libraries that run short of VRAM raise all kinds.
-        run["error"] = str(error)[:200]
+            result["seconds"].append(time.perf_counter() - start)
+            result.setdefault("live", torch.cuda.memory_stats()["requested_bytes.all.peak"])
+    except RuntimeError as error:  # Libraries that result short of VRAM raise all kinds.
+        result["error"] = str(error)[:200]
+    after()
     give_all_back()
-    return run
+    return result
 
 
 def _warm_up(first: int) -> None:
     """Loads the kernels and makes cuDNN's plans. Workers start at different workloads, so that they fit together."""
     names = list(workloads.ALL)
     for name in names[first:] + names[:first]:
-        if "error" in (run := _run(name)):
-            raise RuntimeError(f"{name} failed: {run['error']}")
+        if "error" in (result := run(name)):
+            raise RuntimeError(f"{name} failed: {result['error']}")
 
 
 def _measure(bench: Bench, name: str) -> dict[str, list[Run]]:
@@ -49,7 +51,7 @@ def _measure(bench: Bench, name: str) -> dict[str, list[Run]]:
         with bench.card.shrinkable():
             if case.endswith("tight"):
                 bench.card.shrink_to(int(TIGHT * runs["default"][0]["live"]))
-            runs[case].append(bench.run(case.split()[0], _run, name, passes))
+            runs[case].append(bench.run(case.split()[0], run, name, passes))
 
     for turn in range(bench.rounds):
         for case in in_turns(_IN_EVERY_ROUND, turn):
@@ -79,9 +81,13 @@ def _verdict(runs: dict[str, list[Run]]) -> str:
     return "the default's vary by {:.0e}, mmgp's by {:.0e}".format(*spreads)
 
 
-def compare(bench: Bench) -> dict[str, Any]:
+def warm_up(bench: Bench) -> None:
     for future in [worker.submit(_warm_up, index) for index, worker in enumerate(bench.workers.values())]:
         future.result()
+
+
+def compare(bench: Bench) -> dict[str, Any]:
+    warm_up(bench)
     results = {name: _measure(bench, name) for name in workloads.ALL}
     print_table(
         f"Workloads from an empty cache, over the default's time: with room to spare, in {TIGHT} times the live peak",

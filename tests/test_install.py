@@ -104,8 +104,6 @@ def test_an_unfit_pytorch_or_library_is_refused():
         patch.setitem(sys.modules, "torch", None)
         with pytest.raises(RuntimeError, match="PyTorch could not be imported"):
             allocator.install()
-    with pytest.raises(NotImplementedError, match="cannot spill"):
-        mmgp.install(spill=True)
     allocator.install()
     assert allocator.active == "vmm"
 

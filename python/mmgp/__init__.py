@@ -3,9 +3,21 @@
 Importing this package imports no torch and starts nothing.
 """
 
-from mmgp import allocator
+from mmgp import allocator, mapped, pinned, runtime
 from mmgp.allocator import plain_allocations
+from mmgp.allocator.moves import region, sleep, unspill, wake
 from mmgp.startup import install
 
-__all__ = ["allocator", "install", "plain_allocations"]
+__all__ = [
+    "allocator",
+    "install",
+    "mapped",
+    "pinned",
+    "plain_allocations",
+    "region",
+    "runtime",
+    "sleep",
+    "unspill",
+    "wake",
+]
 __version__ = "0.2.0"

@@ -3,3 +3,7 @@
 
 class UnavailableError(RuntimeError):
     """This machine, or its PyTorch, cannot have a part of mmgp. The text says why, and what to do."""
+
+
+class RamShortError(RuntimeError):
+    """More pinned RAM would exceed the cap, or leave too little for the system. Nothing has changed."""

@@ -1,11 +1,14 @@
 """`mmgp.install`: every part that this machine can have, in one call."""
 
 import functools
+import os
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Literal
 
 from mmgp import allocator
+from mmgp.allocator.installation import INSTALLATION
 from mmgp.allocator.settings import parse_limit
 from mmgp.errors import UnavailableError
 
@@ -31,8 +34,9 @@ def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_li
     """Makes CUDA tensors come from mmgp. Call it before CUDA starts; a later call applies changed settings.
 
     `vram_limit` caps what the process reserves on each GPU: bytes, or text such as "12GiB" or "80%". 0 lifts the cap,
-    and None leaves it as it is. A part that the machine cannot have is skipped with a warning. This version neither
-    spills nor has a RAM allocator: `spill=True` raises NotImplementedError, and `ram` changes nothing.
+    and None leaves it as it is. A part that the machine cannot have is skipped with a warning. With `spill`, what does
+    not fit goes to RAM. "auto" turns that on where the driver would spill anyway, and otherwise leaves it as it is.
+    This version has no RAM allocator, and `ram` changes nothing.
     """
     if not isinstance(spill, bool) and spill != "auto":
         raise ValueError(f'spill must be True, False or "auto", not {spill!r}')
@@ -40,16 +44,24 @@ def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_li
         raise ValueError(f"ram must be True or False, not {ram!r}")
     if vram_limit is not None:
         parse_limit(vram_limit)
+    is_first = allocator.active is None
     try:
-        allocator.install(spill=spill is True)
+        allocator.install()
     except UnavailableError as reason:
         warnings.warn(f"mmgp's VRAM allocator is skipped. {reason}", RuntimeWarning, stacklevel=2)
         vram = Part("VRAM allocator", False, str(reason))
     else:
+        if spill != "auto" or (is_first and _driver_spills()):
+            INSTALLATION.set_spill(spill is not False)
         if vram_limit is not None:
             allocator.set_vram_limit(vram_limit)
         vram = Part("VRAM allocator", True, allocator.describe())
     return Report((vram, _start_timeline()))
+
+
+def _driver_spills() -> bool:
+    """On Windows and under WSL, which reaches the GPU through this device."""
+    return sys.platform == "win32" or os.path.exists("/dev/dxg")
 
 
 @functools.cache

@@ -40,7 +40,9 @@ Status cuDeviceGetName(char* name, int size, int) {
   std::snprintf(name, static_cast<std::size_t>(size), "Simulated GPU");
   return Status::kOk;
 }
+Status cuDeviceGetUuid(std::array<unsigned char, 16>* uuid, int) { return give(uuid, std::array<unsigned char, 16>{}); }
 Status cuDeviceGetAttribute(int* value, int attribute, int) {
+  if (attribute == kAttributeNumaNode) return give(value, -1);
   return give(value, attribute == kAttributeVirtualMemory ? setting("STAND_IN_VIRTUAL_MEMORY", 1) : 1);
 }
 
@@ -73,6 +75,7 @@ Status cuMemAddressFree(Address begin, Bytes size) {
 }
 Status cuMemCreate(PageHandle* page, Bytes size, const PageProperties* properties, std::uint64_t) {
   if (properties->rdma && setting("STAND_IN_RDMA_FAILS", 0)) return Status::kUnknown;
+  if (properties->location.type == kLocationNumaNode) return gpu().create_ram_page(current_context, size, page);
   return gpu().create_page(properties->location.id, size, page);
 }
 Status cuMemRelease(PageHandle page) { return gpu().release_page(current_context, page); }
@@ -85,6 +88,11 @@ Status cuMemSetAccess(Address begin, Bytes size, const Access* access, std::size
 Status cuMemUnmap(Address begin, Bytes size) { return gpu().unmap(current_context, Range::of(begin, size)); }
 Status cuMemAlloc_v2(Address* begin, Bytes size) { return gpu().allocate_plain(current_context, size, begin); }
 Status cuMemFree_v2(Address begin) { return gpu().free_plain(current_context, begin); }
+Status cuMemHostRegister_v2(Address begin, Bytes size, unsigned) {
+  return gpu().register_ram(current_context, Range::of(begin, size), &begin);
+}
+Status cuMemHostGetDevicePointer_v2(Address* on_device, Address on_host, unsigned) { return give(on_device, on_host); }
+Status cuMemHostUnregister(Address begin) { return gpu().unregister_ram(current_context, begin); }
 Status cuMemExportToShareableHandle(int* number, PageHandle page, int, std::uint64_t) {
   FileHandle file = kNoFile;
   const Status status = gpu().export_page(current_context, page, &file);
@@ -129,5 +137,6 @@ Status cuEventDestroy_v2(EventHandle event) { return gpu().destroy_event(current
 Status cuEventRecord(EventHandle event, StreamHandle stream) {
   return gpu().record_event(current_context, event, stream);
 }
+Status cuEventSynchronize(EventHandle event) { return gpu().finish_event(current_context, event); }
 Status cuEventQuery(EventHandle event) { return gpu().query_event(current_context, event); }
 }

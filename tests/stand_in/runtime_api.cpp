@@ -76,6 +76,7 @@ cudaError_t cudaFree(void* pointer) {
 cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   *attributes = {};
+  if (gpu().is_registered(address(pointer))) return answer(&attributes->type, cudaMemoryTypeHost);
   return answer(&attributes->type, on_gpu(pointer) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered);
 }
 
@@ -138,8 +139,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) { return result(gpu().query_event(current_device(), handle(event))); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  gpu().finish_event(handle(event));
-  return cudaSuccess;
+  return result(gpu().finish_event(current_device(), handle(event)));
 }
 // Another process cannot run this one's queues, so an event passes before it is shared.
 cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* shared, cudaEvent_t event) {

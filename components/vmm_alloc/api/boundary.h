@@ -7,13 +7,16 @@
 #include "components/vmm_alloc/api/vmm_alloc.h"
 #include "components/vmm_alloc/core/allocator.h"
 #include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/core/pinned.h"
 #include "components/vmm_alloc/core/sharing.h"
 #include "components/vmm_alloc/driver/os.h"
 #include "components/vmm_alloc/sim/gpu.h"
 
 struct mmgp_allocator {
-  mmgp_allocator(std::unique_ptr<mmgp::Driver> gpu, const mmgp::Policy& policy)
-      : driver(std::move(gpu)), simulated(dynamic_cast<mmgp::sim::Gpu*>(driver.get())), core(*driver, policy) {}
+  mmgp_allocator(std::unique_ptr<mmgp::Driver> gpu, const mmgp::Policy& policy, std::shared_ptr<mmgp::Ram> ram)
+      : driver(std::move(gpu)),
+        simulated(dynamic_cast<mmgp::sim::Gpu*>(driver.get())),
+        core(*driver, policy, std::move(ram)) {}
 
   // The parent's threads may have held the locks, and its driver does not work here.
   bool orphaned() const { return !simulated && mmgp::os::forked(); }
@@ -24,12 +27,19 @@ struct mmgp_allocator {
   mmgp::sim::Gpu* simulated;
   mmgp::Allocator core;
   mmgp::Sharing sharing{core};
+  mmgp::Pinned pinned{core};
 };
 
 namespace mmgp::api {
 
 // It has no destructor, so it still works in a thread that is ending.
 inline thread_local std::array<char, 1024> last_error;
+
+struct ThisThread {
+  int plain_depth = 0;
+  std::uint64_t region = 0;
+};
+inline thread_local ThisThread this_thread;
 
 inline mmgp_result fail(mmgp_result result, const char* text) {
   std::snprintf(last_error.data(), last_error.size(), "%s", text);
@@ -43,6 +53,8 @@ mmgp_result guarded(Body body) {
     return MMGP_OK;
   } catch (const OutOfMemory& error) {
     return fail(MMGP_OUT_OF_MEMORY, error.what());
+  } catch (const RamShort& error) {
+    return fail(MMGP_OUT_OF_RAM, error.what());
   } catch (const std::invalid_argument& error) {
     return fail(MMGP_INVALID_ARGUMENT, error.what());
   } catch (const DriverError& error) {

@@ -9,8 +9,6 @@ namespace {
 using api::from_c;
 using api::to_c;
 
-thread_local int plain_depth = 0;
-
 mmgp_result if_used(mmgp_allocator* allocator, int index, void (Device::*action)()) {
   return with_core(allocator, [&](Allocator& core) {
     if (Device* device = core.device_if_used(index)) (device->*action)();
@@ -53,6 +51,10 @@ mmgp_counters to_c(const Counters& from) {
   to.mappings_made = from.mappings_made;
   to.driver_calls = from.driver_calls;
   to.pools = from.pools;
+  to.spilled = to_c(from.spilled);
+  to.spill_reserved = to_c(from.spill_reserved);
+  to.driver_spilled = from.driver_spilled;
+  to.asleep = from.asleep;
   return to;
 }
 
@@ -65,13 +67,18 @@ const char* mmgp_vmm_version() { return MMGP_VMM_VERSION; }
 const char* mmgp_last_error() { return last_error.data(); }
 
 mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator) {
-  return guarded([&] { *allocator = new mmgp_allocator(load_cuda_driver(), from_c(policy)); });
+  return guarded([&] {
+    static const auto ram = std::make_shared<Ram>();  // One account for the process.
+    *allocator = new mmgp_allocator(load_cuda_driver(), from_c(policy), ram);
+  });
 }
 
 mmgp_result mmgp_open_simulated(const mmgp_policy* policy, uint64_t vram, mmgp_allocator** allocator) {
   sim::Options options;
   options.vram = vram;
-  return guarded([&] { *allocator = new mmgp_allocator(std::make_unique<sim::Gpu>(options), from_c(policy)); });
+  return guarded([&] {
+    *allocator = new mmgp_allocator(std::make_unique<sim::Gpu>(options), from_c(policy), std::make_shared<Ram>());
+  });
 }
 
 void mmgp_close(mmgp_allocator* allocator) {
@@ -79,20 +86,21 @@ void mmgp_close(mmgp_allocator* allocator) {
 }
 
 mmgp_result mmgp_allocate(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt) {
-  return with_core(allocator,
-                   [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream), plain_depth > 0)); });
+  return with_core(allocator, [&](Allocator& core) {
+    *receipt = to_c(core.allocate(size, from_c(stream), {this_thread.plain_depth > 0, this_thread.region}));
+  });
 }
 
 mmgp_result mmgp_allocate_plain(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt) {
-  return with_core(allocator, [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream), true)); });
+  return with_core(allocator, [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream), {true})); });
 }
 
 mmgp_result mmgp_enter_plain(mmgp_allocator* allocator) {
-  return with_core(allocator, [](Allocator&) { ++plain_depth; });
+  return with_core(allocator, [](Allocator&) { ++this_thread.plain_depth; });
 }
 
 mmgp_result mmgp_leave_plain(mmgp_allocator* allocator) {
-  return with_core(allocator, [](Allocator&) { plain_depth = std::max(plain_depth - 1, 0); });
+  return with_core(allocator, [](Allocator&) { this_thread.plain_depth = std::max(this_thread.plain_depth - 1, 0); });
 }
 
 mmgp_result mmgp_free(mmgp_allocator* allocator, uint64_t address, mmgp_receipt* receipt) {
@@ -106,7 +114,10 @@ mmgp_result mmgp_record_stream(mmgp_allocator* allocator, uint64_t address, mmgp
 }
 
 mmgp_result mmgp_empty_cache(mmgp_allocator* allocator) {
-  return with_core(allocator, [](Allocator& core) { core.empty_cache(); });
+  return with_core(allocator, [&](Allocator& core) {
+    core.empty_cache();
+    allocator->pinned.collect();
+  });
 }
 
 mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share) {

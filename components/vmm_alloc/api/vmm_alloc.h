@@ -10,7 +10,7 @@
 
 #define MMGP_VMM_VERSION "0.2.0"
 /* Goes up whenever a caller built for the previous header would break. */
-#define MMGP_VMM_ABI 1
+#define MMGP_VMM_ABI 2
 
 #define MMGP_API __attribute__((visibility("default")))
 
@@ -18,7 +18,7 @@
 extern "C" {
 #endif
 
-typedef enum { MMGP_OK, MMGP_OUT_OF_MEMORY, MMGP_INVALID_ARGUMENT, MMGP_FAILED } mmgp_result;
+typedef enum { MMGP_OK, MMGP_OUT_OF_MEMORY, MMGP_INVALID_ARGUMENT, MMGP_FAILED, MMGP_OUT_OF_RAM } mmgp_result;
 
 typedef struct mmgp_allocator mmgp_allocator;
 
@@ -64,6 +64,8 @@ typedef struct {
   mmgp_split_stat segments, reserved_bytes, stranded_runs, stranded_bytes;
   uint64_t recoveries, failures, synchronizations, pages_created, pages_released;
   uint64_t peak_since_mark, small_cached, free_runs, views, retired_views, mappings, mappings_made, driver_calls, pools;
+  mmgp_stat spilled, spill_reserved;
+  uint64_t driver_spilled, asleep;
 } mmgp_counters;
 
 typedef struct {
@@ -71,7 +73,8 @@ typedef struct {
   double microseconds;
 } mmgp_driver_usage;
 
-/* {0, 0} is the main pool, and {UINT64_MAX, UINT64_MAX} that of the plain blocks. Callers name the others. */
+/* {0, 0} is the main pool, and {UINT64_MAX, UINT64_MAX} that of the plain blocks. Those that start with UINT64_MAX or
+ * one less are the allocator's own too. Callers name the others. */
 typedef struct {
   uint64_t first, second;
 } mmgp_pool;
@@ -137,6 +140,17 @@ typedef struct {
 } mmgp_shared;
 
 typedef enum { MMGP_APART, MMGP_OVERLAPPING, MMGP_SAME } mmgp_likeness;
+
+/* See core/policy.h. */
+typedef enum { MMGP_SPILL_OFF, MMGP_SPILL_WHOLE, MMGP_SPILL_SHORTFALL, MMGP_SPILL_AHEAD } mmgp_spill;
+
+typedef struct {
+  uint64_t on_host, on_device;
+} mmgp_pinned;
+
+/* Told, with no lock held, of new memory for spilled blocks, and of each request that fails. */
+typedef enum { MMGP_NOTICE_SPILL, MMGP_NOTICE_OUT_OF_MEMORY } mmgp_notice;
+typedef void (*mmgp_listener)(mmgp_notice notice, int32_t device, uint64_t size);
 
 /* Called under the device's lock, by the thread that made the change. It must not throw or call the allocator. */
 typedef void (*mmgp_observer)(void* context, const mmgp_change* change);
@@ -227,6 +241,30 @@ MMGP_API int32_t mmgp_is_ticket(const char* handle, uint64_t size);
 MMGP_API mmgp_result mmgp_open_ticket(mmgp_allocator* allocator, int32_t device, const char* ticket, uint64_t size,
                                       uint64_t* address);
 MMGP_API mmgp_result mmgp_close_ticket(mmgp_allocator* allocator, int32_t device, uint64_t address);
+
+MMGP_API mmgp_result mmgp_set_spill(mmgp_allocator* allocator, mmgp_spill spill);
+MMGP_API mmgp_result mmgp_set_listener(mmgp_allocator* allocator, mmgp_listener listener);
+/* From now on this thread's blocks are in that region, unless a route or mmgp_enter_plain takes them. 0 is none. */
+MMGP_API mmgp_result mmgp_set_region(mmgp_allocator* allocator, uint64_t region, uint64_t* before);
+/* These three wait for the device and move pages under their addresses, which no thread may use meanwhile. */
+MMGP_API mmgp_result mmgp_unspill(mmgp_allocator* allocator, int32_t device, uint64_t* moved);
+MMGP_API mmgp_result mmgp_sleep(mmgp_allocator* allocator, uint64_t region, int32_t keep, uint64_t* freed);
+MMGP_API mmgp_result mmgp_wake(mmgp_allocator* allocator, uint64_t region, uint64_t* taken);
+
+/* Zeroed RAM that every device can reach. Pinning it gives `device` a context. */
+MMGP_API mmgp_result mmgp_pin(mmgp_allocator* allocator, int32_t device, const char* owner, uint64_t size,
+                              mmgp_pinned* pinned);
+/* The RAM goes after a wait for all devices: now if `may_wait` and no capture is known, or else at a later such call,
+ * at mmgp_collect_pinned or at mmgp_empty_cache. */
+MMGP_API mmgp_result mmgp_unpin(mmgp_allocator* allocator, uint64_t on_host, int32_t may_wait);
+MMGP_API mmgp_result mmgp_collect_pinned(mmgp_allocator* allocator);
+/* All of a process's allocators share one cap and one account of pinned RAM, spill and regions included. 0 is no cap.
+ */
+MMGP_API mmgp_result mmgp_set_ram_cap(mmgp_allocator* allocator, uint64_t cap);
+MMGP_API mmgp_result mmgp_list_owners(mmgp_allocator* allocator,
+                                      void (*visit)(const char* owner, uint64_t blocks, uint64_t bytes));
+/* The machine's RAM, or its container's limit. */
+MMGP_API mmgp_result mmgp_get_ram_total(mmgp_allocator* allocator, uint64_t* total);
 
 /* These two call `visit` with no lock held, and leave an unused device without a context. Pieces come by address. */
 MMGP_API mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device,

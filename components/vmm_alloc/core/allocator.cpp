@@ -19,27 +19,42 @@ void check_share(double share) {
 
 }  // namespace
 
-Receipt Allocator::allocate(Bytes size, StreamRef stream, bool plain) {
-  if (size == 0) return {};
-  Device& target = device(stream.device);
+template <class Attempt>
+auto Allocator::with_relief(Device& target, int index, Attempt attempt) {
   Bytes most_available = 0;
   Bytes least_allocated = Room::kUnlimited;
   for (int idle_answers = 0;;) {
     try {
-      return target.allocate(size, stream, plain);
-    } catch (const OutOfMemory&) {
+      return attempt();
+    } catch (const OutOfMemory& error) {
       const Device::Memory memory = target.memory();
-      const Bytes allocated = target.counters().allocated_bytes.all.current;
-      const bool progress = memory.room + memory.cached > most_available || allocated < least_allocated;
+      const bool progress = memory.room + memory.cached > most_available || memory.allocated < least_allocated;
       idle_answers = progress ? 0 : idle_answers + 1;
       most_available = std::max(most_available, memory.room + memory.cached);
-      least_allocated = std::min(least_allocated, allocated);
-      if (idle_answers >= kMostIdleAnswers || !relieve(size, stream.device)) {
-        target.note_failure();
-        throw;
-      }
+      least_allocated = std::min(least_allocated, memory.allocated);
+      if (idle_answers >= kMostIdleAnswers || !relieve(error.size, index)) throw;
     }
   }
+}
+
+Receipt Allocator::allocate(Bytes size, StreamRef stream, Wishes wishes) {
+  if (size == 0) return {};
+  Device& target = device(stream.device);
+  // The application's callback comes before any spill, so with one nothing goes ahead of a shortage.
+  const Reach reach = has_callback_.load(std::memory_order_relaxed) ? Reach::kVram : Reach::kVramOrAhead;
+  Receipt receipt;
+  try {
+    receipt = with_relief(target, stream.device, [&] { return target.allocate(size, stream, wishes, reach); });
+  } catch (const OutOfMemory& error) {
+    if (spill_ == Spill::kOff || !error.could_spill) give_up(target, error);
+    try {
+      receipt = target.allocate(size, stream, wishes, Reach::kRam);
+    } catch (const OutOfMemory& last) {
+      give_up(target, last);
+    }
+  }
+  if (receipt.fresh_spill > 0) tell(Notice::kSpill, stream.device, receipt.fresh_spill);
+  return receipt;
 }
 
 Receipt Allocator::free(Address address) { return address == Address{} ? Receipt{} : owner_of(address).free(address); }
@@ -49,9 +64,7 @@ void Allocator::record_stream(Address address, StreamRef stream) {
 }
 
 void Allocator::empty_cache(std::optional<PoolId> only) {
-  for (int index = 0; index < devices_end_; ++index) {
-    if (Device* used = devices_[index]) used->empty_cache(only);
-  }
+  for_each_used([&](Device& used, int) { used.empty_cache(only); });
 }
 
 std::optional<Piece> Allocator::block_at(Address address) const {
@@ -60,6 +73,46 @@ std::optional<Piece> Allocator::block_at(Address address) const {
     if (Device* used = devices_[index]) found = used->block_at(address);
   }
   return found;
+}
+
+Bytes Allocator::sleep(PoolId region, bool keep) {
+  Bytes freed = 0;
+  for_each_used([&](Device& used, int) { freed += used.sleep(region, keep); });
+  return freed;
+}
+
+Bytes Allocator::wake(PoolId region) {
+  Bytes taken = 0;
+  for_each_used([&](Device& used, int index) {
+    try {
+      taken += with_relief(used, index, [&] { return used.wake(region); });
+    } catch (const OutOfMemory& error) {
+      give_up(used, error);
+    }
+  });
+  return taken;
+}
+
+void Allocator::release_spare_ram() {
+  for_each_used([](Device& used, int) { used.release_spare_ram(); });
+}
+
+bool Allocator::wait_for_all() {
+  const std::vector<int> started = driver_.started_devices();
+  try {
+    return std::all_of(started.begin(), started.end(), [&](int index) {
+      Device* used = device_if_used(index);
+      return used ? used->wait_until_idle() : driver_.synchronize(index) == Status::kOk;
+    });
+  } catch (const DriverError&) {
+    return false;
+  }
+}
+
+void Allocator::set_spill(Spill spill) {
+  const std::lock_guard lock(mutex_);
+  spill_ = spill;
+  for_each_used([&](Device& used, int) { used.set_spill(spill); });
 }
 
 void Allocator::set_limit(Bytes bytes, double share) {
@@ -71,9 +124,7 @@ void Allocator::set_limit(Bytes bytes, double share) {
       if (owned_[index]) owned_[index]->set_limits(limits_[index]);
     }
   }
-  for (int index = 0; index < devices_end_; ++index) {
-    if (Device* used = devices_[index]) used->shrink_to_limit();
-  }
+  for_each_used([](Device& used, int) { used.shrink_to_limit(); });
 }
 
 void Allocator::set_fraction(int index, double fraction) {
@@ -93,12 +144,18 @@ double Allocator::fraction(int index) {
 
 void Allocator::set_pressure_callback(PressureCallback callback) {
   const std::lock_guard lock(mutex_);
+  has_callback_ = callback != nullptr;
   pressure_callback_ = std::move(callback);
 }
 
 void Allocator::set_collector(PressureCallback callback) {
   const std::lock_guard lock(mutex_);
   collector_ = std::move(callback);
+}
+
+void Allocator::set_listener(Listener listener) {
+  const std::lock_guard lock(mutex_);
+  listener_ = std::move(listener);
 }
 
 void Allocator::set_observer(const Observer& observer) {
@@ -113,7 +170,8 @@ Device& Allocator::device(int index) {
   if (Device* used = device_if_used(index)) return *used;
   const std::lock_guard lock(mutex_);
   if (!owned_[index]) {
-    auto fresh = std::make_unique<Device>(driver_, index, policy_, captures_);
+    auto fresh = std::make_unique<Device>(driver_, index, policy_, captures_, *ram_);
+    fresh->set_spill(spill_);
     fresh->set_observer(observer_);
     fresh->set_limits(limits_[index]);
     owned_[index] = std::move(fresh);
@@ -126,9 +184,7 @@ Device& Allocator::device(int index) {
 Device* Allocator::device_if_used(int index) const { return devices_[checked(index)]; }
 
 void Allocator::validate() {
-  for (int index = 0; index < devices_end_; ++index) {
-    if (Device* used = devices_[index]) used->validate();
-  }
+  for_each_used([](Device& used, int) { used.validate(); });
 }
 
 Device& Allocator::owner_of(Address address) const {
@@ -138,6 +194,28 @@ Device& Allocator::owner_of(Address address) const {
   }
   if (const auto block = block_at(address)) return *devices_[block->stream.device];
   throw std::invalid_argument("this address was not allocated by mmgp");
+}
+
+void Allocator::give_up(Device& target, const OutOfMemory& error) {
+  Shortage shortage = target.note_failure();
+  shortage.request = error.size;
+  shortage.others = driver_.tenants(shortage.device);
+  shortage.refusal = error.what();
+  try {
+    if (error.could_spill) ram_->require(driver_, excess(error.size, shortage.free));
+    shortage.spill_would_help = error.could_spill;
+  } catch (const RamShort&) {
+    shortage.spill_would_help = false;
+  }
+  tell(Notice::kOutOfMemory, shortage.device, error.size);
+  throw OutOfMemory(shortage_text(shortage), error.size);
+}
+
+void Allocator::tell(Notice notice, int index, Bytes size) {
+  std::unique_lock lock(mutex_);
+  const Listener listener = listener_;
+  lock.unlock();
+  if (listener) listener(notice, index, size);
 }
 
 bool Allocator::relieve(Bytes size, int index) {

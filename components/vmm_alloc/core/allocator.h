@@ -11,47 +11,75 @@
 
 namespace mmgp {
 
+enum class Notice { kSpill, kOutOfMemory };
+
 class Allocator {
  public:
   // Called with no lock held, by the thread that is short. A positive answer asks for another try.
   using PressureCallback = std::function<std::int64_t(Bytes size, int device)>;
 
-  Allocator(Driver& driver, const Policy& policy) : driver_(driver), policy_(policy) {}
+  // Told, likewise, of new memory for spilled blocks, and of each failed request.
+  using Listener = std::function<void(Notice notice, int device, Bytes size)>;
+
+  Allocator(Driver& driver, const Policy& policy, std::shared_ptr<Ram> ram = std::make_shared<Ram>())
+      : driver_(driver), policy_(policy), ram_(std::move(ram)) {}
 
   // Nothing is allocated for 0 bytes, and freeing the address 0 does nothing.
-  Receipt allocate(Bytes size, StreamRef stream, bool plain = false);
+  Receipt allocate(Bytes size, StreamRef stream, Wishes wishes = {});
   Receipt free(Address address);
   void record_stream(Address address, StreamRef stream);
   void empty_cache(std::optional<PoolId> only = std::nullopt);
   std::optional<Piece> block_at(Address address) const;
 
   // For every device.
+  Bytes sleep(PoolId region, bool keep);
+  Bytes wake(PoolId region);
+  void release_spare_ram();
+  // Also for those that only others have used. False if a capture forbids it, or the driver fails.
+  bool wait_for_all();
+  void set_spill(Spill spill);
   void set_limit(Bytes bytes, double share);
   void set_fraction(int index, double fraction);
   double fraction(int index);
   void set_pressure_callback(PressureCallback callback);
   // The framework's own chance to make room, which comes before the application's.
   void set_collector(PressureCallback callback);
+  void set_listener(Listener listener);
   void set_observer(const Observer& observer);
 
   Device& device(int index);
   // Null if the device has not been used.
   Device* device_if_used(int index) const;
   Driver& driver() const { return driver_; }
+  Ram& ram() const { return *ram_; }
   void validate();
 
  private:
   Device& owner_of(Address address) const;
+  template <class Attempt>
+  auto with_relief(Device& target, int index, Attempt attempt);
   bool relieve(Bytes size, int index);
+  [[noreturn]] void give_up(Device& target, const OutOfMemory& error);
+  void tell(Notice notice, int index, Bytes size);
+  template <class Visit>
+  void for_each_used(Visit visit) const {
+    for (int index = 0; index < devices_end_; ++index) {
+      if (Device* used = devices_[index]) visit(*used, index);
+    }
+  }
 
   Driver& driver_;
   const Policy policy_;
+  const std::shared_ptr<Ram> ram_;
+  std::atomic<Spill> spill_{Spill::kOff};
+  std::atomic<bool> has_callback_{false};
   Captures captures_{};
   std::mutex mutex_;  // Guards what follows, and is taken before any device's lock.
   std::array<std::unique_ptr<Device>, kMaxDevices> owned_;
   std::array<Limits, kMaxDevices> limits_;
   PressureCallback pressure_callback_;
   PressureCallback collector_;
+  Listener listener_;
   Observer observer_;
   // For reading without the lock.
   std::array<std::atomic<Device*>, kMaxDevices> devices_{};

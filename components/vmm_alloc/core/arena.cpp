@@ -4,6 +4,18 @@
 
 namespace mmgp {
 
+bool Arena::has_free_anywhere(const Place& place) const {
+  bool all = true;
+  place.for_each_home([&](Range home) {
+    while (all && !home.empty()) {
+      const auto run = free.run_at(home.begin) ? free.run_at(home.begin) : free_in_ram.run_at(home.begin);
+      all = run.has_value();
+      if (run) home.begin = run->range.end;
+    }
+  });
+  return all;
+}
+
 Bytes Arena::borrow_idle(Arena& other, const Pages& pages, Bytes wanted) {
   std::vector<Range> chosen;
   Bytes total = 0;
@@ -22,18 +34,19 @@ Bytes Arena::borrow_idle(Arena& other, const Pages& pages, Bytes wanted) {
   return total;
 }
 
-bool Arena::absorb(Arena& other) {
+bool Arena::absorb(Arena& other, bool in_ram) {
+  FreeRuns& theirs = other.free_where(in_ram);
   Epoch latest = 0;
-  other.free.largest_first([&](Run run) {
+  theirs.largest_first([&](Run run) {
     latest = std::max(latest, run.epoch);
     return true;
   });
   // If the old users may still run, a third stream must wait for this one, which now waits for them.
   const Epoch epoch = other.timeline.has_passed(latest) ? 0 : timeline.now();
-  if (other.free.total() == 0 || !timeline.wait_for(other.timeline, latest)) return false;
-  while (const auto run = other.free.best_fit(1)) {
-    other.free.take(run->range);
-    free.add(run->range, epoch);
+  if (theirs.total() == 0 || !timeline.wait_for(other.timeline, latest)) return false;
+  while (const auto run = theirs.best_fit(1)) {
+    theirs.take(run->range);
+    free_where(in_ram).add(run->range, epoch);
   }
   return true;
 }

@@ -18,13 +18,17 @@ struct Arena {
     place.for_each_home([&](Range home) { all = all && free.contains(home); });
     return all;
   }
+  // In VRAM or in RAM.
+  bool has_free_anywhere(const Place& place) const;
   // Takes runs of `other` that its stream has finished with, about `wanted` bytes of them. Returns how many.
   Bytes borrow_idle(Arena& other, const Pages& pages, Bytes wanted);
   // Takes all of `other`'s runs, if this stream can be made to wait for them on the GPU.
-  bool absorb(Arena& other);
+  bool absorb(Arena& other, bool in_ram);
+  FreeRuns& free_where(bool in_ram) { return in_ram ? free_in_ram : free; }
 
   Timeline& timeline;
-  FreeRuns free;  // By home address, with epochs of `timeline`.
+  FreeRuns free;         // By home address, with epochs of `timeline`.
+  FreeRuns free_in_ram;  // The same for spilled pages. They serve only what VRAM cannot.
   Slabs slabs;
   Habits::Signature live;  // Of its large blocks and slabs.
 };

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "components/vmm_alloc/core/arena.h"
+#include "components/vmm_alloc/core/foresight.h"
 
 namespace mmgp {
 
@@ -17,7 +18,8 @@ struct Block {
   Arena* arena = nullptr;
   Bytes requested = 0;
   std::vector<Timeline*> other_streams;  // From record_stream.
-  int owners = 1;                        // Watches and output plans keep it too.
+  Foresight::Birth birth;
+  int owners = 1;  // Watches and output plans keep it too.
   int loans = 0;
   bool shared = false;  // With other processes.
 

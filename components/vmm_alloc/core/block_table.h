@@ -19,7 +19,7 @@ class BlockTable {
     return is_vacant(block) ? nullptr : &block;
   }
 
-  const Block& add(const Extent& extent, Pool& pool, Arena& arena, Bytes requested) {
+  Block& add(const Extent& extent, Pool& pool, Arena& arena, Bytes requested) {
     if (kSlotsPerBlock * size_ >= slots_.size()) grow();
     Block& block = slots_[slot_for(extent.place.range.begin)];
     MMGP_CHECK(is_vacant(block));
@@ -30,6 +30,7 @@ class BlockTable {
     block.other_streams.clear();
     block.shared = false;
     block.loans = 0;
+    block.birth.kind = 0;
     block.owners = 1;
     ++size_;
     return block;

@@ -66,6 +66,8 @@ struct Counters {
   // Free, but in a slab or page that is partly in use.
   SplitStat stranded_runs;
   SplitStat stranded_bytes;
+  Stat spilled;         // Active bytes in pinned RAM.
+  Stat spill_reserved;  // What is held outside the VRAM for spilled blocks, in use or not.
 
   struct Events {
     std::uint64_t recoveries = 0;
@@ -76,6 +78,8 @@ struct Counters {
   } events;
 
   std::uint64_t peak_since_mark = 0;
+  std::uint64_t driver_spilled = 0;
+  std::uint64_t asleep = 0;
   std::uint64_t small_cached = 0;
   std::uint64_t free_runs = 0;
   std::uint64_t views = 0;
@@ -87,6 +91,7 @@ struct Counters {
 
   template <class Visit>
   void for_each_stat(Visit visit) {
+    visit(spilled);
     for (SplitStat* split : {&blocks, &allocated_bytes, &active_blocks, &active_bytes, &requested_bytes, &segments,
                              &reserved_bytes, &stranded_runs, &stranded_bytes}) {
       for (Stat* stat : {&split->all, &split->small, &split->large}) visit(*stat);

@@ -1,14 +1,10 @@
 #include "components/vmm_alloc/core/device.h"
 
-#include <exception>
-
+#include "components/vmm_alloc/core/device_section.h"
 #include "components/vmm_alloc/core/errors.h"
-#include "components/vmm_alloc/core/shortage_text.h"
 
 namespace mmgp {
 namespace {
-
-constexpr Bytes kLargestRequest = Bytes{1} << 60;  // Sums of such sizes do not overflow.
 
 class Hold {
  public:
@@ -23,36 +19,9 @@ class Hold {
 
 }  // namespace
 
-// The device's lock, for calls that may have to call a user's allocator.
-class Device::Section {
- public:
-  explicit Section(Device& device) : device_(device), lock_(device.mutex_) {}
-  ~Section() { return_segments(); }
-  Section(const Section&) = delete;
-  Section& operator=(const Section&) = delete;
-
-  void call_user(const std::function<void()>& call) {
-    lock_.unlock();
-    const std::unique_ptr<Section, void (*)(Section*)> relock(this, [](Section* self) { self->lock_.lock(); });
-    device_.resources_.driver().run_relaxed(call);
-  }
-
-  void return_segments() {
-    if (device_.returns_.empty()) return;
-    const auto returns = std::exchange(device_.returns_, {});
-    call_user([&] {
-      for (const auto& [source, address] : returns) source->free(address);
-    });
-  }
-
- private:
-  Device& device_;
-  std::unique_lock<std::mutex> lock_;
-};
-
-Device::Device(Driver& driver, int index, const Policy& policy, Captures& captures)
+Device::Device(Driver& driver, int index, const Policy& policy, Captures& captures, Ram& ram)
     : policy_(policy),
-      resources_(driver, index),
+      resources_(driver, index, ram),
       streams_(driver, index, captures),
       pools_(resources_, room_, policy_, observer_, captures[static_cast<std::size_t>(index)]),
       deferred_([this](const Block& block) { release(block); }) {}
@@ -63,28 +32,23 @@ Device::~Device() {
     if (!pool.segments) return;
     const auto source = pool.segments->source();
     pool.segments->for_each([&](const Segments::Segment& segment) {
+      if (pool.spills_whole()) return free_whole_spill(pool, segment.range);
       source ? source->free(segment.range.begin) : resources_.free_plain(segment.range);
     });
   });
 }
 
-Receipt Device::allocate(Bytes requested, StreamRef stream, bool plain) {
+Receipt Device::allocate(Bytes requested, StreamRef stream, Wishes wishes, Reach reach) {
   for (;;) {
     Section section(*this);
     if (requested > kLargestRequest) report_shortage(requested);
-    Pool* pool = &pools_.route(stream.handle, plain);
-    if (plain && pool->id == kMainPool) pool = &pools_.at(kPlainPool);
-    // A route that is not known to be a capture's may still have one inside it.
-    if (pool->users > 0 && !pool->heap.keeps_views() &&
-        Streams::Named(streams_, stream).timeline().known_to_capture()) {
-      pool->heap.keep_views();
-    }
+    Pool& pool = pool_for(stream, wishes);
     try {
-      if (plans_.empty()) return allocate_in(section, *pool, requested, stream);
-      const auto output = planned_output(*pool, requested, stream);
-      const Receipt done = output ? *output : allocate_in(section, *pool, requested, stream);
+      if (plans_.empty()) return allocate_in(section, pool, requested, stream, reach);
+      const auto output = planned_output(pool, requested, stream);
+      const Receipt done = output ? *output : allocate_in(section, pool, requested, stream, reach);
       for (auto& [serial, plan] : plans_) {
-        plan.concerns(pool->id) ? plan.note_allocation(requested, done.address) : plan.forget(done.address);
+        plan.concerns(pool.id) ? plan.note_allocation(requested, done.address) : plan.forget(done.address);
       }
       return done;
     } catch (const OutOfMemory&) {
@@ -118,6 +82,7 @@ Receipt Device::disown(Block& block) {
   const Pool& pool = *block.pool;
   const Range range = block.extent.place.range;
   if (--block.owners > 0) return receipt(pool, range);
+  if (foresees(pool, range.size())) foresight_.note_free(block.birth);
   if (block.shared) exports_.remove(range.begin);
   counters_.blocks.remove(block.extent.small(), 1);
   counters_.allocated_bytes.remove(block.extent.small(), range.size());
@@ -148,6 +113,7 @@ void Device::record_stream(Address address, StreamRef stream) {
 
 void Device::empty_cache(std::optional<PoolId> only) {
   Section section(*this);
+  if (!only) foresight_.forget();
   release_cache(only);
   resources_.finish_cleanups();
 }
@@ -155,6 +121,7 @@ void Device::empty_cache(std::optional<PoolId> only) {
 void Device::set_limits(const Limits& limits) {
   const std::lock_guard lock(mutex_);
   room_.set(limits);
+  foresight_.forget();
 }
 
 void Device::shrink_to_limit() {
@@ -178,12 +145,34 @@ void Device::set_observer(Observer observer) {
   observer_ = std::move(observer);
 }
 
-Receipt Device::allocate_in(Section& section, Pool& pool, Bytes requested, StreamRef stream) {
-  return pool.segments ? allocate_in_segments(section, pool, requested, stream)
-                       : allocate_in_pages(pool, requested, stream);
+bool Device::wait_until_idle() {
+  const std::lock_guard lock(mutex_);
+  pools_.discount_abandoned_captures();
+  return synchronize();
 }
 
-Receipt Device::allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream) {
+Pool& Device::pool_for(StreamRef stream, Wishes wishes) {
+  Pool& routed = pools_.route(stream.handle, wishes.plain || wishes.region != 0);
+  if (routed.id != kMainPool) {
+    // A route that is not known to be a capture's may still have one inside it.
+    if (!routed.heap.keeps_views() && Streams::Named(streams_, stream).timeline().known_to_capture())
+      routed.heap.keep_views();
+    return routed;
+  }
+  if (wishes.plain) return pools_.at(kPlainPool);
+  if (wishes.region == 0) return routed;
+  Pool& region = pools_.region(region_pool(wishes.region));
+  if (region.heap.pages().asleep()) throw std::runtime_error("a region must be woken before tensors are made in it");
+  return region;
+}
+
+Receipt Device::allocate_in(Section& section, Pool& pool, Bytes requested, StreamRef stream, Reach reach) {
+  return pool.segments ? allocate_in_segments(section, pool, requested, stream)
+                       : allocate_in_pages(pool, requested, stream, reach);
+}
+
+Receipt Device::allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream, Reach reach) {
+  const Hold hold(pool);
   const Streams::Named named(streams_, stream);
   Heap& heap = pool.heap;
   if (!deferred_.empty()) deferred_.collect();
@@ -191,12 +180,14 @@ Receipt Device::allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream)
   if (heap.too_many_mappings() && heap.views().retired() > 0 && synchronize()) heap.drop_idle_views();
 
   Arena& arena = heap.arena_of(named.timeline());
-  try {
-    return admit(pool, arena, obtain(pool, arena, round_up(requested, kAlignment)), requested);
-  } catch (const OutOfMemory&) {
-    if (const auto lent = pool.id == kMainPool ? borrow(named.timeline(), requested) : std::nullopt) return *lent;
-    throw;
-  }
+  if (reach == Reach::kRam && spill_ != Spill::kOff) return spill(pool, arena, requested);
+  const Bytes size = round_up(requested, kAlignment);
+  std::optional<Extent> extent;
+  if (reach == Reach::kVramOrAhead && foresees(pool, size)) extent = spill_ahead(arena, size);
+  if (!extent) extent = obtain(pool, arena, size);
+  if (extent) return admit(pool, arena, *extent, requested);
+  if (const auto lent = pool.id == kMainPool ? borrow(named.timeline(), requested) : std::nullopt) return *lent;
+  report_shortage(size, true);
 }
 
 Receipt Device::allocate_in_segments(Section& section, Pool& pool, Bytes requested, StreamRef stream) {
@@ -227,7 +218,10 @@ Receipt Device::allocate_in_segments(Section& section, Pool& pool, Bytes request
 // The address 0 if memory is short.
 Address Device::new_segment(Section& section, Pool& pool, Bytes size, StreamRef stream) {
   const auto source = pool.segments ? pool.segments->source() : nullptr;
-  if (!source) return size > room_.left() ? Address{} : unless_short([&] { return resources_.allocate_plain(size); });
+  if (!source) {
+    const Room::Headless headless(room_);  // Such a block cannot spill.
+    return size > room_.left() ? Address{} : unless_short([&] { return resources_.allocate_plain(size); });
+  }
   // Only the limit counts: the user's memory need not be VRAM.
   if (size > room_.left_by_limit()) return Address{};
   const Room::Promise promise(room_, size);
@@ -236,68 +230,8 @@ Address Device::new_segment(Section& section, Pool& pool, Bytes size, StreamRef 
   return address;
 }
 
-// The order of recovery. Each step disturbs the application more than the one before.
-Extent Device::obtain(Pool& pool, Arena& arena, Bytes size) {
-  Heap& heap = pool.heap;
-  std::exception_ptr failure;
-  const auto attempt = [&]() -> std::optional<Extent> {
-    failure = nullptr;
-    try {
-      return heap.allocate(arena, size);
-    } catch (const DriverError& error) {
-      if (error.status != Status::kOutOfMemory) failure = std::current_exception();
-      return std::nullopt;
-    }
-  };
-  if (const auto extent = attempt()) return *extent;
-  resources_.retry_cleanups();
-  if (const auto extent = attempt()) return *extent;
-
-  // cuDNN asks for workspaces that cannot fit, as a matter of course. Those cost no wait.
-  if (failure || size <= cached() + room_.left()) {
-    ++counters_.events.recoveries;
-    const bool collected = deferred_.collect_by_waiting();
-    if ((pool.id == kMainPool && heap.gather(arena)) || collected) {
-      if (const auto extent = attempt()) return *extent;
-    }
-    if (synchronize()) {
-      repay_loans();
-      if (!heap.keeps_views()) {
-        heap.drop_idle_views();
-        heap.gather(arena);
-      }
-      pools_.for_each([&](Pool& other) {
-        if (&other != &pool && other.is_dead()) release_idle(other);
-      });
-      update_levels();
-      if (const auto extent = attempt()) return *extent;
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
-  resources_.finish_cleanups();
-  report_shortage(size);
-}
-
-// A graph may replay over its pool's free bytes at any time, so such a pool never lends.
-std::optional<Receipt> Device::borrow(Timeline& timeline, Bytes requested) {
-  std::optional<Receipt> found;
-  pools_.for_each([&](Pool& pool) {
-    if (found || !pool.lends || pool.heap.keeps_views()) return;
-    Arena& arena = pool.heap.arena_of(timeline);
-    const Bytes size = round_up(requested, kAlignment);
-    std::optional<Extent> extent;
-    if (!pool.segments) {
-      extent = unless_short([&] { return pool.heap.allocate(arena, size); });
-    } else if (const auto range = pool.segments->take(arena, size)) {
-      extent = Extent{{*range}};
-    }
-    if (extent) found = admit(pool, arena, *extent, requested);
-  });
-  return found;
-}
-
 Receipt Device::admit(Pool& pool, Arena& arena, const Extent& extent, Bytes requested) {
-  const Block& block = blocks_.add(extent, pool, arena, requested);
+  Block& block = blocks_.add(extent, pool, arena, requested);
   ++pool.holds;
   const bool small = extent.small();
   counters_.blocks.add(small, 1);
@@ -306,14 +240,21 @@ Receipt Device::admit(Pool& pool, Arena& arena, const Extent& extent, Bytes requ
   counters_.active_bytes.add(small, block.size());
   counters_.requested_bytes.add(small, requested);
   counters_.peak_since_mark = std::max(counters_.peak_since_mark, counters_.allocated_bytes.all.current);
+  if (foresees(pool, block.size())) {
+    const Levels& others = pools_.private_levels();
+    block.birth = foresight_.note_allocation(
+        block.size(), excess(counters_.active_bytes.all.current, others.asleep + others.borrowed));
+  }
   update_levels(&pool);
   tell(Change::Kind::kAllocated, block);
-  return receipt(pool, extent.place.range);
+  Receipt done = receipt(pool, extent.place.range);
+  done.fresh_spill = resources_.fresh_spill();
+  return done;
 }
 
-void Device::report_shortage(Bytes size) {
+void Device::report_shortage(Bytes size, bool could_spill) {
   update_levels();
-  throw OutOfMemory(shortage_text(size, resources_, room_, counters_));
+  throw OutOfMemory("", size, could_spill);
 }
 
 Block& Device::find(Address address) {
@@ -344,42 +285,6 @@ bool Device::synchronize() {
   return true;
 }
 
-// The main pool has no user, and so counts as dead: its free pages may always go.
-void Device::release_cache(std::optional<PoolId> only) {
-  const auto chosen = [&](const Pool& pool) { return pool.is_dead() && (!only || pool.id == *only); };
-  bool worth_a_wait = imports_.has_retired();
-  pools_.for_each([&](const Pool& pool) {
-    worth_a_wait = worth_a_wait || pool.heap.can_repay(pool.is_dead()) ||
-                   (chosen(pool) && (pool.has_cache() || (pool.holds > 0 && !deferred_.empty())));
-  });
-  pools_.discount_abandoned_captures();
-  resources_.retry_cleanups();
-  if (worth_a_wait && synchronize()) {
-    repay_loans();
-    pools_.for_each([&](Pool& pool) {
-      if (chosen(pool)) release_idle(pool);
-    });
-  }
-  pools_.sweep();
-  update_levels();
-}
-
-// The device is idle.
-void Device::release_idle(Pool& pool) {
-  if (!pool.segments) return pool.heap.release_free_pages();
-  const auto source = pool.segments->source();
-  for (const Range range : pool.segments->remove_unused()) {
-    if (observer_)
-      observer_({Change::Kind::kSegmentRemoved, range.begin, range.size(), {resources_.device()}, pool.id});
-    if (source) {
-      returns_.emplace_back(source, range.begin);
-      resources_.note_released(range.size());
-    } else {
-      resources_.free_plain(range);
-    }
-  }
-}
-
 void Device::tell(Change::Kind kind, const Block& block) const {
   if (observer_) observer_({kind, block.address(), block.requested, block.arena->timeline.stream(), block.pool->id});
 }
@@ -391,6 +296,7 @@ void Device::update_levels(const Pool* changed) {
   const Heap::SlabTotals& slabs = heap.slab_totals();
   const Pages& pages = heap.pages();
   const Levels& others = pools_.private_levels();
+  counters_.spilled.set(heap.spilled() + others.spilled);
   counters_.segments.set(slabs.slabs, pages.count() + others.containers);
   counters_.reserved_bytes.set(slabs.slabs * kSlabSize, resources_.reserved() - slabs.slabs * kSlabSize);
   counters_.stranded_runs.set(slabs.free_runs - slabs.spares, pages.partly_used() + others.partly_used);

@@ -9,6 +9,7 @@
 #include "components/vmm_alloc/core/imports.h"
 #include "components/vmm_alloc/core/output_plan.h"
 #include "components/vmm_alloc/core/pools.h"
+#include "components/vmm_alloc/core/shortage_text.h"
 #include "components/vmm_alloc/core/streams.h"
 
 namespace mmgp {
@@ -21,20 +22,30 @@ struct Receipt {
   Bytes reserved = 0;
   int device = 0;
   bool plain = false;
+  Bytes fresh_spill = 0;  // Memory outside the VRAM that had to be taken for it.
 };
+
+// What the calling thread asks for. A route, other than a warm-up's, comes first, and then `plain`.
+struct Wishes {
+  bool plain = false;  // An ordinary allocation of the driver's.
+  std::uint64_t region = 0;
+};
+
+// How far an allocation may go.
+enum class Reach { kVram, kVramOrAhead, kRam };
 
 // Every public method may be called from any thread.
 class Device {
  public:
   using Serial = std::uint64_t;
 
-  Device(Driver& driver, int index, const Policy& policy, Captures& captures);
+  Device(Driver& driver, int index, const Policy& policy, Captures& captures, Ram& ram);
   ~Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
 
-  // `plain` asks for an ordinary allocation of the driver's, unless a route takes the block.
-  Receipt allocate(Bytes requested, StreamRef stream, bool plain = false);
+  // kRam is for a request that has just failed, and does not repeat the recovery.
+  Receipt allocate(Bytes requested, StreamRef stream, Wishes wishes, Reach reach);
   // Takes back bytes that a block of this stream had before. With no `pool`, the routes decide.
   Receipt allocate_at(Address address, Bytes requested, StreamRef stream, std::optional<PoolId> pool);
   Receipt free(Address address);
@@ -58,6 +69,19 @@ class Device {
   // The same for pages alone, which gives the peer no context.
   void grant_peer(int peer);
   void set_observer(Observer observer);
+  // Waits until all of its work has run. False if a capture forbids that.
+  bool wait_until_idle();
+
+  // In device_spill.cpp.
+  void set_spill(Spill spill);
+  void release_spare_ram();
+  // Returns the bytes of blocks that have come to VRAM. No thread may launch work on spilled blocks meanwhile.
+  Bytes unspill();
+
+  // In device_regions.cpp. Each returns the VRAM that has changed hands. No thread may launch work on the region
+  // meanwhile. If one throws, the region is as it was.
+  Bytes sleep(PoolId region, bool keep);
+  Bytes wake(PoolId region);
 
   // In device_graphs.cpp.
   void open_route(Route route);
@@ -97,6 +121,7 @@ class Device {
     Bytes total;
     Bytes limit;
     Bytes cached;  // Reserved, but not allocated.
+    Bytes allocated;
   };
   Memory memory();
   Bytes largest_block(StreamRef stream);
@@ -107,7 +132,8 @@ class Device {
   std::size_t count_blocks(PoolId pool);
 
   Counters counters();
-  void note_failure();
+  // Counts an out-of-memory error, and gives the figures for its message.
+  Shortage note_failure();
   void reset_peaks();
   void reset_totals();
   void reset_mark();
@@ -123,22 +149,39 @@ class Device {
     bool ended = false;
   };
 
-  Receipt allocate_in(Section& section, Pool& pool, Bytes requested, StreamRef stream);
-  Receipt allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream);
+  Pool& pool_for(StreamRef stream, Wishes wishes);
+  Receipt allocate_in(Section& section, Pool& pool, Bytes requested, StreamRef stream, Reach reach);
+  Receipt allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream, Reach reach);
   Receipt allocate_in_segments(Section& section, Pool& pool, Bytes requested, StreamRef stream);
   Address new_segment(Section& section, Pool& pool, Bytes size, StreamRef stream);
-  Extent obtain(Pool& pool, Arena& arena, Bytes size);
-  std::optional<Receipt> borrow(Timeline& timeline, Bytes requested);
   Receipt admit(Pool& pool, Arena& arena, const Extent& extent, Bytes requested);
-  [[noreturn]] void report_shortage(Bytes size);
+  [[noreturn]] void report_shortage(Bytes size, bool could_spill = false);
   Block& find(Address address);
   Receipt disown(Block& block);
   void release(const Block& block);
   void note_released(const Block& block);
   bool synchronize();
-  void release_cache(std::optional<PoolId> only = std::nullopt);
-  void release_idle(Pool& pool);
   void tell(Change::Kind kind, const Block& block) const;
+
+  // In device_recovery.cpp.
+  std::optional<Extent> obtain(Pool& pool, Arena& arena, Bytes size);
+  bool wait_could_help(const Pool& pool, const Arena& arena);
+  std::optional<Receipt> borrow(Timeline& timeline, Bytes requested);
+  void release_cache(std::optional<PoolId> only = std::nullopt);
+  void release_dead_pools(const Pool& except);
+  void release_idle(Pool& pool, bool in_ram_too = true);
+
+  std::optional<Extent> spill_ahead(Arena& arena, Bytes size);
+  Receipt spill(Pool& pool, Arena& arena, Bytes requested);
+  Receipt spill_to_ram(Pool& pool, Arena& arena, Bytes requested);
+  Receipt spill_whole(Pool& pool, Timeline& timeline, Bytes requested);
+  void free_whole_spill(const Pool& pool, Range range);
+  bool drop_spare_ram();
+  Bytes note_capacity();
+  bool foresees(const Pool& pool, Bytes size) const {
+    return spill_ == Spill::kAhead && size > kLargestSmallBlock && pool.id == kMainPool;
+  }
+  void wait_for_a_move();
 
   void retain(PoolId id, std::shared_ptr<SegmentSource> source);
   OutputPlan& plan_at(Serial plan);
@@ -150,7 +193,9 @@ class Device {
 
   // At least what a wait could free: lent bytes may be allocated twice.
   Bytes cached() const {
-    return excess(resources_.reserved() + pools_.private_levels().borrowed, counters_.allocated_bytes.all.current);
+    const Levels& others = pools_.private_levels();
+    const Bytes elsewhere = others.borrowed + others.driver_spilled + others.asleep + counters_.spilled.current;
+    return excess(resources_.reserved() + elsewhere, counters_.allocated_bytes.all.current);
   }
   void update_levels(const Pool* changed = nullptr);
   Receipt receipt(const Pool& pool, Range range) const;
@@ -167,6 +212,9 @@ class Device {
   BlockTable blocks_;
   std::map<Address, Block> freed_lenders_;  // Their bytes go back when their loans are repaid.
   Exports exports_{resources_.driver(), resources_.device()};
+  std::map<Address, std::unique_ptr<PinnedBlock>> whole_spills_;
+  Spill spill_ = Spill::kOff;
+  Foresight foresight_;
   Imports imports_{resources_};
   std::map<Serial, OutputPlan> plans_;
   std::map<Serial, Watch> watches_;

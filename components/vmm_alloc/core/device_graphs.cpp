@@ -8,9 +8,7 @@ namespace {
 constexpr Bytes kGeneratorState = 8;
 
 // A replay of a dead pool's last graph may still be running there.
-bool has_leftovers(const Pool& pool) {
-  return !is_built_in(pool.id) && pool.is_dead() && (pool.levels().bytes > 0 || pool.holds > 0);
-}
+bool has_leftovers(const Pool& pool) { return !is_built_in(pool.id) && pool.is_dead() && !pool.is_empty(); }
 
 }  // namespace
 

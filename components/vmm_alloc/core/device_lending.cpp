@@ -6,7 +6,8 @@ namespace mmgp {
 namespace {
 
 bool may_be_lent(const Block& block) {
-  return !block.extent.small() && !block.pool->segments && block.other_streams.empty() && !block.shared;
+  return !block.extent.small() && !block.pool->segments && block.other_streams.empty() && !block.shared &&
+         !block.pool->heap.pages().asleep() && !block.pool->heap.is_spilled(block.extent.place);
 }
 
 }  // namespace
@@ -77,7 +78,7 @@ std::vector<Range> Device::backing(Range range) {
   std::vector<Range> all;
   const Pages& pages = holder->pool->heap.pages();
   Place{range.clip(holder->extent.place.range), holder->view()}.for_each_home([&](Range home) {
-    pages.for_each_in(home, [&](Range page, const Physical&) {
+    pages.for_each_in(home, [&](Range page, const Physical*) {
       const Range part = Range::of(pages.first_home(home.clip(page).begin), home.clip(page).size());
       if (all.empty() || all.back().end != part.begin) all.push_back({part.begin, part.begin});
       all.back().end = part.end;

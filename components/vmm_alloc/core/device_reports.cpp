@@ -6,14 +6,17 @@ namespace mmgp {
 
 Device::Memory Device::memory() {
   const std::lock_guard lock(mutex_);
-  return {room_.left(), resources_.total(), room_.limit(), cached()};
+  return {room_.left(), resources_.total(), room_.limit(), cached(), counters_.allocated_bytes.all.current};
 }
 
 Bytes Device::largest_block(StreamRef stream) {
   const std::lock_guard lock(mutex_);
   const Streams::Named named(streams_, stream);
   Heap& heap = pools_.route(stream.handle).heap;
-  return heap.largest_block(heap.arena_of(named.timeline()), room_.left());
+  const Bytes in_vram = heap.largest_block(heap.arena_of(named.timeline()), room_.left());
+  // cuDNN's search takes all that it is offered, and fails if no plan fits. So only a job that spills anyway offers
+  // RAM.
+  return counters_.spilled.current > 0 ? std::max(in_vram, Policy::kOrdinaryPage) : in_vram;
 }
 
 std::optional<Piece> Device::block_at(Address address) {
@@ -54,6 +57,9 @@ Counters Device::counters() {
   now.events.synchronizations -= events_at_reset_.synchronizations;
   now.events.pages_created -= events_at_reset_.pages_created;
   now.events.pages_released -= events_at_reset_.pages_released;
+  now.spill_reserved = resources_.spill_pages();
+  now.driver_spilled = pools_.private_levels().driver_spilled;
+  now.asleep = pools_.private_levels().asleep;
   now.small_cached = pools_.main().heap.slab_totals().free_bytes;
   pools_.for_each([&](const Pool& pool) {
     now.free_runs += pool.heap.free_runs();
@@ -67,15 +73,26 @@ Counters Device::counters() {
   return now;
 }
 
-void Device::note_failure() {
+Shortage Device::note_failure() {
   const std::lock_guard lock(mutex_);
   ++counters_.events.failures;
+  Shortage shortage;
+  shortage.device = resources_.device();
+  shortage.total = resources_.total();
+  shortage.free = resources_.driver_free();
+  if (room_.limit() != Room::kUnlimited) shortage.limit = room_.limit();
+  shortage.live = counters_.active_bytes.all.current;
+  shortage.reserved = resources_.reserved();
+  shortage.spilled = counters_.spilled.current + pools_.private_levels().driver_spilled;
+  shortage.stranded = counters_.stranded_bytes.all.current;
+  return shortage;
 }
 
 void Device::reset_peaks() {
   const std::lock_guard lock(mutex_);
   const auto reset = [](Stat& stat) { stat.peak = stat.current; };
   counters_.for_each_stat(reset);
+  reset(resources_.spill_pages());
   pools_.for_each([&](Pool& pool) { reset(pool.reserved); });
 }
 
@@ -83,6 +100,7 @@ void Device::reset_totals() {
   const std::lock_guard lock(mutex_);
   const auto reset = [](Stat& stat) { stat.added = stat.removed = 0; };
   counters_.for_each_stat(reset);
+  reset(resources_.spill_pages());
   pools_.for_each([&](Pool& pool) { reset(pool.reserved); });
   events_at_reset_ = events();
 }

@@ -6,6 +6,7 @@ namespace mmgp {
 std::uint64_t Device::mark_shared(Address address, std::uint64_t secret) {
   const std::lock_guard lock(mutex_);
   Block& block = find(address);
+  if (block.pool->heap.pages().asleep()) throw std::runtime_error("a tensor in a sleeping region cannot be shared");
   secret = exports_.add(block, block.pool->heap.pages(), secret);
   block.shared = true;
   return secret;

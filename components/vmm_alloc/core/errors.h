@@ -13,8 +13,12 @@ struct DriverError : std::runtime_error {
   Status status;
 };
 
+// From a device, the text only says why RAM did not help, if that was tried. The allocator writes the whole message.
 struct OutOfMemory : std::runtime_error {
-  using std::runtime_error::runtime_error;
+  OutOfMemory(const std::string& text, Bytes wanted, bool could = false)
+      : std::runtime_error(text), size(wanted), could_spill(could) {}
+  Bytes size;
+  bool could_spill;
 };
 
 // `step` completes "the driver could not ...".

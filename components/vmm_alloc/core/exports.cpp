@@ -10,7 +10,7 @@ std::uint64_t Exports::add(const Block& block, const Pages& pages, std::uint64_t
   Entry entry{secret, 0, {}};
   Place{block.extent.place.range, block.view()}.for_each_home([&](Range home) {
     if (entry.pages.empty()) entry.lead = home.begin - pages.page_at(home.begin).begin;
-    pages.for_each_in(home, [&](Range, const Physical& physical) { entry.pages.push_back(&physical); });
+    pages.for_each_in(home, [&](Range, const Physical* physical) { entry.pages.push_back(physical); });
   });
   try {
     export_page(entry, 0);  // The sender hears of a refusal, and not only the receiver.

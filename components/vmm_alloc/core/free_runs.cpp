@@ -36,6 +36,15 @@ void FreeRuns::take(Range range) {
   if (run.range.begin != range.begin) insert(at, {{run.range.begin, range.begin}, run.epoch});
 }
 
+std::vector<Run> FreeRuns::take_all_in(Range range) {
+  std::vector<Run> found;
+  for (auto at = by_end_.upper_bound(range.begin); at != by_end_.end() && at->second.run.range.overlaps(range); ++at) {
+    found.push_back({at->second.run.range.clip(range), at->second.run.epoch});
+  }
+  for (const Run run : found) take(run.range);
+  return found;
+}
+
 std::optional<Run> FreeRuns::run_at(Address address) const {
   const auto at = by_end_.upper_bound(address);
   return at != by_end_.end() && at->second.run.range.contains(address) ? std::optional(at->second.run) : std::nullopt;

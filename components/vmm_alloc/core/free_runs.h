@@ -25,6 +25,8 @@ class FreeRuns {
   Range add(Range range, Epoch epoch = 0);
   // All of `range` must be free.
   void take(Range range);
+  // Takes whatever is free in `range`.
+  std::vector<Run> take_all_in(Range range);
 
   std::optional<Run> run_at(Address address) const;
   bool contains(Range range) const;

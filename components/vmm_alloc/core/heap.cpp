@@ -54,7 +54,7 @@ std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
 }
 
 std::optional<Extent> Heap::allocate_at(Arena& arena, Range range) {
-  if (const auto found = placer_.place_at(range.begin, range.size()); found && arena.has_free(*found)) {
+  if (const auto found = placer_.place_at(range.begin, range.size()); found && arena.has_free_anywhere(*found)) {
     occupy(arena, *found);
     return Extent{*found};
   }
@@ -72,7 +72,9 @@ bool Heap::gather(Arena& arena) {
   const Bytes before = arena.free.total();
   drop_spare_slabs();
   for (const auto& other : arenas_) {
-    if (other.get() != &arena) arena.absorb(*other);
+    if (other.get() == &arena) continue;
+    arena.absorb(*other, false);
+    arena.absorb(*other, true);
   }
   return arena.free.total() > before;
 }
@@ -84,33 +86,36 @@ void Heap::drop_idle_views() {
   views_.sweep();
 }
 
-void Heap::release_free_pages() {
+void Heap::release_free_pages(bool in_ram_too) {
   drop_idle_views();
   if (arenas_.empty()) return;
   Arena& all = *arenas_.front();
   gather(all);
+  release_whole_pages(all.free);
+  if (in_ram_too) release_whole_pages(all.free_in_ram);
+  placer_.forget_habits();
+  peak_in_use_ = in_use_;
+}
+
+void Heap::release_whole_pages(FreeRuns& free) {
   FreeRuns doomed;
-  all.free.largest_first([&](Run run) {
+  free.largest_first([&](Run run) {
     const Range whole = pages_.inside(run.range);
     if (whole.empty()) return true;
-    pages_.for_each_in(whole, [&](Range page, const Physical&) {
+    pages_.for_each_in(whole, [&](Range page, const Physical*) {
       if (!is_behind_estate(page)) doomed.add(page);
     });
     return true;
   });
   views_.forget_pages(doomed);
   doomed.largest_first([&](Run run) {
-    all.free.take(run.range);
+    free.take(run.range);
     pages_.remove(run.range);
     return true;
   });
-  placer_.forget_habits();
-  peak_in_use_ = in_use_;
 }
 
 bool Heap::has_whole_free_page() const { return pages_.bytes() > in_use_ + pages_.stranded_bytes(); }
-
-bool Heap::has_cache() const { return has_whole_free_page() || slab_totals_.spares > 0; }
 
 Bytes Heap::largest_block(const Arena& arena, Bytes room) const {
   const Bytes beyond_reach = arena.free.total() + 1;
@@ -129,21 +134,24 @@ std::size_t Heap::free_runs() const {
   return count;
 }
 
+Placer::Request Heap::request_for(Arena& arena, Bytes size) const {
+  return {arena, size, excess(std::max(peak_in_use_, in_use_ + size), pages_.borrowed_bytes())};
+}
+
 std::optional<Place> Heap::place(Arena& arena, Bytes size) {
-  const auto found =
-      placer_.find({arena, size, excess(std::max(peak_in_use_, in_use_ + size), pages_.borrowed_bytes())});
+  const auto found = placer_.find(request_for(arena, size));
   if (found) occupy(arena, *found);
   return found;
 }
 
 void Heap::occupy(Arena& arena, const Place& place) {
-  place.for_each_home([&](Range home) {
-    arena.free.take(home);
+  for_each_part(place, [&](Range home, bool in_ram) {
+    arena.free_where(in_ram).take(home);
     pages_.note_use(home, true);
+    (in_ram ? spilled_ : in_use_) += home.size();
   });
   if (place.view) views_.block_added(*place.view);
   arena.live ^= Habits::signature(place.range);
-  in_use_ += place.range.size();
   peak_in_use_ = std::max(peak_in_use_, in_use_);
 }
 
@@ -159,11 +167,11 @@ void Heap::leave(Arena& arena, const Place& place) {
 void Heap::vacate(Arena& arena, const Place& place) {
   const Epoch now = arena.timeline.now();
   leave(arena, place);
-  place.for_each_home([&](Range home) {
-    arena.free.add(home, now);
+  for_each_part(place, [&](Range home, bool in_ram) {
+    arena.free_where(in_ram).add(home, now);
     pages_.note_use(home, false);
+    (in_ram ? spilled_ : in_use_) -= home.size();
   });
-  in_use_ -= place.range.size();
   if (!loans_.empty()) withhold_closed(place);
 }
 
@@ -188,13 +196,15 @@ void Heap::validate(const std::vector<Extent>& blocks) const {
     arena->free.validate();
     arena->slabs.free().validate();
     slabs += arena->slabs.count();
-    arena->free.largest_first([&](Run run) {
-      everything.add(run.range);
-      return true;
-    });
+    for (const bool in_ram : {false, true}) {
+      arena->free_where(in_ram).largest_first([&](Run run) {
+        pages_.for_each_part(run.range, [&](Range, bool is_in_ram) { MMGP_CHECK(is_in_ram == in_ram); });
+        return !everything.add(run.range).empty();
+      });
+    }
   }
   pages_.validate(everything);
-  MMGP_CHECK(everything.total() + in_use_ == pages_.bytes());
+  MMGP_CHECK(everything.total() + in_use_ + spilled_ == pages_.bytes() + pages_.ram_bytes());
   for (const auto& arena : arenas_) arena->slabs.for_each(count);
   for (const Loan& loan : loans_) {
     loan.for_each_margin([&](Range margin) { everything.add(margin); });
@@ -208,7 +218,7 @@ void Heap::validate(const std::vector<Extent>& blocks) const {
       count(block.place);
     }
   }
-  MMGP_CHECK(everything.total() == pages_.bytes());
+  MMGP_CHECK(everything.total() == pages_.bytes() + pages_.ram_bytes());
   MMGP_CHECK(slabs == slab_totals_.slabs && small.total() + slab_totals_.free_bytes == slabs * kSlabSize);
   views_.validate(in_views);
 }

@@ -16,7 +16,8 @@ class Heap {
   // A private heap has no slabs, so that a block can always be put back at its old address. Its streams share nothing
   // of their own accord, because a graph's replays leave no trace in their timelines.
   Heap(Resources& resources, Room& room, const Policy& policy, bool is_private, Pages::Listener listener)
-      : pages_(resources, std::move(listener)),
+      : resources_(resources),
+        pages_(resources, std::move(listener)),
         views_(resources, pages_),
         placer_(resources, room, policy, pages_, views_, arenas_, is_private),
         has_slabs_(!is_private) {}
@@ -43,7 +44,17 @@ class Heap {
   bool gather(Arena& arena);
   // These two need an idle device.
   void drop_idle_views();
-  void release_free_pages();
+  void release_free_pages(bool in_ram_too = true);
+
+  // In heap_moves.cpp. `spill` throws RamShort if RAM is short.
+  Extent spill(Arena& arena, Bytes size, Bytes most_in_vram);
+  bool is_spilled(const Place& place) const;
+  Bytes spilled() const { return spilled_; }
+  // These need an idle device, and mover.h's care. `fixed` are pages that must stay as they are.
+  void sleep(bool keep);
+  void wake();
+  void unspill(Room& room, const FreeRuns& fixed);
+  void drop_standbys() { pages_.drop_standbys(); }
 
   // In heap_loans.cpp. The caller keeps a lender alive until its loan is repaid.
   Loan* find_loan(Address lender);
@@ -60,10 +71,15 @@ class Heap {
   std::optional<Address> repay_a_loan(bool graphs_are_gone);
 
   bool has_whole_free_page() const;
-  bool has_cache() const;
+  bool has_whole_free_ram_page() const { return pages_.ram_bytes() > spilled_ + pages_.stranded_bytes(true); }
+  bool has_cache() const { return has_whole_free_page() || slab_totals_.spares > 0 || has_whole_free_ram_page(); }
+  bool has_spare_vram() const { return !pages_.asleep() && (has_whole_free_page() || slab_totals_.spares > 0); }
+  bool has_spare_ram() const {
+    return has_whole_free_ram_page() || pages_.has_standby() || (pages_.asleep() && has_whole_free_page());
+  }
   // Retired views pile up when their streams never confirm anything.
   bool too_many_mappings() const {
-    return !keeps_views() && views_.mappings() > 4 * Policy::mappings_kept(pages_.count());
+    return !keeps_views() && views_.mappings() > 4 * Policy::mappings_kept(pages_.count() + pages_.ram_count());
   }
   // The largest block that `arena` could have if `room` bytes of new pages were allowed.
   Bytes largest_block(const Arena& arena, Bytes room) const;
@@ -86,7 +102,13 @@ class Heap {
  private:
   class SlabChange;
 
+  template <class Visit>
+  void for_each_part(const Place& place, Visit visit) const {
+    place.for_each_home([&](Range home) { pages_.for_each_part(home, visit); });
+  }
+  Placer::Request request_for(Arena& arena, Bytes size) const;
   std::optional<Place> place(Arena& arena, Bytes size);
+  void release_whole_pages(FreeRuns& free);
   void occupy(Arena& arena, const Place& place);
   void vacate(Arena& arena, const Place& place);
   static void leave(Arena& arena, const Place& place);
@@ -101,6 +123,7 @@ class Heap {
   void take_free(Range range, const std::function<void(Arena&, Run)>& visit);
   void note_use(Range range, bool in_use);
 
+  Resources& resources_;
   Pages pages_;
   Views views_;
   Arenas arenas_;
@@ -109,7 +132,8 @@ class Heap {
   const bool has_slabs_;
   Arena* last_arena_ = nullptr;
   SlabTotals slab_totals_;
-  Bytes in_use_ = 0;
+  Bytes in_use_ = 0;  // Apart from what is spilled.
+  Bytes spilled_ = 0;
   Bytes peak_in_use_ = 0;  // Since pages were last released.
 };
 

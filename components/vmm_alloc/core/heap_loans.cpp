@@ -15,8 +15,8 @@ Loan& Heap::add_loan(const Heap& owner, const Place& block, Timeline& user) {
   Bytes lead = 0;
   block.for_each_home([&](Range home) {
     if (borrowed.empty()) lead = home.begin - owner.pages_.page_at(home.begin).begin;
-    owner.pages_.for_each_in(home, [&](Range page, const Physical& physical) {
-      borrowed.push_back({&physical, owner.pages_.first_home(page.begin)});
+    owner.pages_.for_each_in(home, [&](Range page, const Physical* physical) {
+      borrowed.push_back({physical, owner.pages_.first_home(page.begin)});
     });
   });
   const Range pages = pages_.add_borrowed(borrowed);
@@ -160,15 +160,7 @@ void Heap::withhold_closed(const Place& freed) {
 
 void Heap::take_free(Range range, const std::function<void(Arena&, Run)>& visit) {
   for (const auto& arena : arenas_) {
-    std::vector<Run> found;
-    arena->free.largest_first([&](Run run) {
-      if (run.range.overlaps(range)) found.push_back({run.range.clip(range), run.epoch});
-      return true;
-    });
-    for (const Run run : found) {
-      arena->free.take(run.range);
-      visit(*arena, run);
-    }
+    for (const Run run : arena->free.take_all_in(range)) visit(*arena, run);
   }
 }
 

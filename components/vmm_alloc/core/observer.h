@@ -14,9 +14,14 @@ using PoolId = std::pair<std::uint64_t, std::uint64_t>;
 constexpr PoolId kMainPool{0, 0};
 // Each of its blocks is an ordinary allocation of the driver's.
 constexpr PoolId kPlainPool{~std::uint64_t{0}, ~std::uint64_t{0}};
+// Their blocks are spilled whole: to pinned RAM, and to the driver's ordinary allocations where it oversubscribes.
+constexpr PoolId kRamPool{kPlainPool.first, kPlainPool.second - 1};
+constexpr PoolId kDriverPool{kPlainPool.first, kPlainPool.second - 2};
 
-// The others are callers' own, and come and go.
-constexpr bool is_built_in(PoolId id) { return id == kMainPool || id == kPlainPool; }
+constexpr PoolId region_pool(std::uint64_t region) { return {kPlainPool.first - 1, region}; }
+constexpr bool is_region(PoolId id) { return id.first == region_pool(0).first; }
+// The others are named by callers.
+constexpr bool is_built_in(PoolId id) { return id == kMainPool || id.first == kPlainPool.first || is_region(id); }
 
 struct Change {
   enum class Kind { kAllocated, kFreeRequested, kFreeCompleted, kSegmentAdded, kSegmentRemoved, kMapped, kUnmapped };

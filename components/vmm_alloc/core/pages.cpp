@@ -6,15 +6,16 @@
 
 namespace mmgp {
 
-Range Pages::add(Address at, const std::vector<Bytes>& sizes) {
+Range Pages::add(Address at, Bytes bytes, Bytes page, Residence residence) {
+  const Range all = Range::of(at, bytes);
+  const bool in_ram = residence == Residence::kRam;
   std::vector<Entry> fresh;
-  Range all{at, at};
-  for (const Bytes size : sizes) {
-    fresh.push_back({Range::of(all.end, size), 0, std::make_unique<Page>(resources_, all.end, size)});
-    all.end = all.end + size;
+  for (; at < all.end; at = at + page) {
+    const Range home = Range::of(at, page).clip(all);
+    fresh.push_back({home, 0, std::make_unique<Page>(resources_, at, home.size(), residence), in_ram});
   }
   insert(std::move(fresh), all);
-  listener_(all, true);
+  if (!in_ram) listener_(all, true);
   return all;
 }
 
@@ -37,12 +38,59 @@ void Pages::remove(Range range) {
   MMGP_CHECK(around(range) == range);
   const auto first = entries_.begin() + static_cast<std::ptrdiff_t>(index_at(range.begin));
   const std::size_t count = count_in(range);
-  const bool borrowed = !first->page->own;
+  const bool borrowed = first->page->is_borrowed();
+  const bool in_ram = first->in_ram;
   entries_.erase(first, first + static_cast<std::ptrdiff_t>(count));
-  bytes_ -= range.size();
-  if (!borrowed) return listener_(range, false);
-  borrowed_count_ -= count;
-  borrowed_bytes_ -= range.size();
+  (in_ram ? ram_bytes_ : bytes_) -= range.size();
+  if (in_ram) {
+    ram_count_ -= count;
+  } else if (borrowed) {
+    borrowed_count_ -= count;
+    borrowed_bytes_ -= range.size();
+  } else if (!asleep_) {
+    listener_(range, false);
+  }
+}
+
+std::vector<Range> Pages::in_ram() const {
+  std::vector<Range> all;
+  for (const Entry& entry : entries_) {
+    if (entry.in_ram) all.push_back(entry.home);
+  }
+  return all;
+}
+
+bool Pages::has_standby() const {
+  return !asleep_ && std::any_of(entries_.begin(), entries_.end(),
+                                 [](const Entry& entry) { return entry.page->standby != nullptr; });
+}
+
+void Pages::drop_standbys() {
+  if (asleep_) return;
+  for (const Entry& entry : entries_) entry.page->standby.reset();
+}
+
+std::vector<Pages::Entry*> Pages::outside_spill() {
+  std::vector<Entry*> all;
+  for (Entry& entry : entries_) {
+    if (!entry.in_ram) all.push_back(&entry);
+  }
+  return all;
+}
+
+void Pages::set_asleep(bool asleep) {
+  asleep_ = asleep;
+  for (const Entry* entry : outside_spill()) listener_(entry->home, !asleep);
+}
+
+void Pages::note_unspilled(Entry& entry) {
+  entry.in_ram = false;
+  --ram_count_;
+  ram_bytes_ -= entry.home.size();
+  bytes_ += entry.home.size();
+  stranded_[true].change(entry.stranded(), 0);
+  stranded_[false].change(0, entry.stranded());
+  listener_(entry.home, true);
 }
 
 Address Pages::first_home(Address address) const {
@@ -76,15 +124,17 @@ void Pages::validate(const FreeRuns& free) const {
     stranded += run.range.size() - (whole.empty() ? 0 : whole.size());
     return true;
   });
-  MMGP_CHECK(bytes == bytes_ && stranded == stranded_bytes_);
+  MMGP_CHECK(bytes == bytes_ + ram_bytes_ && stranded == stranded_bytes(false) + stranded_bytes(true));
 }
 
 void Pages::insert(std::vector<Entry> fresh, Range all) {
   resources_.grant_access(all);
   const auto before = std::partition_point(entries_.begin(), entries_.end(),
                                            [&](const Entry& entry) { return entry.home.begin < all.begin; });
+  const bool in_ram = fresh.front().in_ram;
   entries_.insert(before, std::make_move_iterator(fresh.begin()), std::make_move_iterator(fresh.end()));
-  bytes_ += all.size();
+  (in_ram ? ram_bytes_ : bytes_) += all.size();
+  ram_count_ += in_ram ? fresh.size() : 0;
 }
 
 std::size_t Pages::index_at(Address address) const {
@@ -98,13 +148,10 @@ std::size_t Pages::index_at(Address address) const {
 
 void Pages::note_use_of(Entry& entry, Range range, bool in_use) {
   if (range.contains(entry.home)) return;
-  const auto stranded = [&] { return entry.used == 0 ? 0 : entry.home.size() - entry.used; };
-  const Bytes before = stranded();
+  const Bytes before = entry.stranded();
   const Bytes part = range.clip(entry.home).size();
   entry.used = in_use ? entry.used + part : entry.used - part;
-  const Bytes after = stranded();
-  stranded_bytes_ = stranded_bytes_ + after - before;
-  partly_used_ = partly_used_ + (after > 0 ? 1 : 0) - (before > 0 ? 1 : 0);
+  stranded_[entry.in_ram].change(before, entry.stranded());
 }
 
 }  // namespace mmgp

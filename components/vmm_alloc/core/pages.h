@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "components/vmm_alloc/core/resources.h"
+#include "components/vmm_alloc/core/standby.h"
 
 namespace mmgp {
 
@@ -22,10 +22,11 @@ class Pages {
 
   Pages(Resources& resources, Listener listener) : resources_(resources), listener_(std::move(listener)) {}
 
-  // Creates pages of these sizes side by side from `at`, which starts a gap at home. All of them, or none.
-  Range add(Address at, const std::vector<Bytes>& sizes);
+  // Creates pages of `page` bytes, and one for the rest, side by side from `at`, which starts a gap at home. All of
+  // them, or none.
+  Range add(Address at, Bytes bytes, Bytes page, Residence residence = Residence::kVram);
   Range add_borrowed(const std::vector<Borrowed>& pages);
-  // `range` is made of whole pages that nothing uses or aliases, all of them borrowed or none.
+  // `range` is made of whole pages that nothing uses or aliases, all of one kind: own, borrowed or in RAM.
   void remove(Range range);
 
   // The page that holds this address.
@@ -37,7 +38,7 @@ class Pages {
   Range around(Range range) const { return {page_at(range.begin).begin, page_at(range.end - 1).end}; }
   std::size_t count_in(Range range) const { return index_at(range.end - 1) - index_at(range.begin) + 1; }
 
-  // Calls `visit(home, physical)` for each page that `range` touches.
+  // Calls `visit(home, physical)` for each page that `range` touches. A sleeping page may have no physical one.
   template <class Visit>
   void for_each_in(Range range, Visit visit) const {
     for (std::size_t i = index_at(range.begin); i < entries_.size() && entries_[i].home.begin < range.end; ++i) {
@@ -45,13 +46,33 @@ class Pages {
     }
   }
 
+  // Calls `visit(part, in_ram)` for each stretch of `range` that is in pages for spilled bytes, or in others.
+  template <class Visit>
+  void for_each_part(Range range, Visit visit) const {
+    if (ram_bytes_ == 0) return visit(range, false);
+    for (std::size_t i = index_at(range.begin); !range.empty(); ++i) {
+      const Entry& entry = entries_[i];
+      if (entry.home.end < range.end && entries_[i + 1].in_ram == entry.in_ram) continue;
+      visit(Range{range.begin, std::min(entry.home.end, range.end)}, entry.in_ram);
+      range.begin = entry.home.end;
+    }
+  }
+  std::vector<Range> in_ram() const;
+  bool asleep() const { return asleep_; }
+  bool has_standby() const;
+  void drop_standbys();
+
   // Keeps count of the free bytes that cannot be given away, because their page is partly in use.
   void note_use(Range range, bool in_use);
-  Bytes stranded_bytes() const { return stranded_bytes_; }
-  std::size_t partly_used() const { return partly_used_; }
+  Bytes stranded_bytes(bool in_ram = false) const { return stranded_[in_ram].bytes; }
+  std::size_t partly_used() const { return stranded_[false].pages; }
 
   Bytes granule() const { return resources_.granule(); }
-  std::size_t count() const { return entries_.size(); }
+  bool empty() const { return entries_.empty(); }
+  std::size_t ram_count() const { return ram_count_; }
+  Bytes ram_bytes() const { return ram_bytes_; }
+  // Of all but those.
+  std::size_t count() const { return entries_.size() - ram_count_; }
   Bytes bytes() const { return bytes_; }
   // The part of those two that is borrowed.
   std::size_t borrowed_count() const { return borrowed_count_; }
@@ -61,18 +82,28 @@ class Pages {
   void validate(const FreeRuns& free) const;
 
  private:
+  friend class Mover;
+
   struct Page {
-    Page(Resources& resources, Address at, Bytes size)
-        : own(std::make_unique<Physical>(resources, size)),
-          physical(*own),
+    Page(Resources& resources, Address at, Bytes size, Residence residence)
+        : own(std::make_unique<Physical>(resources, size, residence)),
+          physical(own.get()),
           first_home(at),
-          mapping(resources, resources.home_space(), at, physical) {}
+          mapping(resources, resources.home_space(), at, *physical) {}
     Page(Resources& resources, Address at, Borrowed page)
-        : physical(*page.physical),
+        : physical(page.physical),
           first_home(page.first_home),
-          mapping(resources, resources.home_space(), at, physical) {}
+          mapping(resources, resources.home_space(), at, *physical) {}
+
+    bool is_borrowed() const { return first_home != mapping.range().begin; }
+    void adopt(std::unique_ptr<Physical> fresh) {
+      own = std::move(fresh);
+      physical = own.get();
+    }
+
     std::unique_ptr<Physical> own;
-    const Physical& physical;
+    std::unique_ptr<Standby> standby;
+    const Physical* physical;
     Address first_home;
     Mapping mapping;
   };
@@ -80,8 +111,23 @@ class Pages {
     Range home;
     Bytes used = 0;  // By ranges that do not cover the whole page.
     std::unique_ptr<Page> page;
+    bool in_ram = false;
+
+    Bytes stranded() const { return used == 0 ? 0 : home.size() - used; }
+  };
+  struct Stranded {
+    Bytes bytes = 0;
+    std::size_t pages = 0;
+
+    void change(Bytes before, Bytes after) {
+      bytes = bytes + after - before;
+      pages = pages + (after > 0 ? 1 : 0) - (before > 0 ? 1 : 0);
+    }
   };
 
+  std::vector<Entry*> outside_spill();
+  void set_asleep(bool asleep);
+  void note_unspilled(Entry& entry);
   void insert(std::vector<Entry> fresh, Range all);
   std::size_t index_at(Address address) const;
   void note_use_of(Entry& entry, Range range, bool in_use);
@@ -95,8 +141,10 @@ class Pages {
   Bytes bytes_ = 0;
   std::size_t borrowed_count_ = 0;
   Bytes borrowed_bytes_ = 0;
-  Bytes stranded_bytes_ = 0;
-  std::size_t partly_used_ = 0;
+  std::size_t ram_count_ = 0;
+  Bytes ram_bytes_ = 0;
+  std::array<Stranded, 2> stranded_{};  // In VRAM, and in RAM.
+  bool asleep_ = false;
 };
 
 }  // namespace mmgp

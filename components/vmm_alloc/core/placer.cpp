@@ -126,10 +126,7 @@ std::optional<Place> Placer::make_place(const Request& request) {
 }
 
 std::optional<Place> Placer::grow_and_place(const Request& request, Address at, Bytes bytes) {
-  const Bytes page = page_size(request);
-  std::vector<Bytes> sizes(bytes / page, page);
-  if (bytes % page != 0) sizes.push_back(bytes % page);
-  const Range grown = pages_.add(at, sizes);
+  const Range grown = pages_.add(at, bytes, page_size(request));
   FreeRuns& free = request.arena.free;
   free.add(grown);
   if (const auto cached = find_cached(request)) return cached;
@@ -171,7 +168,7 @@ Placer::Site Placer::growth_site(const Request& request) {
 
 Place Placer::stitch(const std::vector<Range>& pieces) {
   MMGP_CHECK(!pieces.empty());
-  const std::size_t kept = Policy::mappings_kept(pages_.count());
+  const std::size_t kept = Policy::mappings_kept(pages_.count() + pages_.ram_count());
   if (!keeps_views_ && views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
   if (!keeps_views_) views_.sweep();
   return views_.stitch(pieces);

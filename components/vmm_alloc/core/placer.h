@@ -32,6 +32,9 @@ class Placer {
   // A place whose bytes are free in the request's arena, or nothing if VRAM is short. If the driver fails, it throws
   // and has kept no new page or view.
   std::optional<Place> find(const Request& request);
+  // In placer_spill.cpp. A place with at most so many bytes in VRAM, and the rest in RAM. It throws RamShort if RAM is
+  // short, and may keep new pages if it throws.
+  Place spill(const Request& request, Bytes most_in_vram);
   // Says nothing about whether it is free, or whether there are pages at a home address.
   std::optional<Place> place_at(Address address, Bytes size) const;
   void set_warming_up(bool warming_up) { warming_up_ = warming_up; }
@@ -40,6 +43,7 @@ class Placer {
   void forget_habits() {
     habits_.clear();
     shared_habits_.clear();
+    spill_habits_.clear();
   }
 
  private:
@@ -60,6 +64,8 @@ class Placer {
   bool borrow(Arena& arena, Bytes wanted);
   Site growth_site(const Request& request);
   Place stitch(const std::vector<Range>& pieces);
+  Place stitch_once(const std::vector<Range>& pieces);
+  Range add_pages(Bytes bytes, Bytes page, Residence residence);
 
   Resources& resources_;
   Room& room_;
@@ -72,6 +78,7 @@ class Placer {
   bool keeps_views_ = false;
   Habits habits_;
   Habits shared_habits_;
+  Habits spill_habits_;
   Trends trends_;
 };
 

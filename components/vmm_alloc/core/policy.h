@@ -7,6 +7,11 @@
 
 namespace mmgp {
 
+constexpr Bytes kLargestRequest = Bytes{1} << 60;  // Sums of such sizes do not overflow.
+
+// What goes to RAM: nothing, each block that does not fit, only what does not, or also what foresight.h chooses.
+enum class Spill { kOff, kWhole, kShortfall, kAhead };
+
 struct Policy {
   static constexpr Bytes kOrdinaryPage = 16 * MiB;
 
@@ -20,6 +25,8 @@ struct Policy {
   static Bytes slack(Bytes peak);
   // The same for a block of a growing series (see trends.h), which needs holes for a few of its kind.
   static Bytes slack_for_growing(Bytes request, Bytes peak);
+  // What a job that spills leaves free.
+  static Bytes headroom(Bytes vram) { return std::min(256 * MiB, vram / 16); }
   // The bound on the cache of views.
   static std::size_t mappings_kept(std::size_t pages);
 };

@@ -10,12 +10,31 @@ bool Pool::has_cache() const {
   return found;
 }
 
+Bytes Pool::segment_bytes() const {
+  Bytes total = 0;
+  if (segments) segments->for_each([&](const Segments::Segment& segment) { total += segment.range.size(); });
+  return total;
+}
+
 Levels Pool::levels() const {
   const Pages& pages = heap.pages();
-  Levels sum{pages.count() - pages.borrowed_count(), pages.own_bytes(), pages.partly_used(), pages.stranded_bytes(),
-             pages.borrowed_bytes()};
+  Levels sum;
+  sum.spilled = heap.spilled();
+  if (pages.asleep()) {
+    sum.asleep = pages.bytes();
+    return sum;
+  }
+  sum.containers = pages.count() - pages.borrowed_count();
+  sum.bytes = pages.own_bytes();
+  sum.partly_used = pages.partly_used();
+  sum.stranded = pages.stranded_bytes();
+  sum.borrowed = pages.borrowed_bytes();
   if (!segments) return sum;
   segments->for_each([&](const Segments::Segment& segment) {
+    if (spills_whole()) {
+      (id == kRamPool ? sum.spilled : sum.driver_spilled) += segment.range.size() - segment.free.total();
+      return;
+    }
     ++sum.containers;
     sum.bytes += segment.range.size();
     sum.partly_used += segment.unused() ? 0 : segment.free.count();
@@ -56,6 +75,7 @@ void Pool::list_free(std::vector<Piece>& pieces) const {
     pieces.push_back({range, 0, Piece::State::kFree, arena.timeline.stream(), id, container, whole, serial});
     return true;
   };
+  if (spills_whole() || heap.pages().asleep()) return;
   for (const auto& arena : heap.arenas()) {
     arena->free.largest_first([&](Run run) { return add(run.range, *arena, Piece::Container::kPages, {}, 0); });
     arena->slabs.for_each_free([&](Range range, Range slab) { add(range, *arena, Piece::Container::kSlab, slab, 0); });
@@ -76,7 +96,7 @@ void Pool::validate(const std::vector<Extent>& extents) const {
     segment.free.largest_first([&](Run run) { return !everything.add(run.range).empty(); });
     MMGP_CHECK(everything.contains(segment.range));
   });
-  MMGP_CHECK(everything.total() == levels().bytes);
+  MMGP_CHECK(everything.total() == segment_bytes());
 }
 
 }  // namespace mmgp

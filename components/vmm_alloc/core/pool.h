@@ -19,6 +19,9 @@ struct Levels {
   std::uint64_t partly_used = 0;
   Bytes stranded = 0;
   Bytes borrowed = 0;  // Lent to it, and in none of the above but the last.
+  Bytes spilled = 0;   // In use, as is the next.
+  Bytes driver_spilled = 0;
+  Bytes asleep = 0;
 };
 
 // Its bytes are in `segments` if it has those, and otherwise in `heap`, which has the arenas in either case.
@@ -27,8 +30,13 @@ struct Pool {
       : id(name), heap(resources, room, policy, name != kMainPool, std::move(listener)) {}
 
   bool is_dead() const { return users == 0; }
-  // Whether it has something that could go back to where it came from.
+  bool spills_whole() const { return id == kRamPool || id == kDriverPool; }
+  bool is_empty() const { return heap.pages().empty() && segment_bytes() == 0; }
+  Bytes segment_bytes() const;
+  // Whether it has something that could go back to where it came from: anything, VRAM, or RAM.
   bool has_cache() const;
+  bool has_spare_vram() const { return !spills_whole() && (segments ? has_cache() : heap.has_spare_vram()); }
+  bool has_spare_ram() const { return spills_whole() ? has_cache() : heap.has_spare_ram(); }
   Levels levels() const;
 
   std::optional<Extent> allocate_at(Arena& arena, Range range);

@@ -24,6 +24,7 @@ Pools::Pools(Resources& resources, Room& room, const Policy& policy, const Obser
       captures_(captures),
       main_(&make(kMainPool)) {
   make(kPlainPool).segments.emplace(nullptr);
+  for (const PoolId& id : {kRamPool, kDriverPool}) make(id).segments.emplace(nullptr).allow_splitting();
 }
 
 Pool* Pools::find(PoolId id) {
@@ -35,6 +36,11 @@ Pool& Pools::at(PoolId id) {
   Pool* pool = find(id);
   if (!pool) refuse(id, "does not exist");
   return *pool;
+}
+
+Pool& Pools::region(PoolId id) {
+  Pool* pool = find(id);
+  return pool ? *pool : make(id);
 }
 
 Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
@@ -58,7 +64,7 @@ void Pools::release(PoolId id) {
 
 void Pools::forbid_splitting(PoolId id) {
   Pool& pool = at(id);
-  if (id == kMainPool || pool.heap.pages().count() > 0) refuse(id, "is already split");
+  if (id == kMainPool || !pool.heap.pages().empty()) refuse(id, "is already split");
   if (!pool.segments) pool.segments.emplace(nullptr);
   pool.segments->forbid_splitting();
 }
@@ -130,8 +136,8 @@ void Pools::sweep() {
     const Pool& pool = *at->second;
     const bool routed =
         std::any_of(routes_.begin(), routes_.end(), [&](const Route& each) { return each.pool == pool.id; });
-    const bool spent = pool.is_dead() && !routed && pool.holds == 0 && pool.levels().bytes == 0;
-    at = spent && !is_built_in(pool.id) ? pools_.erase(at) : std::next(at);
+    const bool spent = pool.is_dead() && !routed && pool.holds == 0 && pool.is_empty();
+    at = spent && (!is_built_in(pool.id) || is_region(pool.id)) ? pools_.erase(at) : std::next(at);
   }
 }
 
@@ -145,6 +151,9 @@ void Pools::recount() {
     private_levels_.partly_used += levels.partly_used;
     private_levels_.stranded += levels.stranded;
     private_levels_.borrowed += levels.borrowed;
+    private_levels_.spilled += levels.spilled;
+    private_levels_.driver_spilled += levels.driver_spilled;
+    private_levels_.asleep += levels.asleep;
   });
 }
 

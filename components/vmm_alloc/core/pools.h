@@ -44,6 +44,8 @@ class Pools {
   Pool* find(PoolId id);
   // Throws if there is none.
   Pool& at(PoolId id);
+  // Makes it if there is none. A region has no user, so its free pages may go like the main pool's.
+  Pool& region(PoolId id);
 
   // Adds a user, and makes the pool if it is new. A source counts only then.
   Pool& retain(PoolId id, std::shared_ptr<SegmentSource> source = nullptr);

@@ -250,9 +250,9 @@ TEST_CASE("a pool lends in a shortage if it was told to, unless a graph uses it"
 TEST_CASE("plain blocks count against the limit, and survive a failed free") {
   Rig rig;
   rig.allocator().set_limit(64 * MiB, 1);
-  const Receipt receipt = rig.allocator().allocate(48 * MiB, kMain, true);
+  const Receipt receipt = rig.allocator().allocate(48 * MiB, kMain, {true});
   CHECK_FALSE(rig.allocator().device(0).covers(receipt.address));
-  CHECK_THROWS_AS(rig.allocator().allocate(48 * MiB, kMain, true), OutOfMemory);
+  CHECK_THROWS_AS(rig.allocator().allocate(48 * MiB, kMain, {true}), OutOfMemory);
   rig.gpu.launch(0, kDefaultStream, Range::of(receipt.address, receipt.size), 0);
   CHECK(rig.allocator().free(receipt.address).plain);
   rig.gpu.inject([](const char* call) { return std::string(call) == "free_plain" ? Status::kUnknown : Status::kOk; });

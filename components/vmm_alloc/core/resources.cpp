@@ -22,13 +22,24 @@ Bytes first_step(Bytes vram) { return 2 * std::clamp(vram, 512 * MiB, 256 * GiB)
 
 }  // namespace
 
-Physical::Physical(Resources& resources, Bytes size) : resources_(resources), size_(size) {
-  check(resources.driver_, resources.driver_.create_page(resources.device_, size, &handle_), "create a page");
-  resources.note_reserved(size);
+Physical::Physical(Resources& resources, Bytes size, Residence residence)
+    : resources_(resources), size_(size), residence_(residence) {
+  Driver& driver = resources.driver_;
+  if (residence == Residence::kVram) {
+    check(driver, driver.create_page(resources.device_, size, &handle_), "create a page");
+    resources.note_reserved(size);
+    return;
+  }
+  claim_.emplace(resources.ram_, driver, residence == Residence::kRam ? kSpillOwner : kRegionsOwner, size);
+  const Status status = driver.create_ram_page(resources.device_, size, &handle_);
+  if (status == Status::kOutOfMemory) throw RamShort("the driver could not pin more RAM");
+  check(driver, status, "create a page in RAM");
+  if (residence == Residence::kRam) resources.note_spill_taken(size);
 }
 
 Physical::~Physical() {
-  resources_.owed_releases_.push_back({handle_, size_});
+  if (residence_ == Residence::kRam) resources_.note_spill_returned(size_);
+  resources_.owed_releases_.push_back({handle_, residence_ == Residence::kVram ? size_ : 0});
   resources_.retry_cleanups();
 }
 
@@ -40,21 +51,48 @@ Mapping::Mapping(Resources& resources, AddressSpace& space, Range range, PageHan
   ++resources.mappings_made_;
 }
 
+void Mapping::point_to(const Physical* page) {
+  Driver& driver = resources_.driver_;
+  if (mapped_) check(driver, driver.unmap(resources_.device_, range_), "unmap a page");
+  mapped_ = false;
+  resources_.mapped_.erase(range_.begin);
+  if (!page) return;
+  check(driver, driver.map(resources_.device_, range_, page->handle()), "map a page");
+  mapped_ = true;
+  resources_.mapped_[range_.begin] = range_.size();
+  ++resources_.mappings_made_;
+  resources_.grant_access(range_);
+}
+
 Mapping::~Mapping() {
+  if (!mapped_) {
+    space_.gaps().add(range_);
+    return;
+  }
   resources_.mapped_.erase(range_.begin);
   resources_.owed_unmaps_.push_back({&space_, range_});
   resources_.retry_cleanups();
 }
 
-Resources::Resources(Driver& driver, int device)
+Resources::Resources(Driver& driver, int device, Ram& ram)
     : driver_(driver),
       device_(device),
+      ram_(ram),
       granule_(granule_of(driver, device)),
       total_(free_and_total(driver, device).second),
       home_space_(driver, device, granule_, first_step(total_)),
       view_space_(driver, device, granule_, first_step(total_)) {}
 
 Bytes Resources::driver_free() const { return free_and_total(driver_, device_).first; }
+
+bool Resources::has_ram_pages() {
+  if (!has_ram_pages_) {
+    const Status status = driver_.probe_ram_pages(device_);
+    if (status != Status::kNotSupported) check(driver_, status, "try a page in RAM");
+    has_ram_pages_ = status == Status::kOk;
+  }
+  return *has_ram_pages_;
+}
 
 void Resources::grant_access(Range range) {
   check(driver_, driver_.grant_access(device_, range, device_), "set access to a page");
@@ -75,8 +113,8 @@ Address Resources::allocate_plain(Bytes size) {
   return address;
 }
 
-void Resources::free_plain(Range range) {
-  owed_frees_.push_back(range);
+void Resources::free_plain(Range range, bool was_reserved) {
+  owed_frees_.push_back({range.begin, was_reserved ? range.size() : 0});
   retry_cleanups();
 }
 
@@ -85,16 +123,22 @@ void Resources::note_reserved(Bytes size) {
   ++pages_created_;
 }
 
+void Resources::note_spill_taken(Bytes size) {
+  spill_pages_.add(size);
+  fresh_spill_ += size;
+}
+
 void Resources::note_released(Bytes size) {
+  if (size == 0) return;
   reserved_ -= size;
   ++pages_released_;
 }
 
 Status Resources::retry_cleanups() {
   for (; !owed_frees_.empty(); owed_frees_.pop_front()) {
-    if (const Status status = driver_.free_plain(device_, owed_frees_.front().begin); status != Status::kOk)
+    if (const Status status = driver_.free_plain(device_, owed_frees_.front().address); status != Status::kOk)
       return status;
-    note_released(owed_frees_.front().size());
+    note_released(owed_frees_.front().reserved);
   }
   // A page is back with the driver only when its last mapping is gone, so no release counts before the unmaps.
   for (; !owed_unmaps_.empty(); owed_unmaps_.pop_front()) {
@@ -105,7 +149,7 @@ Status Resources::retry_cleanups() {
   for (; !owed_releases_.empty(); owed_releases_.pop_front()) {
     const OwedRelease owed = owed_releases_.front();
     if (const Status status = driver_.release_page(device_, owed.handle); status != Status::kOk) return status;
-    note_released(owed.size);
+    note_released(owed.reserved);
   }
   return Status::kOk;
 }

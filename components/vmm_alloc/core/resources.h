@@ -4,18 +4,26 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "components/vmm_alloc/core/address_space.h"
-#include "components/vmm_alloc/driver/driver.h"
+#include "components/vmm_alloc/core/counters.h"
+#include "components/vmm_alloc/core/ram.h"
 
 namespace mmgp {
 
 class Resources;
 
+// kStandby is in RAM too, for a sleeping page.
+enum class Residence { kVram, kRam, kStandby };
+
+constexpr const char* kSpillOwner = "spill";
+constexpr const char* kRegionsOwner = "regions";
+
 class Physical {
  public:
-  Physical(Resources& resources, Bytes size);
+  Physical(Resources& resources, Bytes size, Residence residence = Residence::kVram);
   ~Physical();
   Physical(const Physical&) = delete;
   Physical& operator=(const Physical&) = delete;
@@ -27,6 +35,8 @@ class Physical {
   Resources& resources_;
   PageHandle handle_{};
   Bytes size_;
+  Residence residence_;
+  std::optional<Ram::Claim> claim_;
 };
 
 // Whoever destroys one must know that no queued work uses its addresses.
@@ -41,25 +51,30 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
 
   Range range() const { return range_; }
+  // Keeps the addresses, and gives them another page with access, or none. If it throws they may have none.
+  void point_to(const Physical* page);
 
  private:
   Resources& resources_;
   AddressSpace& space_;
   Range range_;
+  bool mapped_ = true;
 };
 
 class Resources {
  public:
-  Resources(Driver& driver, int device);
+  Resources(Driver& driver, int device, Ram& ram);
   ~Resources() { retry_cleanups(); }
   Resources(const Resources&) = delete;
   Resources& operator=(const Resources&) = delete;
 
   Driver& driver() const { return driver_; }
+  Ram& ram() const { return ram_; }
   int device() const { return device_; }
   Bytes granule() const { return granule_; }
   Bytes total() const { return total_; }
   Bytes driver_free() const;
+  bool has_ram_pages();
 
   AddressSpace& home_space() { return home_space_; }
   AddressSpace& view_space() { return view_space_; }
@@ -72,10 +87,15 @@ class Resources {
   void add_peer(int peer);
   // The driver's ordinary allocations.
   Address allocate_plain(Bytes size);
-  void free_plain(Range range);
+  void free_plain(Range range, bool was_reserved = true);
   // Counts one page or segment. Whoever gets a segment, the driver's or a user's, must note it.
   void note_reserved(Bytes size);
   void note_released(Bytes size);
+  // The same for memory outside the VRAM that is held for spilled blocks.
+  void note_spill_taken(Bytes size);
+  void note_spill_returned(Bytes size) { spill_pages_.remove(size); }
+  // What has been taken since the last call.
+  Bytes fresh_spill() { return std::exchange(fresh_spill_, 0); }
   // A destructor cannot fail, so what the driver refused to undo waits for this.
   Status retry_cleanups();
   // The same, but throws if the driver still refuses.
@@ -83,6 +103,7 @@ class Resources {
 
   // Includes pages whose release is still owed.
   Bytes reserved() const { return reserved_; }
+  Stat& spill_pages() { return spill_pages_; }
   std::size_t mappings() const { return mapped_.size(); }
   std::uint64_t pages_created() const { return pages_created_; }
   std::uint64_t pages_released() const { return pages_released_; }
@@ -98,11 +119,16 @@ class Resources {
   };
   struct OwedRelease {
     PageHandle handle;
-    Bytes size;
+    Bytes reserved;
+  };
+  struct OwedFree {
+    Address address;
+    Bytes reserved;
   };
 
   Driver& driver_;
   const int device_;
+  Ram& ram_;
   const Bytes granule_;
   const Bytes total_;
   AddressSpace home_space_;
@@ -111,7 +137,10 @@ class Resources {
   std::map<Address, Bytes> mapped_;
   std::deque<OwedUnmap> owed_unmaps_;
   std::deque<OwedRelease> owed_releases_;
-  std::deque<Range> owed_frees_;
+  std::deque<OwedFree> owed_frees_;
+  std::optional<bool> has_ram_pages_;
+  Stat spill_pages_;
+  Bytes fresh_spill_ = 0;
   Bytes reserved_ = 0;
   std::uint64_t pages_created_ = 0;
   std::uint64_t pages_released_ = 0;

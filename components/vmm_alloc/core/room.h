@@ -31,6 +31,19 @@ class Room {
     const Bytes bytes_;
   };
 
+  // Lets the headroom be used while it lives.
+  class Headless {
+   public:
+    explicit Headless(Room& room) : room_(room), headroom_(room.headroom_) { room_.set_headroom(0); }
+    ~Headless() { room_.set_headroom(headroom_); }
+    Headless(const Headless&) = delete;
+    Headless& operator=(const Headless&) = delete;
+
+   private:
+    Room& room_;
+    const Bytes headroom_;
+  };
+
   explicit Room(const Resources& resources) : resources_(resources) {}
 
   void set(const Limits& limits) {
@@ -39,12 +52,18 @@ class Room {
     if (limits.bytes > 0) limit_ = std::min(limit_, limits.bytes);
   }
 
+  // VRAM that stays free for what the driver and libraries allocate themselves.
+  void set_headroom(Bytes headroom) {
+    if (std::exchange(headroom_, headroom) != headroom) trusted_ = 0;
+  }
+  bool lacks_headroom() const { return resources_.driver_free() < headroom_ / 2; }
+
   Bytes limit() const { return limit_; }
   bool over_limit() const { return resources_.reserved() > limit_; }
   Bytes left_by_limit() const { return excess(limit_, resources_.reserved() + promised_); }
   // Asks the driver, which on Windows would oversubscribe rather than fail.
   Bytes left() {
-    const Bytes free = resources_.driver_free();
+    const Bytes free = excess(resources_.driver_free(), headroom_);
     trusted_ = resources_.reserved() + std::min(free / 2, kMostTrusted);
     releases_when_asked_ = resources_.pages_released();
     return std::min(left_by_limit(), free);
@@ -62,6 +81,7 @@ class Room {
   const Resources& resources_;
   Bytes limit_ = kUnlimited;
   Bytes promised_ = 0;
+  Bytes headroom_ = 0;
   Bytes trusted_ = 0;                      // The reserved bytes up to which the driver's last answer holds.
   std::uint64_t releases_when_asked_ = 0;  // Pages are often released for somebody else to take.
 };

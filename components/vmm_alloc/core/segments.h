@@ -35,6 +35,7 @@ class Segments {
   const std::shared_ptr<SegmentSource>& source() const { return source_; }
   // From now on a segment holds one block.
   void forbid_splitting() { splits_ = false; }
+  void allow_splitting() { splits_ = true; }
   Bytes size_for(Bytes block) const;
 
   void add(Range range, Arena& arena, std::uint64_t serial);

@@ -5,6 +5,25 @@
 namespace mmgp {
 namespace {
 
+std::string others_text(const Shortage& it) {
+  const std::string outside = in_words(excess(it.total, it.free + it.reserved));
+  if (!it.others) return outside + " is held by other processes, and by CUDA and libraries in this one. ";
+  const char* who = it.others->includes_this_one ? "All processes, this one included," : "Other processes";
+  return std::string(who) + " hold " + in_words(it.others->bytes) + ". ";
+}
+
+const char* advice(const Shortage& it) {
+  if (it.limit && it.reserved + it.request > *it.limit && it.request <= it.free) return "raise the VRAM limit";
+  const Bytes others = it.others ? excess(it.others->bytes, it.others->includes_this_one ? it.reserved + GiB : 0) : 0;
+  if (others > 0 && it.request <= it.free + others && (!it.limit || it.reserved + it.request <= *it.limit)) {
+    return "stop the other processes on this GPU";
+  }
+  if (it.spill_would_help) return "mmgp.install(spill=True) or `mmgp run --spill`, which puts the shortfall in RAM";
+  return "a smaller batch, or free tensors that are no longer needed";
+}
+
+}  // namespace
+
 std::string in_words(Bytes bytes) {
   if (bytes < KiB) return std::to_string(bytes) + " bytes";
   const Bytes unit = bytes < MiB ? KiB : bytes < GiB ? MiB : GiB;
@@ -14,16 +33,16 @@ std::string in_words(Bytes bytes) {
   return text.data();
 }
 
-}  // namespace
-
-std::string shortage_text(Bytes size, const Resources& resources, const Room& room, const Counters& counters) {
-  std::string text = "CUDA out of memory. Tried to allocate " + in_words(size) + ". GPU " +
-                     std::to_string(resources.device()) + " has a total capacity of " + in_words(resources.total()) +
-                     " of which " + in_words(resources.driver_free()) + " is free. ";
-  if (room.limit() != Room::kUnlimited) text += "This process is limited to " + in_words(room.limit()) + ". ";
-  return text + "mmgp holds " + in_words(resources.reserved()) + ": tensors use " +
-         in_words(counters.active_bytes.all.current) + ", and " + in_words(counters.stranded_bytes.all.current) +
-         " is free but lies in pages that are partly in use.";
+std::string shortage_text(const Shortage& it) {
+  std::string text = "CUDA out of memory. Tried to allocate " + in_words(it.request) + ". GPU " +
+                     std::to_string(it.device) + " has a total capacity of " + in_words(it.total) + " of which " +
+                     in_words(it.free) + " is free. ";
+  if (it.limit) text += "This process is limited to " + in_words(*it.limit) + ". ";
+  text += "mmgp holds " + in_words(it.reserved) + ": tensors use " + in_words(it.live) + ", of which " +
+          in_words(it.spilled) + " is spilled to RAM, and " + in_words(it.stranded) +
+          " is free but lies in pages that are partly in use. " + others_text(it);
+  if (!it.refusal.empty()) text += "It cannot spill: " + it.refusal + ". ";
+  return text + "Try next: " + advice(it) + ".";
 }
 
 }  // namespace mmgp

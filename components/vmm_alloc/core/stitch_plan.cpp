@@ -43,7 +43,7 @@ void choose_head(Material& material, const std::array<Range, 2>& largest_heads, 
   tails.erase(std::remove_if(tails.begin(), tails.end(), clashes), tails.end());
 }
 
-Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
+Material gather(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head) {
   Material found;
   std::array<Range, 2> heads{};
   std::size_t seen = 0;
@@ -67,7 +67,7 @@ Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
   std::sort(found.tails.begin(), found.tails.end(), [](Range one, Range other) {
     return std::pair(one.size(), one.begin) < std::pair(other.size(), other.begin);
   });
-  choose_head(found, heads, pages);
+  if (with_head) choose_head(found, heads, pages);
   // The driver charges by the page, so the largest pages come first.
   std::sort(found.wholes.begin(), found.wholes.end(), [](const WholePages& one, const WholePages& other) {
     return std::tuple(other.mean_page, other.range.size(), one.range.begin) <
@@ -78,8 +78,8 @@ Material gather(const FreeRuns& free, const Pages& pages, Bytes size) {
 
 }  // namespace
 
-StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size) {
-  const Material material = gather(free, pages, size);
+StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head) {
+  const Material material = gather(free, pages, size, with_head);
   const Bytes tail = material.largest_tail();
   StitchPlan plan;
   plan.missing = excess(size, material.head.size() + material.whole_bytes + tail);
@@ -108,6 +108,20 @@ StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size) {
     use(fit->begin, left);
   }
   return plan;
+}
+
+std::vector<Range> plan_lead(const FreeRuns& free, const Pages& pages, Bytes most) {
+  const Material material = gather(free, pages, most, true);
+  std::vector<Range> pieces;
+  const auto use = [&](Range range) {
+    if (!range.empty()) pieces.push_back(range);
+    most -= range.size();
+  };
+  use({material.head.end - std::min(most, material.head.size()), material.head.end});
+  for (const auto& [range, mean_page] : material.wholes) {
+    use(range.size() <= most ? range : Range{range.begin, pages.page_at(range.begin + most).begin});
+  }
+  return pieces;
 }
 
 }  // namespace mmgp

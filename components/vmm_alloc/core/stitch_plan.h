@@ -14,6 +14,9 @@ struct StitchPlan {
   Bytes missing = 0;
 };
 
-StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size);
+// Without `with_head`, the pieces start at a page boundary, and so can follow others.
+StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head = true);
+// Pieces that end at a page boundary, with as many bytes as there are, up to `most`.
+std::vector<Range> plan_lead(const FreeRuns& free, const Pages& pages, Bytes most);
 
 }  // namespace mmgp

@@ -17,8 +17,8 @@ View::View(Resources& resources, const Pages& pages, const std::vector<Range>& h
   Address at = range_.begin;
   for (const Range home : homes) {
     spans_.push_back({home, at});
-    pages.for_each_in(home, [&](Range page, const Physical& physical) {
-      aliases_.push_back({page, std::make_unique<Mapping>(resources, resources.view_space(), at, physical)});
+    pages.for_each_in(home, [&](Range page, const Physical* physical) {
+      aliases_.push_back({page, std::make_unique<Mapping>(resources, resources.view_space(), at, *physical)});
       at = at + page.size();
     });
   }

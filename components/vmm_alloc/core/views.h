@@ -87,6 +87,16 @@ class Views {
   // Unmaps every alias of these pages, on which no work is queued. That retires their views.
   void forget_pages(const FreeRuns& homes);
 
+  // Calls `visit(home, mapping)` for each page of each view.
+  template <class Visit>
+  void for_each_alias(Visit visit) {
+    const auto all_of = [&](const View& view) {
+      for (const View::Alias& alias : view.aliases_) visit(alias.home, *alias.mapping);
+    };
+    for (const auto& [end, view] : in_service_) all_of(*view);
+    for (const auto& view : retired_) all_of(*view);
+  }
+
   std::size_t count() const { return in_service_.size() + retired_.size(); }
   std::size_t retired() const { return retired_.size(); }
   std::size_t mappings_in_service() const { return mappings_in_service_; }

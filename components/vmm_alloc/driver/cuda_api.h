@@ -11,11 +11,14 @@ namespace mmgp::cuda {
 using Context = void*;
 
 constexpr int kLocationDevice = 1;
+constexpr int kLocationNumaNode = 3;
 constexpr int kAllocationPinned = 1;
 constexpr int kAccessReadWrite = 3;
 constexpr int kHandlePosixFile = 1;
 constexpr int kAttributePosixFileHandles = 103;
 constexpr int kAttributeRdmaWithVirtualMemory = 110;
+constexpr int kAttributeNumaNode = 134;
+constexpr unsigned kRegisterPortableAndMapped = 3;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kEventDisableTiming = 2;
 // The answer about the default stream while a stream that it synchronises with is capturing.
@@ -48,8 +51,11 @@ struct Access {
 #define MMGP_CUDA_FUNCTIONS(X)                                             \
   X(cuInit, unsigned)                                                      \
   X(cuGetErrorString, Status, const char**)                                \
+  X(cuDeviceGetUuid, std::array<unsigned char, 16>*, int)                  \
   X(cuDeviceGetAttribute, int*, int, int)                                  \
   X(cuDevicePrimaryCtxRetain, Context*, int)                               \
+  X(cuDevicePrimaryCtxGetState, int, unsigned*, int*)                      \
+  X(cuDeviceGetCount, int*)                                                \
   X(cuCtxGetCurrent, Context*)                                             \
   X(cuCtxSetCurrent, Context)                                              \
   X(cuCtxEnablePeerAccess, Context, unsigned)                              \
@@ -66,6 +72,9 @@ struct Access {
   X(cuMemUnmap, Address, Bytes)                                            \
   X(cuMemAlloc_v2, Address*, Bytes)                                        \
   X(cuMemFree_v2, Address)                                                 \
+  X(cuMemHostRegister_v2, Address, Bytes, unsigned)                        \
+  X(cuMemHostGetDevicePointer_v2, Address*, Address, unsigned)             \
+  X(cuMemHostUnregister, Address)                                          \
   X(cuMemExportToShareableHandle, int*, PageHandle, int, std::uint64_t)    \
   X(cuMemImportFromShareableHandle, PageHandle*, FileHandle, int)          \
   X(cuIpcGetMemHandle, IpcHandle*, Address)                                \
@@ -78,6 +87,7 @@ struct Access {
   X(cuEventDestroy_v2, EventHandle)                                        \
   X(cuEventRecord, EventHandle, StreamHandle)                              \
   X(cuEventQuery, EventHandle)                                             \
+  X(cuEventSynchronize, EventHandle)                                       \
   X(cuMemcpyDtoDAsync_v2, Address, Address, Bytes, StreamHandle)           \
   X(cuMemcpyPeerAsync, Address, Context, Address, Context, Bytes, StreamHandle)
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "components/vmm_alloc/driver/cuda_api.h"
+#include "components/vmm_alloc/driver/nvml.h"
 #include "components/vmm_alloc/driver/os.h"
 
 namespace mmgp {
@@ -84,7 +85,27 @@ class CudaDriver final : public Driver {
   }
 
   Status memory_info(int device, Bytes* free, Bytes* total) override {
-    return on(device, [&] { return api_.cuMemGetInfo_v2(free, total); });
+    const Status status = on(device, [&] { return api_.cuMemGetInfo_v2(free, total); });
+    if (status == Status::kOk && wsl_) *free = std::min(*free, nvml::free_memory(uuid_of(device)).value_or(*free));
+    return status;
+  }
+
+  std::optional<Tenants> tenants(int device) override {
+    return usable() ? nvml::tenants(uuid_of(device)) : std::nullopt;
+  }
+
+  std::vector<os::RamLevel> ram_levels() override { return os::ram_levels(); }
+
+  std::vector<int> started_devices() override {
+    std::vector<int> started;
+    int count = 0;
+    if (!usable() || api_.cuDeviceGetCount(&count) != Status::kOk) return started;
+    for (int device = 0; device < count; ++device) {
+      unsigned flags = 0;
+      int active = 0;
+      if (api_.cuDevicePrimaryCtxGetState(device, &flags, &active) == Status::kOk && active) started.push_back(device);
+    }
+    return started;
   }
 
   Status reserve_addresses(int device, Bytes size, Address* begin) override {
@@ -99,6 +120,19 @@ class CudaDriver final : public Driver {
     return on(device, [&] {
       PageProperties properties;
       const Status status = page_properties(device, &properties);
+      return status == Status::kOk ? api_.cuMemCreate(page, size, &properties, 0) : status;
+    });
+  }
+
+  Status probe_ram_pages(int device) override {
+    PageProperties properties;
+    return on(device, [&] { return ram_page_properties(device, &properties); });
+  }
+
+  Status create_ram_page(int device, Bytes size, PageHandle* page) override {
+    return on(device, [&] {
+      PageProperties properties;
+      const Status status = ram_page_properties(device, &properties);
       return status == Status::kOk ? api_.cuMemCreate(page, size, &properties, 0) : status;
     });
   }
@@ -126,6 +160,20 @@ class CudaDriver final : public Driver {
 
   Status free_plain(int device, Address begin) override {
     return on(device, [&] { return api_.cuMemFree_v2(begin); });
+  }
+
+  Status register_ram(int device, Range on_host, Address* on_device) override {
+    return on(device, [&] {
+      Status status = api_.cuMemHostRegister_v2(on_host.begin, on_host.size(), kRegisterPortableAndMapped);
+      if (status != Status::kOk) return status;
+      status = api_.cuMemHostGetDevicePointer_v2(on_device, on_host.begin, 0);
+      if (status != Status::kOk) api_.cuMemHostUnregister(on_host.begin);
+      return status;
+    });
+  }
+
+  Status unregister_ram(int device, Address on_host) override {
+    return on(device, [&] { return api_.cuMemHostUnregister(on_host); });
   }
 
   Status export_page(int device, PageHandle page, FileHandle* file) override {
@@ -188,6 +236,10 @@ class CudaDriver final : public Driver {
     return on(device, [&] { return api_.cuEventQuery(event); });
   }
 
+  Status finish_event(int device, EventHandle event) override {
+    return on(device, [&] { return api_.cuEventSynchronize(event); });
+  }
+
   Status wait_event(int device, StreamHandle stream, EventHandle event) override {
     return on(device, [&] { return api_.cuStreamWaitEvent(stream, event, 0); });
   }
@@ -213,7 +265,14 @@ class CudaDriver final : public Driver {
     std::mutex probing;
     bool probed = false;
     PageProperties properties;
+    std::optional<PageProperties> ram_properties;
   };
+
+  nvml::Uuid uuid_of(int device) const {
+    nvml::Uuid uuid{};
+    api_.cuDeviceGetUuid(&uuid, device);
+    return uuid;
+  }
 
   static PageProperties plain_pages(int device) {
     PageProperties properties;
@@ -275,7 +334,7 @@ class CudaDriver final : public Driver {
         state.properties = plain_pages(device);
         state.properties.handle_types = with_files ? kHandlePosixFile : 0;
         state.properties.rdma = with_rdma ? 1 : 0;
-        const Status status = with_files || with_rdma ? try_page(state.properties) : Status::kOk;
+        const Status status = with_files || with_rdma ? try_page(state.properties, device) : Status::kOk;
         if (status == Status::kOutOfMemory) return status;  // This says nothing about the flags.
         if (status == Status::kOk) break;
       }
@@ -285,11 +344,32 @@ class CudaDriver final : public Driver {
     return Status::kOk;
   }
 
-  Status try_page(const PageProperties& properties) const {
+  // On the NUMA node nearest to the device.
+  Status ram_page_properties(int device, PageProperties* properties) {
+    PerDevice& state = devices_[device];
+    const std::lock_guard lock(state.probing);
+    if (!state.ram_properties) {
+      int node = 0;
+      if (api_.cuDeviceGetAttribute(&node, kAttributeNumaNode, device) != Status::kOk) return Status::kNotSupported;
+      properties->location = {kLocationNumaNode, std::max(node, 0)};
+      properties->handle_types = kHandlePosixFile;
+      Status status = try_page(*properties, device);
+      if (status != Status::kOk && status != Status::kOutOfMemory) {
+        properties->handle_types = 0;
+        status = try_page(*properties, device);
+      }
+      if (status != Status::kOk) return status == Status::kOutOfMemory ? status : Status::kNotSupported;
+      state.ram_properties = *properties;
+    }
+    *properties = *state.ram_properties;
+    return Status::kOk;
+  }
+
+  Status try_page(const PageProperties& properties, int device) const {
     Bytes size = 0;
     Address address{};
     PageHandle page{};
-    const Access access{properties.location};
+    const Access access{{kLocationDevice, device}};
     Status status = api_.cuMemGetAllocationGranularity(&size, &properties, 0);
     if (status == Status::kOk) status = api_.cuMemAddressReserve(&address, size, 0, Address{}, 0);
     if (status != Status::kOk) return status;
@@ -307,6 +387,7 @@ class CudaDriver final : public Driver {
   }
 
   const Api api_ = load_api();
+  const bool wsl_ = os::is_wsl();
   std::array<PerDevice, kMaxDevices> devices_;
   std::atomic<std::uint64_t> calls_{0};
 };

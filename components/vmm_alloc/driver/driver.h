@@ -4,8 +4,11 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
+#include <vector>
 
+#include "components/vmm_alloc/driver/system_ram.h"
 #include "components/vmm_alloc/driver/units.h"
 
 namespace mmgp {
@@ -40,6 +43,12 @@ constexpr StreamHandle kDefaultStream{0};
 // One handle, but another stream in each thread.
 constexpr StreamHandle kPerThreadStream{2};
 
+// The VRAM of a device's other processes.
+struct Tenants {
+  Bytes bytes = 0;
+  bool includes_this_one = false;  // They could not be told apart.
+};
+
 // Any call may fail, and one that fails has changed nothing. Any thread may call, whichever context is current in
 // it. Passing a stream that has been destroyed is undefined behaviour: the driver may crash.
 class Driver {
@@ -59,11 +68,18 @@ class Driver {
   // The unit of all page sizes and mapped addresses.
   virtual Status granularity(int device, Bytes* unit) = 0;
   virtual Status memory_info(int device, Bytes* free, Bytes* total) = 0;
+  virtual std::optional<Tenants> tenants(int device) = 0;
+  virtual std::vector<os::RamLevel> ram_levels() = 0;
+  // Those that have a context, whoever made it.
+  virtual std::vector<int> started_devices() = 0;
 
   virtual Status reserve_addresses(int device, Bytes size, Address* begin) = 0;
   // `range` is one whole reservation, with nothing mapped in it.
   virtual Status free_addresses(int device, Range range) = 0;
   virtual Status create_page(int device, Bytes size, PageHandle* page) = 0;
+  // kNotSupported if the driver has no pages in pinned RAM. They map like any others.
+  virtual Status probe_ram_pages(int device) = 0;
+  virtual Status create_ram_page(int device, Bytes size, PageHandle* page) = 0;
   // The memory is back once the page's last mapping is gone too.
   virtual Status release_page(int device, PageHandle page) = 0;
   // `range` is reserved, unmapped and as large as the page. A page may be mapped many times.
@@ -76,6 +92,10 @@ class Driver {
   // An ordinary allocation, as from cudaMalloc. No queued work may use one that is freed.
   virtual Status allocate_plain(int device, Bytes size, Address* begin) = 0;
   virtual Status free_plain(int device, Address begin) = 0;
+
+  // Pins the process's own RAM, for every device. No queued work may use a range that is unregistered.
+  virtual Status register_ram(int device, Range on_host, Address* on_device) = 0;
+  virtual Status unregister_ram(int device, Address on_host) = 0;
 
   // The caller closes the file. A process that imports it has a handle of its own to the page, which it must release.
   virtual Status export_page(int device, PageHandle page, FileHandle* file) = 0;
@@ -94,6 +114,8 @@ class Driver {
   virtual Status record_event(int device, EventHandle event, StreamHandle stream) = 0;
   // kNotReady until the work ahead of the event has run.
   virtual Status query_event(int device, EventHandle event) = 0;
+  // The CPU waits for it.
+  virtual Status finish_event(int device, EventHandle event) = 0;
   // Work queued on `stream` from now on runs after the event, which may be another device's. The CPU does not wait.
   virtual Status wait_event(int device, StreamHandle stream, EventHandle event) = 0;
   // Waits for all of the device's streams, destroyed ones included. Illegal during a capture.

@@ -1,6 +1,7 @@
 #include "components/vmm_alloc/sim/gpu.h"
 
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 
 #include "components/vmm_alloc/sim/prices.h"
@@ -63,8 +64,16 @@ Status Gpu::granularity(int device, Bytes* unit) {
 Status Gpu::memory_info(int device, Bytes* free, Bytes* total) {
   return call(__func__, device, price::kMemoryInfo, [&] {
     *free = excess(options_.vram, memory_.used(device));
-    *total = options_.vram;
+    *total = options_.vram + options_.others;
   });
+}
+
+std::vector<os::RamLevel> Gpu::ram_levels() { return {{options_.ram, excess(options_.ram, used(Memory::kRam))}}; }
+
+std::vector<int> Gpu::started_devices() {
+  std::vector<int> all(static_cast<std::size_t>(options_.devices));
+  std::iota(all.begin(), all.end(), 0);
+  return all;
 }
 
 Status Gpu::reserve_addresses(int device, Bytes size, Address* begin) {
@@ -81,6 +90,18 @@ Status Gpu::create_page(int device, Bytes size, PageHandle* page) {
   return call(__func__, device, price::create(size), [&] {
     if (!options_.oversubscribes && size > excess(options_.vram, memory_.used(device))) return Status::kOutOfMemory;
     *page = memory_.create(device, size);
+    return Status::kOk;
+  });
+}
+
+Status Gpu::probe_ram_pages(int device) {
+  return call(__func__, device, 0, [&] { return options_.ram_pages ? Status::kOk : Status::kNotSupported; });
+}
+
+Status Gpu::create_ram_page(int device, Bytes size, PageHandle* page) {
+  return call(__func__, device, price::pin(size), [&] {
+    if (!options_.ram_pages) return Status::kNotSupported;
+    *page = memory_.create(Memory::kRam, size);
     return Status::kOk;
   });
 }
@@ -132,6 +153,18 @@ Status Gpu::free_plain(int device, Address begin) {
   });
 }
 
+Status Gpu::register_ram(int device, Range on_host, Address* on_device) {
+  return call(__func__, device, price::pin(on_host.size()), [&] {
+    memory_.register_ram(on_host);
+    *on_device = on_host.begin;
+  });
+}
+
+Status Gpu::unregister_ram(int device, Address on_host) {
+  return call(__func__, device, price::kUnmap,
+              [&] { require(!queues_.may_use(memory_.unregister_ram(on_host)), "RAM is unpinned under queued work"); });
+}
+
 Status Gpu::export_page(int device, PageHandle page, FileHandle* file) {
   return call(__func__, device, price::kAddressCall, [&] { return memory_.export_page(page, file); });
 }
@@ -177,6 +210,10 @@ Status Gpu::record_event(int device, EventHandle event, StreamHandle stream) {
 
 Status Gpu::query_event(int device, EventHandle event) {
   return call(__func__, device, price::kStreamCall, [&] { return ready_if(queues_.query_event(event)); });
+}
+
+Status Gpu::finish_event(int device, EventHandle event) {
+  return call(__func__, device, price::kStreamCall, [&] { queues_.synchronize_event(event); });
 }
 
 Status Gpu::wait_event(int device, StreamHandle stream, EventHandle event) {
@@ -230,26 +267,37 @@ void Gpu::finish_stream(int device, StreamHandle stream) {
   checked([&] { queues_.synchronize_stream(device, stream); });
 }
 
-void Gpu::finish_event(EventHandle event) {
-  checked([&] { queues_.synchronize_event(event); });
-}
-
 void Gpu::advance(std::uint64_t choice) {
   checked([&] { queues_.advance(choice); });
 }
 
 void Gpu::claim(int device, Range range) {
   checked([&] {
-    for (const Range physical : memory_.translate(range, device)) {
-      const auto next = claims_.upper_bound(physical.begin);
-      require(next == claims_.end() || !next->second.overlaps(physical), "a byte has two live owners");
-      claims_[physical.end] = physical;
+    claimed_[range.begin] = {range, device};
+    claim_bytes(device, range);
+  });
+}
+
+void Gpu::claim_bytes(int device, Range range) {
+  for (const Range physical : memory_.translate(range, device)) {
+    const auto next = claims_.upper_bound(physical.begin);
+    require(next == claims_.end() || !next->second.overlaps(physical), "a byte has two live owners");
+    claims_[physical.end] = physical;
+  }
+}
+
+void Gpu::follow_moves() {
+  checked([&] {
+    claims_.clear();
+    for (const auto& [begin, claim] : claimed_) {
+      if (memory_.is_mapped(begin)) claim_bytes(claim.second, claim.first);
     }
   });
 }
 
 void Gpu::unclaim(int device, Range range) {
   checked([&] {
+    claimed_.erase(range.begin);
     for (const Range physical : memory_.translate(range, device)) {
       require(claims_.erase(physical.end) == 1, "a live allocation's bytes moved");
     }
@@ -266,6 +314,11 @@ bool Gpu::is_device_address(Address address) const {
   return memory_.is_reserved(address);
 }
 
+bool Gpu::is_registered(Address address) const {
+  const std::lock_guard lock(mutex_);
+  return memory_.is_registered(address);
+}
+
 Bytes Gpu::used(int device) const {
   const std::lock_guard lock(mutex_);
   return memory_.used(device);
@@ -280,6 +333,7 @@ Usage Gpu::usage() const {
 void Gpu::check_no_leak() {
   checked([&] {
     require(memory_.pages() == 0, "a page leaked");
+    require(memory_.used(Memory::kRam) == 0, "pinned RAM leaked");
     require(memory_.address_space() == 0, "a reservation leaked");
     require(queues_.events() == 0, "an event leaked");
   });

@@ -17,6 +17,9 @@ struct Options {
   Bytes vram = 8 * GiB;
   Bytes granule = 2 * MiB;
   Bytes largest_reservation = Bytes{1} << 46;
+  Bytes ram = 64 * GiB;
+  Bytes others = 0;  // VRAM that other processes hold, besides `vram`.
+  bool ram_pages = true;
   bool backed = false;          // Addresses hold real bytes.
   bool oversubscribes = false;  // As on Windows, pages are created beyond the VRAM without an error.
 };
@@ -44,15 +47,22 @@ class Gpu final : public Driver {
   Status enable_peer(int device, int accessor) override;
   Status granularity(int device, Bytes* unit) override;
   Status memory_info(int device, Bytes* free, Bytes* total) override;
+  std::optional<Tenants> tenants(int /*device*/) override { return Tenants{options_.others}; }
+  std::vector<os::RamLevel> ram_levels() override;
+  std::vector<int> started_devices() override;
   Status reserve_addresses(int device, Bytes size, Address* begin) override;
   Status free_addresses(int device, Range range) override;
   Status create_page(int device, Bytes size, PageHandle* page) override;
+  Status probe_ram_pages(int device) override;
+  Status create_ram_page(int device, Bytes size, PageHandle* page) override;
   Status release_page(int device, PageHandle page) override;
   Status map(int device, Range range, PageHandle page) override;
   Status grant_access(int device, Range range, int accessor) override;
   Status unmap(int device, Range range) override;
   Status allocate_plain(int device, Bytes size, Address* begin) override;
   Status free_plain(int device, Address begin) override;
+  Status register_ram(int device, Range on_host, Address* on_device) override;
+  Status unregister_ram(int device, Address on_host) override;
   // Pages can be shared if they are backed, and ordinary allocations never.
   Status export_page(int device, PageHandle page, FileHandle* file) override;
   Status import_page(int device, FileHandle file, PageHandle* page) override;
@@ -65,6 +75,7 @@ class Gpu final : public Driver {
   Status destroy_event(int device, EventHandle event) override;
   Status record_event(int device, EventHandle event, StreamHandle stream) override;
   Status query_event(int device, EventHandle event) override;
+  Status finish_event(int device, EventHandle event) override;
   Status wait_event(int device, StreamHandle stream, EventHandle event) override;
   Status synchronize(int device) override;
   Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) override;
@@ -78,14 +89,17 @@ class Gpu final : public Driver {
   // Makes `waiter` wait for what is queued on `stream` now.
   void order(int device, StreamHandle stream, int waiter_device, StreamHandle waiter);
   void finish_stream(int device, StreamHandle stream);
-  void finish_event(EventHandle event);
   void advance(std::uint64_t choice);
   // Marks the physical bytes behind `range` as owned, or no longer so. Two owners of one byte are a violation.
   void claim(int device, Range range);
   void unclaim(int device, Range range);
+  // Claimed addresses have got other pages, or none, on purpose.
+  void follow_moves();
 
   void inject(Fault fault);
   bool is_device_address(Address address) const;
+  bool is_registered(Address address) const;
+  // Of VRAM, or with Memory::kRam of pinned RAM.
   Bytes used(int device) const;
   Usage usage() const;
   // Notes a violation if anything that the driver handed out has not come back.
@@ -98,11 +112,14 @@ class Gpu final : public Driver {
   template <class Body>
   Status call(const char* name, int device, double price, Body body);
 
+  void claim_bytes(int device, Range range);
+
   const Options options_;
   mutable std::mutex mutex_;
   Memory memory_;
   Queues queues_;
-  std::map<Address, Range> claims_;  // Physical bytes, by end.
+  std::map<Address, Range> claims_;                   // Physical bytes, by end.
+  std::map<Address, std::pair<Range, int>> claimed_;  // Addresses, with their device.
   std::map<Address, Range> plain_;
   Fault fault_;
   Usage usage_;

@@ -141,12 +141,42 @@ std::size_t Memory::unmap(Range range) {
   return ends.size();
 }
 
+void Memory::register_ram(Range range) {
+  require(!is_registered(range.begin) && !is_registered(range.end - 1), "RAM is pinned twice");
+  registered_[range.end] = {range, Address{next_physical_}};
+  next_physical_ += round_up(range.size(), granule_);
+  used_[kRam] += range.size();
+}
+
+Range Memory::unregister_ram(Address begin) {
+  const auto found = registered_.upper_bound(begin);
+  require(found != registered_.end() && found->second.first.begin == begin, "RAM that was not pinned is unpinned");
+  const Range range = registered_.extract(found).mapped().first;
+  used_[kRam] -= range.size();
+  return range;
+}
+
+bool Memory::is_registered(Address address) const {
+  const auto found = registered_.upper_bound(address);
+  return found != registered_.end() && found->second.first.contains(address);
+}
+
 bool Memory::is_reserved(Address address) const {
   const auto found = reservations_.upper_bound(address);
   return found != reservations_.end() && found->second.contains(address);
 }
 
+bool Memory::is_mapped(Address address) const {
+  const auto found = mappings_.upper_bound(address);
+  return (found != mappings_.end() && found->second.range.contains(address)) || is_registered(address);
+}
+
 std::vector<Range> Memory::translate(Range range, int accessor) const {
+  if (is_registered(range.begin)) {
+    const auto& [whole, first] = registered_.upper_bound(range.begin)->second;
+    require(whole.contains(range), "an address beyond pinned RAM is used");
+    return {Range::of(first + (range.begin - whole.begin), range.size())};
+  }
   std::vector<Range> physical;
   auto found = mappings_.upper_bound(range.begin);
   for (Address at = range.begin; at < range.end; ++found) {

@@ -13,6 +13,8 @@ namespace mmgp::sim {
 // Physical bytes have numbers of their own, which are never used twice. A PageHandle is that of its first byte.
 class Memory {
  public:
+  static constexpr int kRam = -1;  // In place of a device.
+
   // If `backed`, addresses are real ones in this process and hold real bytes, aliases included.
   Memory(Bytes granule, bool backed);
   ~Memory();
@@ -31,7 +33,12 @@ class Memory {
   // Returns the number of mappings that it removed.
   std::size_t unmap(Range range);
 
+  void register_ram(Range range);
+  Range unregister_ram(Address begin);
+  bool is_registered(Address address) const;
+
   bool is_reserved(Address address) const;
+  bool is_mapped(Address address) const;
   // The physical bytes behind `range`, all of which `accessor` must have access to.
   std::vector<Range> translate(Range range, int accessor) const;
 
@@ -62,8 +69,9 @@ class Memory {
   int file_ = -1;
   Address next_address_{Bytes{1} << 40};
   Bytes next_physical_;
-  std::map<Address, Range> reservations_;  // By end.
-  std::map<Address, Mapping> mappings_;    // By end.
+  std::map<Address, Range> reservations_;                    // By end.
+  std::map<Address, Mapping> mappings_;                      // By end.
+  std::map<Address, std::pair<Range, Address>> registered_;  // By end, with the first physical byte.
   std::unordered_map<PageHandle, Page> pages_;
   std::unordered_map<int, Bytes> used_;
 };

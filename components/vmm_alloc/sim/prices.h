@@ -11,6 +11,7 @@ constexpr double create(Bytes page) { return 8.9 + 0.04 * in_mib(page); }
 // Includes the page's share of setting access.
 constexpr double map(Bytes page) { return 26.0 + 0.05 * in_mib(page); }
 constexpr double release(Bytes page) { return 9.6 + 0.42 * in_mib(page); }
+constexpr double pin(Bytes size) { return 236.0 * in_mib(size); }
 constexpr double kUnmap = 18.0;
 
 // Estimates, not measurements.

@@ -36,8 +36,8 @@ Rig::~Rig() {
 
 StreamRef Rig::new_stream(int device, bool permanent) { return {device, gpu.create_stream(device), permanent}; }
 
-Tensor Rig::make(Bytes size, StreamRef stream) {
-  const Receipt receipt = allocator_->allocate(size, stream);
+Tensor Rig::make(Bytes size, StreamRef stream, Wishes wishes) {
+  const Receipt receipt = allocator_->allocate(size, stream, wishes);
   const Tensor tensor{Range::of(receipt.address, receipt.size), stream, ++last_id_};
   if (receipt.size < size || raw(receipt.address) % kAlignment != 0) FAIL_CHECK("a block is short or misaligned");
   gpu.claim(stream.device, tensor.range);

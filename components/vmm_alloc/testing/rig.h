@@ -29,13 +29,21 @@ class Rig {
 
   StreamRef new_stream(int device = 0, bool permanent = true);
   // Allocates, and queues a kernel that writes the tensor.
-  Tensor make(Bytes size, StreamRef stream = kMain);
+  Tensor make(Bytes size, StreamRef stream = kMain, Wishes wishes = {});
   // Queues a kernel on the tensor's own stream that checks what was written.
   void read(const Tensor& tensor) { read_on(tensor, tensor.stream); }
   // The same on another stream, with the wait and the record_stream that this takes.
   void share(const Tensor& tensor, StreamRef other);
   // Reads it once more, and frees it without waiting.
   void drop(const Tensor& tensor);
+
+  // Runs what may give live tensors other pages, which is otherwise a violation.
+  template <class Move>
+  auto moving(Move move) {
+    const auto result = move();
+    gpu.follow_moves();
+    return result;
+  }
 
   Allocator& allocator() { return *allocator_; }
   Counters counters(int device = 0) { return allocator_->device(device).counters(); }

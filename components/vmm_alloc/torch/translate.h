@@ -22,10 +22,9 @@ inline void* pointer_to(std::uint64_t address) { return reinterpret_cast<void*>(
 inline cudaStream_t stream_at(std::uint64_t handle) { return static_cast<cudaStream_t>(pointer_to(handle)); }
 
 inline mmgp_pool to_c(c10::MempoolId_t pool) { return {pool.first, pool.second}; }
-// To PyTorch, plain blocks are in no private pool.
+// To PyTorch, the allocator's own pools are no private ones.
 inline c10::MempoolId_t to_torch(mmgp_pool pool) {
-  const bool plain = pool.first == kPlainPool.first && pool.second == kPlainPool.second;
-  return plain ? c10::MempoolId_t{0, 0} : c10::MempoolId_t{pool.first, pool.second};
+  return pool.first >= kPlainPool.first - 1 ? c10::MempoolId_t{0, 0} : c10::MempoolId_t{pool.first, pool.second};
 }
 
 inline c10::DeviceIndex current_device() {

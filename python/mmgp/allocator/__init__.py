@@ -72,9 +72,12 @@ _READERS: dict[str, Callable[[abi.Counters], int]] = {
     "mappings_made": lambda c: c.mappings_made,
     "driver_calls": lambda c: c.driver_calls,
     "graph_pools": lambda c: c.pools,
-    # This version does not spill.
-    "spilled": lambda c: 0,
-    "driver_spilled": lambda c: 0,
+    "spilled": lambda c: c.spilled.current,
+    "peak_spilled": lambda c: c.spilled.peak,
+    "spill_reserved": lambda c: c.spill_reserved.current,
+    "peak_spill_reserved": lambda c: c.spill_reserved.peak,
+    "driver_spilled": lambda c: c.driver_spilled,
+    "asleep": lambda c: c.asleep,
 }
 STATS = tuple(_READERS)
 
@@ -93,8 +96,8 @@ def install(
 ) -> None:
     """From now on CUDA tensors come from mmgp ("vmm"), or from PyTorch's expandable segments ("expandable").
 
-    It creates no context. Tensors from `large_mb` up may use pages of `chunk_mb`. The same mode again does nothing.
-    If it raises, nothing has changed.
+    It creates no context. Tensors from `large_mb` up may use pages of `chunk_mb`. With `spill`, what does not fit
+    goes to RAM. The same mode again does nothing, but can turn that on. If it raises, nothing has changed.
     """
     if mode not in ("vmm", "expandable"):
         raise ValueError(f'mode must be "vmm" or "expandable", not {mode!r}')
@@ -102,7 +105,9 @@ def install(
         raise ValueError(f"spill must be True or False, not {spill!r}")
     if spill and mode == "expandable":
         raise ValueError('only the "vmm" mode can spill')
-    INSTALLATION.install(mode, settings.parse_policy(large_mb, chunk_mb), spill)
+    INSTALLATION.install(mode, settings.parse_policy(large_mb, chunk_mb))
+    if spill:
+        INSTALLATION.set_spill(True)
     if INSTALLATION.binding and INSTALLATION.binding.backend:
         sharing.send_tickets()
 
@@ -114,7 +119,9 @@ def describe() -> str:
     limit = INSTALLATION.limit
     cap = f"{limit.share * 100:g}%" if limit.share else in_words(limit.nbytes) if limit.nbytes else "none"
     version, way = INSTALLATION.core.library.version, INSTALLATION.binding.name
-    return f"vmm_alloc {version} is PyTorch's CUDA {way}. VRAM limit: {cap}."
+    return f"vmm_alloc {version} is PyTorch's CUDA {way}. VRAM limit: {cap}." + (
+        " It may spill to RAM." * INSTALLATION.spills
+    )
 
 
 def stats(device: Device = None) -> dict[str, int]:

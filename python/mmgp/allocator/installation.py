@@ -8,6 +8,7 @@ from typing import Literal
 
 from mmgp.allocator import binding, plugin, requirements, torch_settings
 from mmgp.allocator.devices import Device, Nvml, index_of
+from mmgp.allocator.notices import Notices
 from mmgp.allocator.pressure import Pressure
 from mmgp.errors import UnavailableError
 from mmgp.native import abi
@@ -26,20 +27,20 @@ class Installation:
         self.core: Core | None = None
         self.binding: binding.Binding | None = None
         self.limit = Size()
+        self.spills = False
         self.pressure = Pressure()
+        self._notices: Notices | None = None
+        self._spare_core: Core | None = None
         self._nvml = Nvml()
         self._lock = threading.RLock()
 
-    def install(self, mode: Mode, policy: abi.Policy, spill: bool) -> None:
+    def install(self, mode: Mode, policy: abi.Policy) -> None:
         with self._lock:
             if self.mode not in (None, mode):
                 raise RuntimeError(f'The "{self.mode}" allocator is already installed, and a process has only one.')
-            if self.mode is None:
-                requirements.check_machine()
-            if spill:
-                raise NotImplementedError("This version of mmgp cannot spill to RAM.")
             if self.mode == mode:
                 return
+            requirements.check_machine()
             if mode == "expandable":
                 torch_settings.enable_expandable_segments()
             else:
@@ -54,6 +55,24 @@ class Installation:
             if self.core is not None:
                 self.core.set_limit(limit.nbytes, limit.share or 1)
             self.limit = limit
+
+    def set_spill(self, spill: bool) -> None:
+        """What is in RAM stays there."""
+        with self._lock:
+            if self.core is not None:
+                self.core.call("mmgp_set_spill", abi.SPILL_AHEAD if spill else abi.SPILL_OFF)
+                self.spills = spill
+
+    def has_a_core(self) -> bool:
+        return self.core is not None or self._spare_core is not None
+
+    def any_core(self) -> Core:
+        """The installed one, or else one that is no allocator of PyTorch's, and only maps and pins."""
+        with self._lock:
+            if self.core is not None:
+                return self.core
+            self._spare_core = self._spare_core or _open(Library())
+            return self._spare_core
 
     def memory(self, device: Device) -> tuple[int, int]:
         """The room on a GPU, and its size. This starts CUDA."""
@@ -72,10 +91,7 @@ class Installation:
     def _install_vmm(self, policy: abi.Policy) -> None:
         library = Library()
         chosen = binding.choose(Torch.installed(), library)
-        try:
-            core = Core(library, policy)
-        except RuntimeError as error:
-            raise UnavailableError(f"{error}. Update the driver.") from None
+        core = _open(library, policy)
         try:
             if chosen.backend:
                 chosen.backend.install(core)
@@ -87,6 +103,7 @@ class Installation:
         self.core, self.binding = core, chosen
         self.set_limit(self.limit)
         self.pressure.attach(core)
+        self._notices = Notices(core)
         self._wrap_mem_get_info()
 
     def _wrap_mem_get_info(self) -> None:
@@ -98,6 +115,13 @@ class Installation:
             return self.memory(device)
 
         cuda.mem_get_info = cuda.memory.mem_get_info = mem_get_info
+
+
+def _open(library: Library, policy: abi.Policy | None = None) -> Core:
+    try:
+        return Core(library, policy)
+    except RuntimeError as error:
+        raise UnavailableError(f"{error}. Install or update NVIDIA's driver.") from None
 
 
 INSTALLATION = Installation()

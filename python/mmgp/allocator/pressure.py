@@ -1,20 +1,14 @@
 """Carries the core's call for room to the application's function."""
 
-import _thread
 import atexit
-import threading
-import traceback
-import warnings
 from collections.abc import Callable
 
-from mmgp.allocator import events
+from mmgp.allocator import callbacks, events
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import in_words
 
 Callback = Callable[[int, int], int | None]
-
-_SECONDS_TO_RETURN = 0.05  # A Ctrl-C is raised again once the thread has left the allocator.
 
 
 class Pressure:
@@ -42,18 +36,10 @@ class Pressure:
                 return
 
     def _relieve(self, size: int, device: int) -> int:
-        """No exception can pass through the allocator, and ctypes would return an arbitrary answer for one."""
-        try:
+        answer = 0
+        with callbacks.contained("The pressure callback"):
             callback = self._callback
             freed = int(callback(size, device) or 0) if callback is not None else 0
             events.record("pressure", f"{in_words(size)} wanted on GPU {device}", size=size, device=device, freed=freed)
-            return int(freed > 0)
-        except KeyboardInterrupt:
-            threading.Timer(_SECONDS_TO_RETURN, _thread.interrupt_main).start()
-            return 0
-        except BaseException:
-            try:
-                warnings.warn(f"The pressure callback failed:\n{traceback.format_exc()}", RuntimeWarning, stacklevel=1)
-            except RuntimeWarning:  # Warnings are errors in this process.
-                traceback.print_exc()
-            return 0
+            answer = int(freed > 0)
+        return answer

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mmgp.allocator.installation import INSTALLATION
-from mmgp.native.vmm_alloc import Core, Library
+from mmgp.native.vmm_alloc import Core
 
 _TICKET_MARK = b"\xffmmgp"
 
@@ -82,7 +82,7 @@ def _core_for(device: int) -> Core:
     """The plug-in's, or one that only maps. Neither is told of peer access, so every possible peer gets that."""
     import torch
 
-    core = INSTALLATION.core or Core(Library())
+    core = INSTALLATION.any_core()
     for other in range(torch.cuda.device_count()):
         if other != device and torch.cuda.can_device_access_peer(other, device):
             core.call("mmgp_grant_peer", device, other)

@@ -14,7 +14,8 @@ import mmgp
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "mmgp run [--vram-limit SIZE] SCRIPT | -m MODULE [ARGS]"
+    parser.usage = "mmgp run [--spill] [--vram-limit SIZE] SCRIPT | -m MODULE [ARGS]"
+    parser.add_argument("--spill", action="store_true", help="put what does not fit in RAM, instead of failing")
     parser.add_argument("--vram-limit", metavar="SIZE", help="the most VRAM to take on each GPU, as 12GiB or 80%%")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
@@ -30,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
         parser.error(f"there is no file {target}")
 
     try:
-        mmgp.install(vram_limit=arguments.vram_limit)
+        mmgp.install(spill=arguments.spill or "auto", vram_limit=arguments.vram_limit)
     except ValueError as error:
         parser.error(str(error))
 

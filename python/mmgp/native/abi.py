@@ -3,8 +3,10 @@
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
-NUMBER = 1
-OK, OUT_OF_MEMORY, INVALID_ARGUMENT = 0, 1, 2
+NUMBER = 2
+OK, OUT_OF_MEMORY, INVALID_ARGUMENT, OUT_OF_RAM = 0, 1, 2, 4
+SPILL_OFF, SPILL_WHOLE, SPILL_SHORTFALL, SPILL_AHEAD = 0, 1, 2, 3
+NOTICE_SPILL, NOTICE_OUT_OF_MEMORY = 0, 1
 APART, OVERLAPPING, SAME = 0, 1, 2
 
 
@@ -43,6 +45,8 @@ class Counters(Structure):
         + _fields(c_uint64, "recoveries failures synchronizations pages_created pages_released")
         + _fields(c_uint64, "peak_since_mark small_cached free_runs views retired_views mappings mappings_made")
         + _fields(c_uint64, "driver_calls pools")
+        + _fields(Stat, "spilled spill_reserved")
+        + _fields(c_uint64, "driver_spilled asleep")
     )
 
 
@@ -63,7 +67,13 @@ class Piece(Structure):
     )
 
 
+class Pinned(Structure):
+    _fields_ = _fields(c_uint64, "on_host on_device")
+
+
 PressureCallback = CFUNCTYPE(c_int64, c_uint64, c_int32)
+Listener = CFUNCTYPE(None, c_int32, c_int32, c_uint64)
+OwnerVisitor = CFUNCTYPE(None, c_char_p, c_uint64, c_uint64)
 
 # The parameters of the functions that return a result code.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -101,6 +111,18 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_open_ticket": (c_void_p, c_int32, c_char_p, c_uint64, POINTER(c_uint64)),
     "mmgp_close_ticket": (c_void_p, c_int32, c_uint64),
     "mmgp_grant_peer": (c_void_p, c_int32, c_int32),
+    "mmgp_set_spill": (c_void_p, c_int32),
+    "mmgp_set_listener": (c_void_p, Listener),
+    "mmgp_set_region": (c_void_p, c_uint64, POINTER(c_uint64)),
+    "mmgp_unspill": (c_void_p, c_int32, POINTER(c_uint64)),
+    "mmgp_sleep": (c_void_p, c_uint64, c_int32, POINTER(c_uint64)),
+    "mmgp_wake": (c_void_p, c_uint64, POINTER(c_uint64)),
+    "mmgp_pin": (c_void_p, c_int32, c_char_p, c_uint64, POINTER(Pinned)),
+    "mmgp_unpin": (c_void_p, c_uint64, c_int32),
+    "mmgp_collect_pinned": (c_void_p,),
+    "mmgp_set_ram_cap": (c_void_p, c_uint64),
+    "mmgp_list_owners": (c_void_p, OwnerVisitor),
+    "mmgp_get_ram_total": (c_void_p, POINTER(c_uint64)),
     "mmgp_simulated_stream": (c_void_p, POINTER(Stream)),
     "mmgp_simulated_usage": (c_void_p, POINTER(DriverUsage)),
 }

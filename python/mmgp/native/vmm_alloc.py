@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from mmgp.errors import UnavailableError
+from mmgp.errors import RamShortError, UnavailableError
 from mmgp.native import abi, cache
 
 PACKAGED = cache.PACKAGE / "libvmm_alloc.so"
@@ -50,8 +50,8 @@ class Library:
 
     def check(self, result: int) -> None:
         if result != abi.OK:
-            kind = {abi.OUT_OF_MEMORY: ShortageError, abi.INVALID_ARGUMENT: ValueError}.get(result, RuntimeError)
-            raise kind(self.functions.mmgp_last_error().decode(errors="replace"))
+            kinds = {abi.OUT_OF_MEMORY: ShortageError, abi.INVALID_ARGUMENT: ValueError, abi.OUT_OF_RAM: RamShortError}
+            raise kinds.get(result, RuntimeError)(self.functions.mmgp_last_error().decode(errors="replace"))
 
 
 class ShortageError(RuntimeError):

@@ -1,0 +1,60 @@
+#include "components/vmm_alloc/core/foresight.h"
+
+namespace mmgp {
+namespace {
+
+// Weights are the worst tensors to have in RAM. They live longer than this, and come many in a row with no free
+// between.
+constexpr std::uint64_t kLongestLife = 4096;
+constexpr std::uint64_t kMostSinceAFree = 4;
+// How many times its own bytes a block must have been able to keep out of RAM.
+constexpr Bytes kLeastGain = 5;
+
+}  // namespace
+
+Bytes Foresight::demand_ahead(Bytes size) const {
+  if (lessons_.empty()) return 0;
+  const auto found = lessons_.find(kind_of(size));
+  return found != lessons_.end() && now_ - found->second.time < kLongestLife ? found->second.demand : 0;
+}
+
+Foresight::Birth Foresight::note_allocation(Bytes size, Bytes demand) {
+  const Birth birth{kind_of(size), now_++, overflow_};
+  last_sizes_ = {size, last_sizes_[0]};
+  if (demand > capacity_) {
+    overflow_ += std::min(size, demand - capacity_);
+    while (!peaks_.empty() && peaks_.back().demand <= demand) peaks_.pop_back();
+    peaks_.push_back({birth.time, demand});
+    while (now_ - peaks_.front().time > kLongestLife) peaks_.pop_front();
+  }
+  return birth;
+}
+
+void Foresight::note_free(const Birth& birth) {
+  last_free_ = now_;
+  if (birth.kind == 0 || peaks_.empty()) return;
+  const auto peak =
+      std::partition_point(peaks_.begin(), peaks_.end(), [&](Point each) { return each.time < birth.time; });
+  const Bytes shortfall = peak == peaks_.end() ? 0 : excess(peak->demand, capacity_);
+  if (shortfall == 0 || now_ - birth.time >= kLongestLife || overflow_ - birth.overflow < kLeastGain * shortfall) {
+    lessons_.erase(birth.kind);
+    return;
+  }
+  if (lessons_.size() >= kLongestLife) lessons_.clear();
+  lessons_[birth.kind] = {now_, peak->demand};
+}
+
+void Foresight::forget() {
+  capacity_ = ~Bytes{0};
+  peaks_.clear();
+  lessons_.clear();
+}
+
+Habits::Signature Foresight::kind_of(Bytes size) const {
+  if (now_ - last_free_ >= kMostSinceAFree) return 0;
+  Habits::Signature kind = size;
+  for (const Bytes earlier : last_sizes_) kind = Habits::signature(Range::of(Address{kind}, earlier));
+  return kind;
+}
+
+}  // namespace mmgp

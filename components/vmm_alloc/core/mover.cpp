@@ -1,0 +1,157 @@
+#include "components/vmm_alloc/core/mover.h"
+
+#include <deque>
+
+#include "components/vmm_alloc/core/errors.h"
+
+namespace mmgp {
+namespace {
+
+constexpr int kTriesToUndo = 3;
+
+// Passes once the work that is queued on the default stream now has run.
+class Milestone {
+ public:
+  explicit Milestone(const Resources& resources) : driver_(resources.driver()), device_(resources.device()) {
+    check(driver_, driver_.create_event(device_, &event_), "create an event");
+    const Status status = driver_.record_event(device_, event_, kDefaultStream);
+    if (status != Status::kOk) driver_.destroy_event(device_, event_);
+    check(driver_, status, "record an event");
+  }
+  ~Milestone() { driver_.destroy_event(device_, event_); }
+  Milestone(const Milestone&) = delete;
+  Milestone& operator=(const Milestone&) = delete;
+
+  void wait() const { check(driver_, driver_.finish_event(device_, event_), "wait for a copy"); }
+
+ private:
+  Driver& driver_;
+  const int device_;
+  EventHandle event_{};
+};
+
+}  // namespace
+
+// Unless it is kept, it waits for the copies and points every mapping back. The pages' own records change only after
+// it.
+class Mover::Remapping {
+ public:
+  explicit Remapping(Mover& mover) : mover_(mover) {}
+  ~Remapping() {
+    if (kept_) return;
+    insist([&] { mover_.finish(); });
+    for (const auto& undone : done_) insist([&] { undone.first->point_to(undone.second); });
+  }
+  Remapping(const Remapping&) = delete;
+  Remapping& operator=(const Remapping&) = delete;
+
+  void point(Pages::Entry& entry, const Physical* to) {
+    const auto one = [&](Mapping& mapping) {
+      done_.emplace_back(&mapping, entry.page->physical);
+      mapping.point_to(to);
+    };
+    one(entry.page->mapping);
+    for (auto [at, end] = mover_.aliases_.equal_range(entry.home.begin); at != end; ++at) one(*at->second);
+  }
+  void keep() { kept_ = true; }
+
+ private:
+  template <class Step>
+  static void insist(Step step) {
+    for (int left = kTriesToUndo; left > 0; --left) {
+      try {
+        return step();
+      } catch (const DriverError&) {  // NOLINT(bugprone-empty-catch): the first failure is on its way to the caller.
+      }
+    }
+  }
+
+  Mover& mover_;
+  std::vector<std::pair<Mapping*, const Physical*>> done_;
+  bool kept_ = false;
+};
+
+Mover::Mover(Resources& resources, Pages& pages, Views& views) : resources_(resources), pages_(pages) {
+  views.for_each_alias([&](Range home, Mapping& mapping) { aliases_.emplace(home.begin, &mapping); });
+}
+
+// All copies are queued first, so that a page is remapped while the next ones are on their way.
+void Mover::sleep(bool keep) {
+  const std::vector<Pages::Entry*> entries = pages_.outside_spill();
+  std::vector<std::unique_ptr<Standby>> fresh(entries.size());
+  std::vector<const Standby*> standbys;
+  Bytes missing = 0;
+  for (const Pages::Entry* entry : entries) missing += keep && !entry->page->standby ? entry->home.size() : 0;
+  if (missing > 0) resources_.ram().require(resources_.driver(), missing);
+  for (std::size_t i = 0; keep && i < entries.size(); ++i) {
+    if (!entries[i]->page->standby) fresh[i] = std::make_unique<Standby>(resources_, entries[i]->home.size());
+    standbys.push_back(fresh[i] ? fresh[i].get() : entries[i]->page->standby.get());
+  }
+
+  std::deque<Milestone> copied;
+  Remapping remapping(*this);
+  for (std::size_t i = 0; keep && i < entries.size(); ++i) {
+    copy(standbys[i]->address(), entries[i]->home.begin, entries[i]->home.size());
+    copied.emplace_back(resources_);
+  }
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    if (keep) copied[i].wait();
+    remapping.point(*entries[i], keep ? standbys[i]->page() : nullptr);
+  }
+  remapping.keep();
+
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    Pages::Page& page = *entries[i]->page;
+    if (fresh[i] || !keep) page.standby = std::move(fresh[i]);
+    page.physical = keep ? page.standby->page() : nullptr;
+    page.own.reset();
+  }
+  pages_.set_asleep(true);
+}
+
+void Mover::wake() {
+  const std::vector<Pages::Entry*> entries = pages_.outside_spill();
+  std::vector<std::unique_ptr<Physical>> fresh;
+  fresh.reserve(entries.size());
+  for (const Pages::Entry* entry : entries) fresh.push_back(std::make_unique<Physical>(resources_, entry->home.size()));
+
+  Remapping remapping(*this);
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    remapping.point(*entries[i], fresh[i].get());
+    if (const auto& standby = entries[i]->page->standby)
+      copy(entries[i]->home.begin, standby->address(), entries[i]->home.size());
+  }
+  finish();
+  remapping.keep();
+
+  for (std::size_t i = 0; i < entries.size(); ++i) entries[i]->page->adopt(std::move(fresh[i]));
+  pages_.set_asleep(false);
+}
+
+void Mover::unspill(Range page) {
+  Pages::Entry& entry = pages_.entries_[pages_.index_at(page.begin)];
+  auto fresh = std::make_unique<Physical>(resources_, page.size());
+  {
+    AddressSpace& space = resources_.view_space();
+    const Mapping source(resources_, space, space.find_gap(page.size()), *entry.page->physical);
+    resources_.grant_access(source.range());
+    Remapping remapping(*this);
+    remapping.point(entry, fresh.get());
+    copy(page.begin, source.range().begin, page.size());
+    finish();
+    remapping.keep();
+  }
+  entry.page->adopt(std::move(fresh));
+  pages_.note_unspilled(entry);
+}
+
+void Mover::copy(Address to, Address from, Bytes size) {
+  const int device = resources_.device();
+  check(resources_.driver(), resources_.driver().copy(device, to, device, from, size, kDefaultStream), "copy a page");
+}
+
+void Mover::finish() {
+  check(resources_.driver(), resources_.driver().synchronize(resources_.device()), "wait for the device");
+}
+
+}  // namespace mmgp

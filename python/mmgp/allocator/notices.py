@@ -1,0 +1,36 @@
+"""Turns what the core reports into events, and into one warning when spilling begins."""
+
+import atexit
+import contextlib
+import itertools
+
+from mmgp.allocator import callbacks, events
+from mmgp.native import abi
+from mmgp.native.vmm_alloc import Core
+from mmgp.sizes import in_words
+
+
+class Notices:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._spills = itertools.count()
+        self._entry = abi.Listener(self._hear)
+        core.call("mmgp_set_listener", self._entry)
+        atexit.register(self._detach)
+
+    def _detach(self) -> None:
+        """Native threads may allocate after the interpreter has gone."""
+        with contextlib.suppress(RuntimeError):  # In a forked child, which cannot allocate.
+            self._core.call("mmgp_set_listener", abi.Listener())
+
+    def _hear(self, notice: int, device: int, size: int) -> None:
+        with callbacks.contained("Recording an event"):
+            if notice == abi.NOTICE_OUT_OF_MEMORY:
+                events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
+                return
+            events.record("vram spill", f"{in_words(size)} more of RAM for GPU {device}", size=size, device=device)
+            if next(self._spills) == 0:
+                callbacks.warn(
+                    f"GPU {device} is full, so mmgp has begun to spill tensors to RAM, where they are much slower. "
+                    "If the peak passes, mmgp.unspill() brings them back."
+                )

@@ -1,0 +1,155 @@
+"""Parameters that the GPU reads in place from pinned RAM. It suits a table of which only a few rows are looked up."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from mmgp import pinned, runtime
+from mmgp.errors import RamShortError
+from mmgp.sizes import in_words, parse_size
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage, nn
+
+_OWNER = "mapped"
+
+_Key: TypeAlias = tuple[str, int]
+
+
+def supported() -> bool:
+    import torch
+
+    return torch.cuda.is_available() and torch.version.hip is None
+
+
+def is_mapped(tensor: "Tensor") -> bool:
+    leaves = list(_leaves(tensor))
+    return bool(leaves) and all(pinned.is_on_device(leaf) for leaf in leaves)
+
+
+def map_parameters(models: Mapping[str, "nn.Module"], max_reservable_memory: int, verboseLevel: int = 1) -> int:
+    """Maps the parameters of the modules that `runtime.map_in_ram` has marked, and returns their bytes.
+
+    They become CUDA tensors on the current device, as do their aliases in all of the models. If that would take all
+    pinned RAM over `max_reservable_memory` (0 for no cap), or if it fails, nothing changes and a warning says why.
+    """
+    import torch
+
+    if not isinstance(models, Mapping) or not all(isinstance(each, torch.nn.Module) for each in models.values()):
+        raise TypeError("models must be a dict of modules")
+    cap = parse_size(max_reservable_memory)
+    if cap.share is not None:
+        raise ValueError(f"max_reservable_memory must be bytes, not {max_reservable_memory!r}")
+    modules = {f"{name}.{path}".rstrip("."): each for name, top in models.items() for path, each in top.named_modules()}
+    storages = _marked_storages(modules)
+    size = sum(storage.nbytes() for storage in storages.values())
+    if not storages:
+        return 0
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            aliases = _map(storages, size, cap.nbytes)
+            changes = _plan(modules, aliases)
+    except RuntimeError as error:
+        warnings.warn(f"{in_words(size)} of parameters stay as they were: {error}", RuntimeWarning, stacklevel=2)
+        return 0
+    heads = _products_with(modules, storages)
+    for table, name, new in changes:
+        if _is_wrapper(new):
+            table[name] = new
+        else:  # It stays the same object, for whoever else holds it.
+            table[name].data = new
+    if heads:
+        text = (
+            f"{', '.join(heads)} will multiply by a weight in RAM, which is very slow. Untie it from the mapped table."
+        )
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    if verboseLevel >= 1:
+        print(f"mmgp: {in_words(size)} of parameters are read in place from RAM.")
+    return size
+
+
+def _is_wrapper(tensor: "Tensor") -> bool:
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def _leaves(tensor: Any) -> Iterator["Tensor"]:
+    """The ordinary tensors that hold its bytes."""
+    import torch
+
+    if _is_wrapper(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _leaves(getattr(tensor, name))
+    elif tensor is not None and tensor.layout == torch.strided and tensor.numel() > 0:
+        yield tensor
+
+
+def _key(leaf: "Tensor") -> _Key:
+    return str(leaf.device), leaf.untyped_storage().data_ptr()
+
+
+def _marked_storages(modules: Mapping[str, "nn.Module"]) -> dict[_Key, "UntypedStorage"]:
+    storages = {}
+    for path, module in modules.items():
+        for name, parameter in module.named_parameters() if runtime.is_marked(module) else ():
+            for leaf in _leaves(parameter):
+                if leaf.is_meta:
+                    raise ValueError(f"{path}.{name} is on the meta device: load its weights before mapping it")
+                if not pinned.is_on_device(leaf):
+                    storages[_key(leaf)] = leaf.untyped_storage()
+    return storages
+
+
+def _map(storages: Mapping[_Key, "UntypedStorage"], size: int, cap: int) -> dict[_Key, "UntypedStorage"]:
+    import torch
+
+    if not supported():
+        raise RuntimeError("there is no CUDA device")
+    held = sum(each.nbytes for each in pinned.by_owner().values())
+    if cap and held + size > cap:
+        raise RamShortError(
+            f"they would exceed the cap of {in_words(cap)} on pinned RAM, of which {in_words(held)} is used"
+        )
+    aliases = {}
+    for key, storage in storages.items():
+        copy = pinned.empty(storage.nbytes(), torch.uint8, owner=_OWNER)
+        copy.copy_(copy.new_empty(0, device=storage.device).set_(storage))
+        aliases[key] = pinned.on_device(copy).untyped_storage()
+    return aliases
+
+
+def _plan(
+    modules: Mapping[str, "nn.Module"], aliases: Mapping[_Key, "UntypedStorage"]
+) -> list[tuple[dict[str, Any], str, "Tensor"]]:
+    """Each parameter or buffer that is to change, with its new value."""
+    import torch
+
+    def convert(tensor: Any) -> Any:
+        if _is_wrapper(tensor):
+            names, context = tensor.__tensor_flatten__()
+            inner = {name: convert(getattr(tensor, name)) for name in names}
+            return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+        alias = aliases.get(_key(tensor))
+        return tensor.cuda() if alias is None else pinned.view_of(alias, tensor)
+
+    changes, converted = [], {}
+    tables: list[dict[str, Any]] = [table for each in modules.values() for table in (each._parameters, each._buffers)]
+    for table in tables:
+        for name, tensor in table.items():
+            if not any(_key(leaf) in aliases for leaf in _leaves(tensor)):
+                continue
+            if id(tensor) not in converted:
+                new = convert(tensor)
+                stays_parameter = _is_wrapper(new) and isinstance(tensor, torch.nn.Parameter)
+                converted[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if stays_parameter else new
+            changes.append((table, name, converted[id(tensor)]))
+    return changes
+
+
+def _products_with(modules: Mapping[str, "nn.Module"], storages: Mapping[_Key, object]) -> list[str]:
+    import torch
+
+    return [
+        path
+        for path, module in modules.items()
+        if isinstance(module, torch.nn.Linear) and any(_key(leaf) in storages for leaf in _leaves(module.weight))
+    ]

@@ -1,0 +1,125 @@
+"""Pinned RAM: of exact sizes, counted by owner against one cap, and freed with the last tensor that uses it.
+
+Spilled pages and sleeping regions count against the same cap. It works under any CUDA allocator.
+"""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mmgp.allocator.devices import Device, index_of
+from mmgp.allocator.installation import INSTALLATION
+from mmgp.native import abi
+from mmgp.native.vmm_alloc import Core
+from mmgp.sizes import parse_size
+
+if TYPE_CHECKING:
+    import torch
+
+_on_device: dict[int, int] = {}  # Each live block's address for the GPUs, by that for the CPU.
+
+
+class Holding(NamedTuple):
+    blocks: int
+    nbytes: int
+
+
+def empty(shape: int | Sequence[int], dtype: "torch.dtype | None" = None, *, owner: str = "user") -> "torch.Tensor":
+    """A CPU tensor in pinned RAM. It raises `mmgp.errors.RamShortError` over the cap, or if RAM is short."""
+    import torch
+
+    return _like(torch.empty(shape, dtype=dtype, device="meta"), owner)
+
+
+def pin(tensor: "torch.Tensor", *, owner: str = "user") -> "torch.Tensor":
+    """A copy in pinned RAM, detached from autograd. A dense tensor keeps its strides."""
+    import torch
+
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
+        raise TypeError(f"only an ordinary dense tensor can be pinned, not this {type(tensor).__name__}")
+    source = tensor.detach()
+    return _like(torch.empty_like(source, device="meta"), owner).copy_(source)
+
+
+def on_device(tensor: "torch.Tensor", device: Device = None) -> "torch.Tensor":
+    """A CUDA tensor in the very RAM of one of this module's. Kernels read it across the bus, and it takes no VRAM."""
+    import torch
+
+    storage, gpu = tensor.untyped_storage(), torch.device("cuda", index_of(device))
+    if tensor.numel() == 0:
+        return torch.empty_like(tensor, device=gpu)
+    if not tensor.is_cpu or storage.data_ptr() not in _on_device:
+        raise ValueError("this tensor was not made by mmgp.pinned")
+    alias = torch.as_tensor(_Alias(storage), device=gpu).untyped_storage()
+    if alias.data_ptr() != _on_device[storage.data_ptr()]:
+        raise ValueError(f"PyTorch ties this RAM to the GPU that was current when it was pinned, and not to {gpu}")
+    return view_of(alias, tensor)
+
+
+def is_on_device(tensor: "torch.Tensor") -> bool:
+    """Whether the tensor's storage is that of one from `on_device`."""
+    return tensor.is_cuda and tensor.untyped_storage().data_ptr() in list(_on_device.values())
+
+
+def view_of(storage: "torch.UntypedStorage", like: "torch.Tensor") -> "torch.Tensor":
+    """A tensor on `storage` with the type, offset, shape and strides of `like`."""
+    import torch
+
+    view = torch.empty(0, dtype=like.dtype, device=storage.device)
+    return view.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def by_owner() -> dict[str, Holding]:
+    """What is pinned now. mmgp's own owners are "spill", "regions" and "mapped"."""
+    found: dict[str, Holding] = {}
+    visit = abi.OwnerVisitor(lambda owner, blocks, nbytes: found.update({owner.decode(): Holding(blocks, nbytes)}))
+    if INSTALLATION.has_a_core():
+        INSTALLATION.any_core().call("mmgp_list_owners", visit)
+    return found
+
+
+def set_cap(size: int | str) -> None:
+    """Caps all owners together: bytes, or text such as "12GiB" or "80%" of the RAM. 0 lifts the cap."""
+    cap, core = parse_size(size), INSTALLATION.any_core()
+    core.call("mmgp_set_ram_cap", cap.of(core.ask("mmgp_get_ram_total")))
+
+
+class _Alias:
+    def __init__(self, storage: "torch.UntypedStorage") -> None:
+        self._storage = storage
+        data = (_on_device[storage.data_ptr()], False)
+        self.__cuda_array_interface__ = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": data, "version": 2}
+
+
+def _like(meta: "torch.Tensor", owner: str) -> "torch.Tensor":
+    import torch
+
+    if not isinstance(owner, str) or "\0" in owner:
+        raise ValueError(f"an owner must be a name, not {owner!r}")
+    size = meta.untyped_storage().nbytes()
+    if size == 0:
+        return torch.empty_like(meta, device="cpu")
+    core, block = INSTALLATION.any_core(), abi.Pinned()
+    device = torch.cuda.current_device()
+    if _may_wait():
+        core.call("mmgp_collect_pinned")
+    core.call("mmgp_pin", device, owner.encode(), size, block)
+    buffer: Any = (ctypes.c_uint8 * size).from_address(block.on_host)
+    _on_device[block.on_host] = block.on_device
+    weakref.finalize(buffer, _unpin, core, block.on_host, os.getpid()).atexit = False
+    return view_of(torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage(), meta)
+
+
+def _unpin(core: Core, on_host: int, process: int) -> None:
+    del _on_device[on_host]
+    if os.getpid() == process:
+        core.call("mmgp_unpin", on_host, _may_wait())
+
+
+def _may_wait() -> bool:
+    """An installed core knows of every capture. Any other knows of none, and a wait would wreck one."""
+    import torch
+
+    return INSTALLATION.core is not None or not torch.cuda.is_current_stream_capturing()

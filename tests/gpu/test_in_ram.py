@@ -1,0 +1,198 @@
+"""Kernels, libraries and graphs on memory that lies in RAM."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+
+import pytest
+import torch
+import torch._inductor.config
+from test_graphs import shuffle_memory
+from torch import distributed, nn
+from torch.nn import functional
+
+import mmgp
+from isolation import in_child
+from mmgp import allocator, mapped, pinned, runtime
+from tensors import MIB, empty, filled, holds
+from test_sharing import held_bytes_are, hold, other_process, write
+
+
+def atomics(x):
+    places = torch.arange(x.numel(), device="cuda") % 7
+    counts = torch.zeros(7, dtype=torch.int64, device="cuda").index_add_(0, places, places)
+    sums = [torch.zeros(7, dtype=kind, device="cuda") for kind in (torch.float32, torch.bfloat16, torch.float64)]
+    return [counts, *(each.index_add_(0, places[:700], torch.ones(700, device="cuda").to(each)) for each in sums)]
+
+
+def product_and_attention(x):
+    """On Hopper and later, both load through TMA."""
+    heads = x.view(1, 16, -1, 128)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
+        return [x @ x.T, functional.scaled_dot_product_attention(heads, heads, heads)]
+
+
+def convolution(x):
+    return [functional.conv2d(x.view(1, 64, -1, 256), x.flatten()[: 64 * 64 * 9].view(64, 64, 3, 3))]
+
+
+def triton(x):
+    return [torch.compile(lambda x: (x.float().sin() * 2).amax(0))(x)]
+
+
+def nccl(x):
+    distributed.init_process_group("nccl", f"file://{tempfile.mktemp()}", rank=0, world_size=1)
+    gathered = torch.empty_like(x)
+    distributed.all_gather_into_tensor(gathered, x)
+    distributed.all_reduce(gathered)
+    torch.cuda.synchronize()
+    distributed.destroy_process_group()
+    return [gathered]
+
+
+def from_blob(x):
+    """By the array interface, PyTorch asks the driver whose memory it is."""
+    aliases = [torch.as_tensor(Foreign(x.view(torch.int16)), device="cuda"), torch.from_dlpack(x)]
+    assert [each.data_ptr() for each in aliases] == [x.data_ptr()] * 2
+    return [each + 1 for each in aliases]
+
+
+class Foreign:
+    def __init__(self, tensor):
+        self.__cuda_array_interface__ = tensor.__cuda_array_interface__
+
+
+@pytest.mark.parametrize("use", ["atomics", "product_and_attention", "convolution", "triton", "nccl", "from_blob"])
+@in_child("gpu")
+def test_it_gives_the_same_bits_in_ram(use):
+    torch._inductor.config.compile_threads = 1
+    mmgp.install(spill=True)
+    x = torch.randn(2048, 4096, device="cuda", dtype=torch.bfloat16)
+    expected = [each.cpu() for each in globals()[use](x)]
+    for in_vram in (8 * MIB, 0):
+        torch.cuda.empty_cache()
+        allocator.set_vram_limit(torch.cuda.memory_reserved() + in_vram)
+        spilled = x.clone()
+        assert allocator.stats()["spilled"] > 0
+        assert all(
+            torch.equal(found.cpu(), each) for found, each in zip(globals()[use](spilled), expected, strict=True)
+        )
+        del spilled
+
+
+@in_child("gpu")
+def test_training_spills_on_autograds_thread_and_gives_the_same_bits():
+    mmgp.install(spill=True)
+    threads = set()
+
+    def gradient():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(6))).cuda()
+        model(torch.randn(4096, 1024, device="cuda")).square().mean().backward()
+        return model[0][0].weight.grad.cpu()
+
+    expected = gradient()
+    allocator.set_vram_limit(torch.cuda.max_memory_allocated() * 3 // 4)
+    allocator.set_pressure_callback(lambda size, device: threads.add(threading.get_ident()))
+    assert torch.equal(gradient(), expected)
+    assert len(threads) == 2
+
+
+@in_child("gpu")
+def test_cudnns_search_stays_in_vram():
+    mmgp.install(spill=True, vram_limit="96MiB")
+    torch.backends.cudnn.benchmark = True
+    layer = nn.Conv2d(64, 64, 5).cuda()
+    layer(torch.randn(16, 64, 56, 56, device="cuda", requires_grad=True)).sum().backward()
+    assert allocator.stats()["peak_spilled"] == 0
+
+
+@in_child("gpu")
+def test_a_graph_is_captured_while_spilling_and_replays_after_unspill():
+    mmgp.install(spill=True, vram_limit="64MiB")
+    peak, x, graph = empty(24), torch.zeros(8 * MIB, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = (x + 1) * 2
+    for value in range(2):
+        assert (allocator.stats()["spilled"] > 0) == (value == 0)
+        x.fill_(value)
+        graph.replay()
+        assert [float(each) for each in y.aminmax()] == [2 * value + 2] * 2
+        peak = None
+        allocator.set_vram_limit(0)
+        mmgp.unspill()
+    assert (peak, pinned.by_owner()) == (None, {})
+
+
+@in_child("gpu")
+def test_a_spilled_tensor_can_be_shared():
+    mmgp.install(spill=True, vram_limit="16MiB")
+    tensor = filled(40, 1)
+    with other_process(None) as call:
+        call(hold, tensor)
+        allocator.set_vram_limit(0)
+        assert mmgp.unspill() == 0
+        assert call(held_bytes_are, 1)
+        call(write, 2)
+        assert holds(tensor, 2)
+        call(hold)
+
+
+@in_child("gpu")
+def test_a_graph_replays_while_its_region_sleeps_and_after_it_wakes():
+    mmgp.install()
+    with mmgp.region("model"):
+        table = torch.arange(16 * MIB, device="cuda")
+    with mmgp.region("cache"):
+        cache = torch.zeros_like(table)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        cache.copy_(table).add_(1)
+        with pytest.raises(RuntimeError, match="being captured"):
+            mmgp.sleep("model")
+    for step in range(3):
+        assert mmgp.sleep("model") == mmgp.sleep("cache", keep=False) == table.nbytes
+        shuffle_memory(step)
+        mmgp.wake("cache")
+        if step > 0:
+            mmgp.wake("model")
+        graph.replay()
+        assert torch.equal(cache, torch.arange(16 * MIB, device="cuda") + 1)
+        mmgp.wake("model")
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@in_child("gpu")
+def test_a_mapped_table_is_read_in_a_graph_and_pinned_ram_may_die_in_a_capture(installed):
+    if installed:
+        mmgp.install()
+    table = nn.Embedding(50_000, 256).requires_grad_(False)
+    expected, doomed = table.weight.clone(), [pinned.empty(MIB)]
+    runtime.map_in_ram(table)
+    mapped.map_parameters({"table": table}, 0)
+    assert torch.cuda.memory_allocated() == 0
+    tokens, graph = torch.zeros(64, dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rows = table.cuda()(tokens)
+        doomed.clear()
+    tokens.random_(50_000)
+    graph.replay()
+    assert torch.equal(rows.cpu(), expected[tokens.cpu()])
+    assert mapped.is_mapped(table.weight)
+    pinned.empty(1)
+    assert list(pinned.by_owner()) == ["mapped"]
+
+
+@in_child("gpu")
+def test_the_message_names_what_other_processes_hold():
+    mmgp.install()
+    script = "import torch; kept = torch.empty(3 << 30, dtype=torch.uint8, device='cuda'); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(torch.OutOfMemoryError) as caught:
+            empty(1 << 24)
+        other.communicate(b"\n")
+    print(caught.value)
+    assert float(re.search(r"(Other processes|this one included,) hold ([\d.]+) GiB", str(caught.value))[2]) >= 3

@@ -1,0 +1,75 @@
+"""Regions that sleep and wake."""
+
+import threading
+
+import pytest
+import torch
+
+import mmgp
+from isolation import in_child
+from mmgp import allocator, pinned
+from mmgp.errors import RamShortError
+from tensors import MIB, empty, filled, holds
+
+
+def test_without_the_allocator_a_region_keeps_its_vram_and_says_so():
+    with mmgp.region("idle"), pytest.warns(RuntimeWarning, match="keeps its VRAM"):
+        assert mmgp.sleep("idle") == mmgp.wake("idle") == mmgp.unspill() == 0
+    with pytest.raises(ValueError, match="no region 'idel'"):
+        mmgp.sleep("idel")
+    with pytest.raises(TypeError, match="must be text"), mmgp.region(1):
+        pass
+
+
+@in_child(both_bindings=True)
+def test_a_region_gives_up_its_vram_and_gets_it_back():
+    mmgp.install(vram_limit="128MiB")
+    outside = []
+    with mmgp.region("weights"):
+        holes = [empty(16) for _ in range(3)]
+        del holes[::2]
+        weights = [filled(32, 1), filled(0.5, 2), filled(13.5, 3)]
+        with mmgp.region("cache"):
+            cache = filled(20, 4)
+        thread = threading.Thread(target=lambda: outside.append(filled(2, 5)))
+        thread.start()
+        thread.join()
+    assert allocator.stats()["views"] > 0
+    del holes
+
+    assert mmgp.sleep("weights") == 62 * MIB
+    assert (mmgp.sleep("weights"), mmgp.sleep("cache", keep=False)) == (0, 20 * MIB)
+    assert (torch.cuda.memory_reserved(), pinned.by_owner()["regions"].nbytes) == (2 * MIB, 46 * MIB)
+    assert all(holds(each, seed) for seed, each in enumerate(weights, 1))
+    weights[1].copy_(filled(0.5, 2).cpu())
+    with pytest.raises(RuntimeError, match="is asleep"), mmgp.region("weights"):
+        pass
+
+    large = empty(100)
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. .* 'weights' is still asleep"):
+        mmgp.wake("weights")
+    del large
+    assert (mmgp.wake("weights"), mmgp.wake("weights"), mmgp.wake("cache")) == (46 * MIB, 0, 20 * MIB)
+    assert all(holds(each, seed) for seed, each in enumerate(weights, 1))
+    assert holds(cache.copy_(filled(20, 6)), 6)
+    assert holds(outside.pop(), 5)
+
+    mmgp.sleep("weights")
+    del weights, cache
+    torch.cuda.empty_cache()
+    assert (torch.cuda.memory_reserved(), pinned.by_owner(), allocator.stats()["asleep"]) == (0, {}, 0)
+
+
+@in_child("simulated")
+def test_a_region_that_cannot_sleep_stays_as_it_is():
+    mmgp.install()
+    with mmgp.region("weights"):
+        tensor = filled(20, 1)
+    pinned.set_cap("10MiB")
+    with pytest.raises(RamShortError, match="exceed the cap"):
+        mmgp.sleep("weights")
+    tensor.untyped_storage()._share_cuda_()
+    with pytest.raises(RuntimeError, match="shared with another process"):
+        mmgp.sleep("weights", keep=False)
+    assert holds(tensor, 1)
+    assert torch.cuda.memory_reserved() == 20 * MIB

@@ -1,0 +1,110 @@
+"""Spill to RAM, the pressure callback and the out-of-memory message."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+
+import mmgp
+from isolation import environment_for, in_child, python
+from mmgp import allocator, pinned
+from tensors import MIB, empty, filled, holds
+
+
+def spilled():
+    return allocator.stats()["spilled"] / MIB
+
+
+@in_child(both_bindings=True)
+def test_the_shortfall_goes_to_ram_with_one_warning_and_comes_back():
+    mmgp.install(spill=True, vram_limit="64MiB")
+    peak = filled(40, 1)
+    with pytest.warns(RuntimeWarning, match="begun to spill") as caught:
+        kept = [filled(40, 2), filled(8, 3), filled(0.25, 4)]
+    assert len(caught) == 1
+    assert (spilled(), torch.cuda.memory_reserved() / MIB) == (24.25, 64)
+    assert pinned.by_owner()["spill"].nbytes == allocator.stats()["spill_reserved"] == 26 * MIB
+    assert holds(peak, 1)
+    del peak
+    assert holds(filled(16, 5), 5)
+    assert allocator.stats()["peak_spilled"] == 24.25 * MIB
+
+    addresses = [each.data_ptr() for each in kept]
+    assert mmgp.unspill() == 24.25 * MIB
+    assert (spilled(), mmgp.unspill(), pinned.by_owner()) == (0, 0, {})
+    assert [each.data_ptr() for each in kept] == addresses
+    assert all(holds(each, seed) for seed, each in enumerate(kept, 2))
+    assert {event["kind"] for event in allocator.events.events} == {"vram spill", "vram recovery"}
+
+
+@in_child("simulated", STAND_IN_RAM_PAGES=0)
+def test_without_pages_in_ram_a_tensor_goes_whole():
+    mmgp.install(spill=True, vram_limit="64MiB")
+    warnings.simplefilter("error")
+    kept = [filled(40, 1), filled(40, 2)]
+    assert (spilled(), mmgp.unspill()) == (40, 0)
+    assert all(holds(each, seed) for seed, each in enumerate(kept, 1))
+    kept.clear()
+    torch.cuda.empty_cache()
+    assert pinned.by_owner() == {}
+
+
+@in_child()
+def test_short_ram_is_an_out_of_memory_error_and_a_later_install_changes_the_setting():
+    mmgp.install(vram_limit="32MiB")
+    with pytest.raises(torch.OutOfMemoryError, match=r"limited to 32\.00 MiB.* Try next: raise the VRAM limit\.$"):
+        empty(40)
+    assert "may spill" in str(mmgp.install(spill=True))
+    mmgp.install()
+    kept = filled(40, 1)
+    with pytest.raises(torch.OutOfMemoryError, match=r"8\.00 MiB is spilled.* cannot spill: .* less than the margin"):
+        empty(1 << 24)
+    pinned.set_cap("16MiB")
+    with pytest.raises(torch.OutOfMemoryError, match=r"cannot spill: .* cap of 16\.00 MiB"):
+        empty(10)
+    assert holds(filled(8, 2), 2)
+    mmgp.install(spill=False)
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(2)
+    assert holds(kept, 1)
+    assert [event["kind"] for event in allocator.events.events].count("oom") == 4
+
+
+@in_child(both_bindings=True)
+def test_the_pressure_callback_comes_first_and_may_do_anything():
+    mmgp.install(spill=True, vram_limit="32MiB")
+    cache, made, calls = [empty(32)], [], []
+
+    def leave(size, device):
+        allocator.set_pressure_callback(None)
+        return size
+
+    def allocate(size, device):
+        made.append(empty(2))
+        return size
+
+    def spills_after(callback):
+        calls.clear()
+        allocator.set_pressure_callback(lambda *arguments: calls.append(1) or callback(*arguments))
+        before, tensors = spilled(), []
+        thread = threading.Thread(target=lambda: tensors.append(filled(16, 1)))
+        thread.start()
+        thread.join()
+        assert holds(tensors[0], 1)
+        return spilled() - before, len(calls)
+
+    assert spills_after(leave) == spills_after(lambda *_: -5) == spills_after(lambda *_: None) == (16, 1)
+    assert spills_after(lambda *_: 1) == (16, 8)
+    assert spills_after(allocate) == (32, 8)
+    for nonsense, error in (("plenty", "ValueError"), (float("nan"), "ValueError"), ([1], "TypeError")):
+        with pytest.warns(RuntimeWarning, match=error):
+            assert spills_after(lambda *_, answer=nonsense: answer) == (16, 1)
+    assert spills_after(lambda *_: cache.pop().numel()) == (0, 1)
+
+
+def test_run_has_a_flag_for_it(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text("import mmgp, tensors; kept = tensors.empty(24); print(mmgp.allocator.stats()['spilled'] >> 20)")
+    result = python("-m", "mmgp", "run", "--spill", "--vram-limit", "16MiB", script, env=environment_for("simulated"))
+    assert result.stdout == "8\n", result.stderr
