@@ -24,7 +24,9 @@ std::optional<Place> Placer::find(const Request& request) {
 
 Bytes Placer::page_size(const Request& request) const {
   const Bytes granule = pages_.granule();
-  return warming_up_ ? granule : policy_.page_size(request.size, request.peak, granule);
+  if (warming_up_) return granule;
+  const Bytes usual = policy_.page_size(request.size, request.peak, granule);
+  return room_.may_come_to_spill() ? std::min(usual, round_up(Policy::kSpillPage, granule)) : usual;
 }
 
 std::optional<Place> Placer::find_by_own_habit(const Request& request) {

@@ -34,7 +34,8 @@ Place Placer::spill(const Request& request, Bytes most_in_vram) {
   const bool alone = pieces.empty();
   StitchPlan plan = plan_stitch(arena.free_in_ram, pages_, rest, alone);
   if (plan.missing > 0 && !(alone && arena.free_in_ram.best_fit(rest))) {
-    arena.free_in_ram.add(add_pages(round_up(plan.missing, granule), Policy::kOrdinaryPage, Residence::kRam));
+    arena.free_in_ram.add(
+        add_pages(round_up(plan.missing, granule), round_up(Policy::kSpillPage, granule), Residence::kRam));
     plan = plan_stitch(arena.free_in_ram, pages_, rest, alone);
   }
   if (const auto run = alone ? arena.free_in_ram.best_fit(rest) : std::nullopt)

@@ -14,6 +14,7 @@ enum class Spill { kOff, kWhole, kShortfall, kAhead };
 
 struct Policy {
   static constexpr Bytes kOrdinaryPage = 16 * MiB;
+  static constexpr Bytes kSpillPage = 8 * MiB;
 
   // Requests from `large_request` up may get pages of `largest_page`.
   Bytes large_request = 256 * MiB;

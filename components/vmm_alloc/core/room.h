@@ -56,6 +56,7 @@ class Room {
   void set_headroom(Bytes headroom) {
     if (std::exchange(headroom_, headroom) != headroom) trusted_ = 0;
   }
+  bool may_come_to_spill() const { return headroom_ > 0 && resources_.reserved() > std::min(capacity_, limit_) / 4; }
   bool lacks_headroom() const { return resources_.driver_free() < headroom_ / 2; }
 
   Bytes limit() const { return limit_; }
@@ -66,6 +67,7 @@ class Room {
     const Bytes free = excess(resources_.driver_free(), headroom_);
     trusted_ = resources_.reserved() + std::min(free / 2, kMostTrusted);
     releases_when_asked_ = resources_.pages_released();
+    capacity_ = resources_.reserved() + free;
     return std::min(left_by_limit(), free);
   }
   // The least of `wanted` and the room. Asking costs as much as mapping several pages, so an answer lasts a while.
@@ -82,6 +84,7 @@ class Room {
   Bytes limit_ = kUnlimited;
   Bytes promised_ = 0;
   Bytes headroom_ = 0;
+  Bytes capacity_ = kUnlimited;            // When the driver was last asked.
   Bytes trusted_ = 0;                      // The reserved bytes up to which the driver's last answer holds.
   std::uint64_t releases_when_asked_ = 0;  // Pages are often released for somebody else to take.
 };
