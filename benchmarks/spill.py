@@ -39,6 +39,7 @@ def measure(bench: Bench, name: str, cases: Sequence[tuple[float, str]]) -> dict
             bench.card.shrink_to(int(share * runs["free"]["live"]))
             run = bench.run("mmgp", _run, name, who) if who in POLICIES else bench.run(who, models.run, name)
         runs[f"{who} at {share}"] = {**run, "shortfall": (1 - share) * runs["free"]["live"]}
+        print(f"{name}, {who} at {share}: {cell(runs, f'{who} at {share}')}", flush=True)
     return runs
 
 
@@ -46,7 +47,7 @@ def cell(runs: dict[str, models.Run], case: str) -> str:
     run, free = runs[case], runs["free"]
     if "error" in run:
         return "fails"
-    in_ram = f"{run['in_ram'] / GIB:.2f} of {(1.1 * run['shortfall'] + HEADROOM) / GIB:.2f} GiB"
+    in_ram = f"{run.get('in_ram', 0) / GIB:.2f} of {(1.1 * run['shortfall'] + HEADROOM) / GIB:.2f} GiB"
     difference = abs(run["checksums"][0] / free["checksums"][0] - 1)
     return f"{run['seconds'][0] / free['seconds'][0]:.2f}, {in_ram}, {f'{difference:.0e}' if difference else 'same'}"
 

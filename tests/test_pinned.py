@@ -95,6 +95,17 @@ def test_marked_parameters_and_their_aliases_are_mapped_once():
     assert pinned.by_owner() == {}
 
 
+@in_child()
+def test_parameters_from_inference_mode_stay_usable():
+    with torch.inference_mode():
+        table = nn.Embedding(8, 4)
+        expected = table.weight[3].clone()
+    runtime.map_in_ram(table)
+    mapped.map_parameters({"table": table}, 0)
+    with torch.inference_mode():
+        assert torch.equal(table.weight[3].cpu(), expected)
+
+
 @in_child("simulated")
 def test_parameters_that_cannot_be_mapped_stay_as_they_were():
     both = models()

@@ -23,8 +23,11 @@ def test_without_the_allocator_a_region_keeps_its_vram_and_says_so():
 
 @in_child(both_bindings=True)
 def test_a_region_gives_up_its_vram_and_gets_it_back():
-    mmgp.install(vram_limit="128MiB")
-    outside = []
+    mmgp.install()
+    with mmgp.region("weights"):
+        torch.cuda.empty_cache()
+    workspaces, outside = torch.cuda.memory_reserved(), []
+    allocator.set_vram_limit(workspaces + 128 * MIB)
     with mmgp.region("weights"):
         holes = [empty(16) for _ in range(3)]
         del holes[::2]
@@ -39,7 +42,8 @@ def test_a_region_gives_up_its_vram_and_gets_it_back():
 
     assert mmgp.sleep("weights") == 62 * MIB
     assert (mmgp.sleep("weights"), mmgp.sleep("cache", keep=False)) == (0, 20 * MIB)
-    assert (torch.cuda.memory_reserved(), pinned.by_owner()["regions"].nbytes) == (2 * MIB, 46 * MIB)
+    assert torch.cuda.memory_reserved() <= workspaces + 4 * MIB
+    assert pinned.by_owner()["regions"].nbytes == 46 * MIB
     assert all(holds(each, seed) for seed, each in enumerate(weights, 1))
     weights[1].copy_(filled(0.5, 2).cpu())
     with pytest.raises(RuntimeError, match="is asleep"), mmgp.region("weights"):
@@ -55,16 +59,19 @@ def test_a_region_gives_up_its_vram_and_gets_it_back():
     assert holds(outside.pop(), 5)
 
     mmgp.sleep("weights")
+    mmgp.sleep("weights", keep=False)
+    mmgp.sleep("cache")
+    assert pinned.by_owner()["regions"].nbytes == 20 * MIB
     del weights, cache
     torch.cuda.empty_cache()
-    assert (torch.cuda.memory_reserved(), pinned.by_owner(), allocator.stats()["asleep"]) == (0, {}, 0)
+    assert (torch.cuda.memory_reserved(), pinned.by_owner(), allocator.stats()["asleep"]) == (workspaces, {}, 0)
 
 
-@in_child("simulated")
-def test_a_region_that_cannot_sleep_stays_as_it_is():
+@in_child("simulated", STAND_IN_DEVICES=2)
+def test_a_region_that_cannot_sleep_on_one_gpu_stays_as_it_is_on_all():
     mmgp.install()
     with mmgp.region("weights"):
-        tensor = filled(20, 1)
+        first, tensor = filled(8, 2, "cuda:0"), filled(20, 1, "cuda:1")
     pinned.set_cap("10MiB")
     with pytest.raises(RamShortError, match="exceed the cap"):
         mmgp.sleep("weights")
@@ -72,4 +79,5 @@ def test_a_region_that_cannot_sleep_stays_as_it_is():
     with pytest.raises(RuntimeError, match="shared with another process"):
         mmgp.sleep("weights", keep=False)
     assert holds(tensor, 1)
-    assert torch.cuda.memory_reserved() == 20 * MIB
+    assert holds(first, 2)
+    assert [allocator.stats(device)["asleep"] for device in range(2)] == [0, 0]

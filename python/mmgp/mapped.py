@@ -138,9 +138,10 @@ def _plan(
             if not any(_key(leaf) in aliases for leaf in _leaves(tensor)):
                 continue
             if id(tensor) not in converted:
-                new = convert(tensor)
-                stays_parameter = _is_wrapper(new) and isinstance(tensor, torch.nn.Parameter)
-                converted[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if stays_parameter else new
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # The two kinds cannot be mixed.
+                    new = convert(tensor)
+                    stays_parameter = _is_wrapper(new) and isinstance(tensor, torch.nn.Parameter)
+                    converted[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if stays_parameter else new
             changes.append((table, name, converted[id(tensor)]))
     return changes
 
@@ -151,5 +152,6 @@ def _products_with(modules: Mapping[str, "nn.Module"], storages: Mapping[_Key, o
     return [
         path
         for path, module in modules.items()
-        if isinstance(module, torch.nn.Linear) and any(_key(leaf) in storages for leaf in _leaves(module.weight))
+        if isinstance(module, torch.nn.Linear | torch.nn.modules.conv._ConvNd)
+        and any(_key(leaf) in storages for leaf in _leaves(module.weight))
     ]

@@ -44,9 +44,10 @@ def triton(x):
 
 def nccl(x):
     distributed.init_process_group("nccl", f"file://{tempfile.mktemp()}", rank=0, world_size=1)
+    x = x.half()
     gathered = torch.empty_like(x)
     distributed.all_gather_into_tensor(gathered, x)
-    distributed.all_reduce(gathered)
+    distributed.all_reduce(gathered, distributed._make_nccl_premul_sum(2.0))  # With one rank, a sum runs no kernel.
     torch.cuda.synchronize()
     distributed.destroy_process_group()
     return [gathered]
@@ -186,6 +187,17 @@ def test_a_mapped_table_is_read_in_a_graph_and_pinned_ram_may_die_in_a_capture(i
 
 
 @in_child("gpu")
+def test_a_first_product_in_a_region_leaves_no_workspace_there():
+    mmgp.install()
+    with mmgp.region("cache"):
+        layer = nn.Linear(1024, 1024, device="cuda", dtype=torch.bfloat16)
+        assert (layer(layer.weight) @ layer.weight).isfinite().all()
+    del layer
+    mmgp.sleep("cache", keep=False)
+    assert allocator.stats()["asleep"] == 0
+
+
+@in_child("gpu")
 def test_the_message_names_what_other_processes_hold():
     mmgp.install()
     script = "import torch; kept = torch.empty(3 << 30, dtype=torch.uint8, device='cuda'); print(flush=True); input()"
@@ -195,4 +207,5 @@ def test_the_message_names_what_other_processes_hold():
             empty(1 << 24)
         other.communicate(b"\n")
     print(caught.value)
-    assert float(re.search(r"(Other processes|this one included,) hold ([\d.]+) GiB", str(caught.value))[2]) >= 3
+    found = re.search(r"(?:processes|included,) hold ([\d.]+) GiB|([\d.]+) GiB is held by other", str(caught.value))
+    assert float(found[1] or found[2]) >= 3

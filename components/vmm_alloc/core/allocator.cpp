@@ -76,8 +76,17 @@ std::optional<Piece> Allocator::block_at(Address address) const {
 }
 
 Bytes Allocator::sleep(PoolId region, bool keep) {
+  std::vector<Device*> awake;
+  for_each_used([&](Device& used, int) {
+    if (used.prepare_sleep(region)) awake.push_back(&used);
+  });
   Bytes freed = 0;
-  for_each_used([&](Device& used, int) { freed += used.sleep(region, keep); });
+  try {
+    for_each_used([&](Device& used, int) { freed += used.sleep(region, keep); });
+  } catch (...) {
+    for (Device* each : awake) each->wake(region);
+    throw;
+  }
   return freed;
 }
 

@@ -82,6 +82,8 @@ class Device {
   // meanwhile. If one throws, the region is as it was.
   Bytes sleep(PoolId region, bool keep);
   Bytes wake(PoolId region);
+  // Throws what `sleep` would, as far as that can be known. True if the region is here and awake.
+  bool prepare_sleep(PoolId region);
 
   // In device_graphs.cpp.
   void open_route(Route route);
@@ -182,6 +184,7 @@ class Device {
     return spill_ == Spill::kAhead && size > kLargestSmallBlock && pool.id == kMainPool;
   }
   void wait_for_a_move();
+  void prepare_sleep(const Pool* pool);
 
   void retain(PoolId id, std::shared_ptr<SegmentSource> source);
   OutputPlan& plan_at(Serial plan);

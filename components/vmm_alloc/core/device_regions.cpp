@@ -4,10 +4,14 @@
 
 namespace mmgp {
 
-Bytes Device::sleep(PoolId region, bool keep) {
+bool Device::prepare_sleep(PoolId region) {
   const std::lock_guard lock(mutex_);
   Pool* pool = pools_.find(region);
-  if (!pool || pool->heap.pages().asleep()) return 0;
+  if (pool) prepare_sleep(pool);
+  return pool && !pool->heap.pages().asleep();
+}
+
+void Device::prepare_sleep(const Pool* pool) {
   wait_for_a_move();
   repay_loans();
   bool elsewhere = false;
@@ -17,6 +21,13 @@ Bytes Device::sleep(PoolId region, bool keep) {
   blocks_.for_each(note);
   for (const auto& [address, block] : freed_lenders_) note(block);
   if (elsewhere) throw std::runtime_error("a tensor in the region is shared with another process, or lent to a graph");
+}
+
+Bytes Device::sleep(PoolId region, bool keep) {
+  const std::lock_guard lock(mutex_);
+  Pool* pool = pools_.find(region);
+  if (!pool || (keep && pool->heap.pages().asleep())) return 0;
+  prepare_sleep(pool);
   const Bytes before = resources_.reserved();
   try {
     pool->heap.sleep(keep);

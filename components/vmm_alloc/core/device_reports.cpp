@@ -84,6 +84,7 @@ Shortage Device::note_failure() {
   shortage.live = counters_.active_bytes.all.current;
   shortage.reserved = resources_.reserved();
   shortage.spilled = counters_.spilled.current + pools_.private_levels().driver_spilled;
+  shortage.asleep = pools_.private_levels().asleep;
   shortage.stranded = counters_.stranded_bytes.all.current;
   return shortage;
 }

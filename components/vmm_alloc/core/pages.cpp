@@ -79,7 +79,7 @@ std::vector<Pages::Entry*> Pages::outside_spill() {
 }
 
 void Pages::set_asleep(bool asleep) {
-  asleep_ = asleep;
+  if (std::exchange(asleep_, asleep) == asleep) return;
   for (const Entry* entry : outside_spill()) listener_(entry->home, !asleep);
 }
 

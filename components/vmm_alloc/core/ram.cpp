@@ -11,7 +11,7 @@ constexpr Bytes kLeastMargin = 4 * GiB;
 
 Ram::Claim::Claim(Ram& ram, Driver& driver, std::string owner, Bytes bytes)
     : ram_(ram), owner_(std::move(owner)), bytes_(bytes) {
-  keep_margin(driver, bytes);
+  keep_margin(driver, bytes, ram.total_);
   const std::lock_guard lock(ram.mutex_);
   ram.keep_cap(bytes);
   Holding& holding = ram.holdings_[owner_];
@@ -27,10 +27,12 @@ Ram::Claim::~Claim() {
   ram_.total_ -= bytes_;
 }
 
-void Ram::keep_margin(Driver& driver, Bytes bytes) {
+void Ram::keep_margin(Driver& driver, Bytes bytes, Bytes held) {
   const std::vector<os::RamLevel> levels = driver.ram_levels();
   if (levels.empty()) throw RamShort("the system does not say how much RAM is available");
-  for (const auto& [total, available] : levels) {
+  for (const auto& [total, said] : levels) {
+    const Bytes available =
+        std::min(said, excess(total, held));  // A container may not be charged for a driver's pages.
     const Bytes margin = std::max(total / 10, kLeastMargin);
     if (bytes <= excess(available, margin)) continue;
     throw RamShort(in_words(bytes) + " more of pinned RAM would leave less than the margin of " + in_words(margin) +
@@ -39,7 +41,7 @@ void Ram::keep_margin(Driver& driver, Bytes bytes) {
 }
 
 void Ram::require(Driver& driver, Bytes bytes) {
-  keep_margin(driver, bytes);
+  keep_margin(driver, bytes, total_);
   const std::lock_guard lock(mutex_);
   keep_cap(bytes);
 }

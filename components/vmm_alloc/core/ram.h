@@ -1,6 +1,7 @@
 // The one account of pinned RAM: spilled pages, sleeping regions and pinned tensors, by owner.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -37,7 +38,7 @@ class Ram {
 
   // Throws RamShort if so many more bytes would leave less than a tenth of the RAM, or 4 GiB, available. The system's
   // figure covers other processes, so whoever asks before each few pages keeps one margin with them.
-  static void keep_margin(Driver& driver, Bytes bytes);
+  static void keep_margin(Driver& driver, Bytes bytes, Bytes held = 0);
   // The same, and also if they would exceed the cap.
   void require(Driver& driver, Bytes bytes);
   // 0 is no cap. What is pinned already stays.
@@ -49,7 +50,7 @@ class Ram {
 
   std::mutex mutex_;
   Bytes cap_ = 0;
-  Bytes total_ = 0;
+  std::atomic<Bytes> total_{0};
   std::map<std::string, Holding> holdings_;
 };
 

@@ -5,16 +5,22 @@
 namespace mmgp {
 namespace {
 
+constexpr Bytes kMostOverhead = 2 * GiB;  // What a process usually holds besides its tensors.
+
 std::string others_text(const Shortage& it) {
-  const std::string outside = in_words(excess(it.total, it.free + it.reserved));
-  if (!it.others) return outside + " is held by other processes, and by CUDA and libraries in this one. ";
+  const Bytes outside = excess(it.total, it.free + it.reserved);
+  // NVML may hide other containers' processes.
+  if (!it.others || it.others->bytes + kMostOverhead < outside) {
+    return in_words(outside) + " is held by other processes, and by CUDA and libraries in this one. ";
+  }
   const char* who = it.others->includes_this_one ? "All processes, this one included," : "Other processes";
   return std::string(who) + " hold " + in_words(it.others->bytes) + ". ";
 }
 
 const char* advice(const Shortage& it) {
   if (it.limit && it.reserved + it.request > *it.limit && it.request <= it.free) return "raise the VRAM limit";
-  const Bytes others = it.others ? excess(it.others->bytes, it.others->includes_this_one ? it.reserved + GiB : 0) : 0;
+  const Bytes others =
+      it.others ? excess(it.others->bytes, it.others->includes_this_one ? it.reserved + kMostOverhead : 0) : 0;
   if (others > 0 && it.request <= it.free + others && (!it.limit || it.reserved + it.request <= *it.limit)) {
     return "stop the other processes on this GPU";
   }
@@ -41,6 +47,7 @@ std::string shortage_text(const Shortage& it) {
   text += "mmgp holds " + in_words(it.reserved) + ": tensors use " + in_words(it.live) + ", of which " +
           in_words(it.spilled) + " is spilled to RAM, and " + in_words(it.stranded) +
           " is free but lies in pages that are partly in use. " + others_text(it);
+  if (it.asleep > 0) text += "Sleeping regions have " + in_words(it.asleep) + " of the tensors. ";
   if (!it.refusal.empty()) text += "It cannot spill: " + it.refusal + ". ";
   return text + "Try next: " + advice(it) + ".";
 }

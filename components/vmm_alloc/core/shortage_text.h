@@ -17,6 +17,7 @@ struct Shortage {
   Bytes live = 0;
   Bytes reserved = 0;
   Bytes spilled = 0;
+  Bytes asleep = 0;
   Bytes stranded = 0;
   std::optional<Tenants> others;
   bool spill_would_help = false;

@@ -14,6 +14,8 @@ namespace {
 
 using namespace cuda;
 
+constexpr int kMostNumaNodes = 16;
+
 Api load_api() {
   void* library = os::open_cuda_library();
   if (!library) throw std::runtime_error("NVIDIA's driver library could not be loaded");
@@ -132,8 +134,14 @@ class CudaDriver final : public Driver {
   Status create_ram_page(int device, Bytes size, PageHandle* page) override {
     return on(device, [&] {
       PageProperties properties;
-      const Status status = ram_page_properties(device, &properties);
-      return status == Status::kOk ? api_.cuMemCreate(page, size, &properties, 0) : status;
+      Status status = ram_page_properties(device, &properties);
+      if (status == Status::kOk) status = api_.cuMemCreate(page, size, &properties, 0);
+      // The nearest node may be full while another is not.
+      for (int node = 0; status == Status::kOutOfMemory && node < kMostNumaNodes; ++node) {
+        properties.location = {kLocationNumaNode, node};
+        if (api_.cuMemCreate(page, size, &properties, 0) == Status::kOk) status = Status::kOk;
+      }
+      return status;
     });
   }
 

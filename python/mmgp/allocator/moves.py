@@ -7,11 +7,12 @@ import itertools
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from mmgp.allocator import events
 from mmgp.allocator.devices import Device, index_of
+from mmgp.allocator.graphs.warmup import normal_allocations
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.native.vmm_alloc import ShortageError
 from mmgp.sizes import in_words
@@ -41,8 +42,10 @@ def region(name: str) -> Iterator[None]:
     if core is None:
         yield
         return
-    before = core.ask("mmgp_set_region", known.number)
+    before = core.ask("mmgp_set_region", 0)
     try:
+        _make_workspaces()
+        core.ask("mmgp_set_region", known.number)
         yield
     finally:
         core.ask("mmgp_set_region", before)
@@ -85,6 +88,16 @@ def unspill(device: Device = None) -> int:
     if moved:
         events.record("vram recovery", f"{in_words(moved)} came back to GPU {index}", size=moved, device=index)
     return moved
+
+
+def _make_workspaces() -> None:
+    """cuBLAS and cuBLASLt get theirs at a stream's first product, and keep them. They must not sleep with a region."""
+    import torch
+
+    with suppress(RuntimeError), normal_allocations():  # Whatever fails here fails again where it is needed.
+        if not torch.cuda.is_current_stream_capturing():
+            square = torch.empty(16, 16, dtype=torch.float16, device="cuda")
+            torch.addmm(square[0], square @ square, square)
 
 
 def _find(name: str) -> _Region:
