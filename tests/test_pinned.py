@@ -1,5 +1,6 @@
 """Pinned RAM, and parameters that are read in place from it."""
 
+import gc
 import os
 
 import pytest
@@ -32,6 +33,9 @@ def test_a_tensor_takes_its_own_size_until_its_last_alias_is_gone(installed):
     assert 129 <= resident() - before <= 131
     assert tensor.is_pinned()
     assert pinned.by_owner() == {"model": (1, 129.5 * MIB)}
+    if (child := os.fork()) == 0:
+        os._exit(resident() > before + 64)
+    assert os.waitpid(child, 0)[1] == 0
     alias, part = pinned.on_device(tensor), tensor[5:]
     del tensor
     assert alias.is_cuda
@@ -77,6 +81,7 @@ def models():
 @in_child()
 def test_marked_parameters_and_their_aliases_are_mapped_once():
     mmgp.install()
+    gc.disable()  # The RAM must not wait for a collection.
     both = models()
     (table, packed), head = both["encoder"], both["decoder"]
     weight, expected = table.weight, table.weight.detach().clone()

@@ -123,14 +123,6 @@ def _plan(
     """Each parameter or buffer that is to change, with its new value."""
     import torch
 
-    def convert(tensor: Any) -> Any:
-        if _is_wrapper(tensor):
-            names, context = tensor.__tensor_flatten__()
-            inner = {name: convert(getattr(tensor, name)) for name in names}
-            return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
-        alias = aliases.get(_key(tensor))
-        return tensor.cuda() if alias is None else pinned.view_of(alias, tensor)
-
     changes, converted = [], {}
     tables: list[dict[str, Any]] = [table for each in modules.values() for table in (each._parameters, each._buffers)]
     for table in tables:
@@ -139,11 +131,20 @@ def _plan(
                 continue
             if id(tensor) not in converted:
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # The two kinds cannot be mixed.
-                    new = convert(tensor)
+                    new = _convert(tensor, aliases)
                     stays_parameter = _is_wrapper(new) and isinstance(tensor, torch.nn.Parameter)
                     converted[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if stays_parameter else new
             changes.append((table, name, converted[id(tensor)]))
     return changes
+
+
+def _convert(tensor: Any, aliases: Mapping[_Key, "UntypedStorage"]) -> Any:
+    if _is_wrapper(tensor):
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: _convert(getattr(tensor, name), aliases) for name in names}
+        return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+    alias = aliases.get(_key(tensor))
+    return tensor.cuda() if alias is None else pinned.view_of(alias, tensor)
 
 
 def _products_with(modules: Mapping[str, "nn.Module"], storages: Mapping[_Key, object]) -> list[str]:

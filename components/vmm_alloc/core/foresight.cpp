@@ -38,8 +38,12 @@ void Foresight::note_free(const Birth& birth) {
   const Bytes shortfall = peak == peaks_.end() ? 0 : excess(peak->demand, capacity_);
   if (shortfall == 0 || now_ - birth.time >= kLongestLife || overflow_ - birth.overflow < kLeastGain * shortfall) {
     lessons_.erase(birth.kind);
+    if (last_misses_.size() >= kLongestLife) last_misses_.clear();
+    last_misses_[birth.kind] = now_;
     return;
   }
+  // Short-lived blocks are asked for in the same way, and cannot be told from it.
+  if (const auto miss = last_misses_.find(birth.kind); miss != last_misses_.end() && miss->second > birth.time) return;
   if (lessons_.size() >= kLongestLife) lessons_.clear();
   lessons_[birth.kind] = {now_, peak->demand};
 }
@@ -48,6 +52,7 @@ void Foresight::forget() {
   capacity_ = ~Bytes{0};
   peaks_.clear();
   lessons_.clear();
+  last_misses_.clear();
 }
 
 Habits::Signature Foresight::kind_of(Bytes size) const {

@@ -45,6 +45,7 @@ class Foresight {
   Bytes overflow_ = 0;       // What spilling only the shortfall would have put in RAM so far.
   std::deque<Point> peaks_;  // Each is the highest from its time on.
   std::unordered_map<Habits::Signature, Point> lessons_;
+  std::unordered_map<Habits::Signature, std::uint64_t> last_misses_;
 };
 
 }  // namespace mmgp

@@ -8,6 +8,8 @@ namespace mmgp {
 namespace {
 
 constexpr int kTriesToUndo = 3;
+// A page is remapped while the next ones are copied. With a deep queue, the driver barely overlaps the two.
+constexpr std::size_t kCopiesAhead = 2;
 
 // Passes once the work that is queued on the default stream now has run.
 class Milestone {
@@ -75,7 +77,6 @@ Mover::Mover(Resources& resources, Pages& pages, Views& views) : resources_(reso
   views.for_each_alias([&](Range home, Mapping& mapping) { aliases_.emplace(home.begin, &mapping); });
 }
 
-// All copies are queued first, so that a page is remapped while the next ones are on their way.
 void Mover::sleep(bool keep) {
   const std::vector<Pages::Entry*> entries = pages_.outside_spill();
   std::vector<std::unique_ptr<Standby>> fresh(entries.size());
@@ -90,12 +91,18 @@ void Mover::sleep(bool keep) {
 
   std::deque<Milestone> copied;
   Remapping remapping(*this);
-  for (std::size_t i = 0; keep && i < entries.size(); ++i) {
+  const auto queue = [&](std::size_t i) {
+    if (!keep || i >= entries.size()) return;
     copy(standbys[i]->address(), entries[i]->home.begin, entries[i]->home.size());
     copied.emplace_back(resources_);
-  }
+  };
+  for (std::size_t i = 0; i < kCopiesAhead; ++i) queue(i);
   for (std::size_t i = 0; i < entries.size(); ++i) {
-    if (keep) copied[i].wait();
+    if (keep) {
+      copied.front().wait();
+      copied.pop_front();
+    }
+    queue(i + kCopiesAhead);
     remapping.point(*entries[i], keep ? standbys[i]->page() : nullptr);
   }
   remapping.keep();

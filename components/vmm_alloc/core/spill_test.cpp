@@ -143,6 +143,26 @@ TEST_CASE("a block that outlives many spilled ones goes ahead of them, until the
   CHECK(ahead[4] == 0);
 }
 
+TEST_CASE("nothing goes ahead that looks like a weight, or like a temporary") {
+  for (const bool in_a_row : {false, true}) {
+    Rig rig;
+    spill_beyond(rig, 96 * MiB);
+    for (int step = 0; step < 3; ++step) {
+      std::vector<Tensor> kept;
+      const auto make = [&] {
+        for (int i = 0; i < 2; ++i) rig.drop(rig.make(4 * MiB));
+        for (int i = 0; in_a_row && i < 4; ++i) kept.push_back(rig.make(2 * MiB));
+        return rig.make(32 * MiB);
+      };
+      kept.push_back(make());
+      CHECK(spilled(rig) == 0);
+      for (int i = 0; i < 10; ++i) rig.drop(rig.make(80 * MiB));
+      if (!in_a_row) rig.drop(make());
+      for (const Tensor& each : kept) rig.drop(each);
+    }
+  }
+}
+
 TEST_CASE("unspill brings back what fits, at the same addresses, and leaves what another process may have") {
   Rig rig(machine());
   Device& device = spill_beyond(rig, 64 * MiB);

@@ -42,6 +42,7 @@ Range map_ram(Bytes size) {
   void* start = mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return {};
   const Range got = Range::of(Address{reinterpret_cast<std::uintptr_t>(start)}, size + slack);
+  madvise(start, got.size(), MADV_DONTFORK);  // A fork would copy pinned pages at once.
   if (slack == 0) return got;
   const Range aligned = Range::of(Address{round_up(raw(got.begin), kHugePage)}, size);
   unmap_ram({got.begin, aligned.begin});
