@@ -7,6 +7,7 @@ namespace {
 // between.
 constexpr std::uint64_t kLongestLife = 4096;
 constexpr std::uint64_t kMostSinceAFree = 4;
+constexpr std::uint64_t kShortestRow = 16;
 // How many times its own bytes a block must have been able to keep out of RAM.
 constexpr Bytes kLeastGain = 5;
 
@@ -21,6 +22,10 @@ Bytes Foresight::demand_ahead(Bytes size) const {
 Foresight::Birth Foresight::note_allocation(Bytes size, Bytes demand) {
   const Birth birth{kind_of(size), now_++, overflow_};
   last_sizes_ = {size, last_sizes_[0]};
+  if (now_ - last_free_ == kShortestRow) {
+    rows_.push_back(last_free_);
+    while (now_ - rows_.front() > kLongestLife) rows_.pop_front();
+  }
   if (demand > capacity_) {
     overflow_ += std::min(size, demand - capacity_);
     while (!peaks_.empty() && peaks_.back().demand <= demand) peaks_.pop_back();
@@ -33,6 +38,8 @@ Foresight::Birth Foresight::note_allocation(Bytes size, Bytes demand) {
 void Foresight::note_free(const Birth& birth) {
   last_free_ = now_;
   if (birth.kind == 0 || peaks_.empty()) return;
+  const auto row = std::upper_bound(rows_.begin(), rows_.end(), birth.time);
+  if (row != rows_.begin() && birth.time - *std::prev(row) < kShortestRow) return;
   const auto peak =
       std::partition_point(peaks_.begin(), peaks_.end(), [&](Point each) { return each.time < birth.time; });
   const Bytes shortfall = peak == peaks_.end() ? 0 : excess(peak->demand, capacity_);

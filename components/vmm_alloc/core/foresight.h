@@ -40,6 +40,7 @@ class Foresight {
 
   std::uint64_t now_ = 0;
   std::uint64_t last_free_ = 0;
+  std::deque<std::uint64_t> rows_;  // Where long rows of allocations with no free began.
   std::array<Bytes, 2> last_sizes_{};
   Bytes capacity_ = ~Bytes{0};
   Bytes overflow_ = 0;       // What spilling only the shortfall would have put in RAM so far.

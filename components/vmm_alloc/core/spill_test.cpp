@@ -151,7 +151,7 @@ TEST_CASE("nothing goes ahead that looks like a weight, or like a temporary") {
       std::vector<Tensor> kept;
       const auto make = [&] {
         for (int i = 0; i < 2; ++i) rig.drop(rig.make(4 * MiB));
-        for (int i = 0; in_a_row && i < 4; ++i) kept.push_back(rig.make(2 * MiB));
+        for (int i = 0; in_a_row && i < 16; ++i) kept.push_back(rig.make(MiB + 512));
         return rig.make(32 * MiB);
       };
       kept.push_back(make());
