@@ -14,6 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3, help="how often each timed run is repeated")
+    parser.add_argument("--spill", action="store_true", help="let mmgp spill in every part")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every single measurement here")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
@@ -25,6 +26,7 @@ def main() -> None:
     with Bench(arguments.rounds) as bench:
         print(bench.describe(), flush=True)
         for part in arguments.parts or PARTS:
+            bench.set_spill(arguments.spill)
             results[part] = importlib.import_module(f"benchmarks.{part}").compare(bench)
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, indent=1))

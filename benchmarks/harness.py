@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import mmgp
 from benchmarks.card import Card
+from mmgp.allocator.installation import INSTALLATION
 
 T = TypeVar("T")
 
@@ -43,6 +44,9 @@ class Bench:
         """All at once, so not for what is timed."""
         futures = [worker.submit(job, *arguments) for worker in self.workers.values()]
         return [future.result() for future in futures]
+
+    def set_spill(self, spill: bool) -> None:
+        self.run("mmgp", _set_spill, spill)
 
     def describe(self) -> str:
         return self.run_in_all(_describe)[0]
@@ -81,6 +85,10 @@ def _set_up(name: str) -> None:
     if torch.cuda.get_allocator_backend() != expected:
         raise RuntimeError(f"the worker for {name} got the allocator {torch.cuda.get_allocator_backend()}")
     give_all_back()
+
+
+def _set_spill(spill: bool) -> None:
+    INSTALLATION.set_spill(spill)
 
 
 def _describe() -> str:

@@ -54,7 +54,7 @@ def cell(runs: dict[str, models.Run], case: str) -> str:
 
 def after_a_peak() -> dict[str, float]:
     """A training step's seconds. Half of the blocks' weights are made anew during the peak, and so spill."""
-    mmgp.install(spill=True)
+    INSTALLATION.set_spill(True)
     model, batch = workloads.build(workloads.llama).train(), workloads.tokens(4, 1024)
 
     def seconds() -> float:
@@ -79,7 +79,7 @@ def after_a_peak() -> dict[str, float]:
     result["spilled"] = mmgp.allocator.stats()["spilled"]
     result["moved"] = mmgp.unspill()
     result["after"] = seconds()
-    mmgp.install(spill=False)
+    INSTALLATION.set_spill(False)
     return result
 
 

@@ -209,7 +209,8 @@ void Heap::validate(const std::vector<Extent>& blocks) const {
   for (const Loan& loan : loans_) {
     loan.for_each_margin([&](Range margin) { everything.add(margin); });
     for (const Loan::Withheld& each : loan.withheld) everything.add(each.range);
-    if (loan.estate) loan.estate->owed.largest_first([&](Run run) { return !everything.add(run.range).empty(); });
+    if (const auto& estate = loan.estate)
+      estate->owed.largest_first([&](Run run) { return !everything.add(run.range).empty(); });
   }
   for (const Extent& block : blocks) {
     if (block.small()) {
