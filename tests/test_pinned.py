@@ -81,6 +81,7 @@ def models():
 @in_child()
 def test_marked_parameters_and_their_aliases_are_mapped_once():
     mmgp.install()
+    models()  # A first TwoTensor imports modules, whose frames keep their callers.
     gc.disable()  # The RAM must not wait for a collection.
     both = models()
     (table, packed), head = both["encoder"], both["decoder"]
