@@ -1,5 +1,8 @@
 """Spill to RAM, the pressure callback and the out-of-memory message."""
 
+import contextlib
+import signal
+import sys
 import threading
 import warnings
 
@@ -101,6 +104,23 @@ def test_the_pressure_callback_comes_first_and_may_do_anything():
         with pytest.warns(RuntimeWarning, match=error):
             assert spills_after(lambda *_, answer=nonsense: answer) == (16, 1)
     assert spills_after(lambda *_: cache.pop().numel()) == (0, 1)
+
+
+@in_child("simulated")
+def test_a_signal_during_a_shortage_is_never_lost():
+    mmgp.install(vram_limit="4MiB")
+    signal.signal(signal.SIGVTALRM, lambda *_: sys.exit(3))
+
+    def run_short_for_a_while():
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+        for _ in range(50_000):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                empty(8)
+
+    for _ in range(20):
+        with pytest.raises(SystemExit) as caught:
+            run_short_for_a_while()
+        assert caught.value.code == 3
 
 
 def test_run_has_a_flag_for_it(tmp_path):

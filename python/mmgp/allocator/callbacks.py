@@ -1,24 +1,43 @@
-"""What Python must see to when the allocator calls it."""
+"""What Python must see to when the allocator calls it. No exception can pass through there, and none may be lost."""
 
-import _thread
+import ctypes
+import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-_SECONDS_TO_RETURN = 0.05  # A Ctrl-C is raised again once the thread has left the allocator.
+_SECONDS_TO_RETURN = 0.05
 
 
 @contextmanager
-def contained(what: str) -> Iterator[None]:
-    """No exception can pass through the allocator, and none may be lost."""
+def contained(what: str, postponed: tuple[type[BaseException], ...] = (KeyboardInterrupt,)) -> Iterator[None]:
+    """The `postponed` exceptions are raised again once the thread has left the allocator. Others become warnings."""
     try:
         yield
-    except KeyboardInterrupt:
-        threading.Timer(_SECONDS_TO_RETURN, _thread.interrupt_main).start()
+    except postponed as error:
+        _raise_later(error)
     except BaseException:
         warn(f"{what} failed:\n{traceback.format_exc()}")
+
+
+def guard_entry(function: Callable[..., object]) -> None:
+    """A signal that came during the allocation is handled as `function` starts, before any `try` in it.
+
+    ctypes then hands the handler's exception to this hook, and would otherwise drop it.
+    """
+    previous = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        frames = unraisable.exc_traceback
+        if frames is not None and frames.tb_frame.f_code is function.__code__:
+            _raise_later(unraisable.exc_value)
+        else:
+            previous(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def warn(text: str) -> None:
@@ -26,3 +45,10 @@ def warn(text: str) -> None:
         warnings.warn(text, RuntimeWarning, stacklevel=1)
     except RuntimeWarning:  # Warnings are errors in this process.
         traceback.print_exc()
+
+
+def _raise_later(error: BaseException) -> None:
+    """In the main thread. Python takes only a class for that, so this is one that yields the very error."""
+    carrier = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
+    arguments = (ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(carrier))
+    threading.Timer(_SECONDS_TO_RETURN, ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments).start()

@@ -15,6 +15,7 @@ class Notices:
         self._core = core
         self._spills = itertools.count()
         self._entry = abi.Listener(self._hear)
+        callbacks.guard_entry(self._hear)
         core.call("mmgp_set_listener", self._entry)
         atexit.register(self._detach)
 
@@ -24,7 +25,7 @@ class Notices:
             self._core.call("mmgp_set_listener", abi.Listener())
 
     def _hear(self, notice: int, device: int, size: int) -> None:
-        with callbacks.contained("Recording an event"):
+        with callbacks.contained("Recording an event", (KeyboardInterrupt, SystemExit)):
             if notice == abi.NOTICE_OUT_OF_MEMORY:
                 events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
                 return

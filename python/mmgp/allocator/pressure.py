@@ -19,6 +19,7 @@ class Pressure:
 
     def attach(self, core: Core) -> None:
         self._core = core
+        callbacks.guard_entry(self._relieve)
         self.set(self._callback)
         atexit.register(self._detach)
 
