@@ -7,7 +7,7 @@ TORCH_ABIS = ["2_11", "2_14"]
 def layer(name, library, one_unit = False, **kwargs):
     """This folder's part of a library.
 
-    Where headers take most of the time, as c10's or under a sanitizer, its sources are compiled as one.
+    Headers take most of the time, so with c10's, or with --define=one_unit=1, its sources are compiled as one.
     """
     sources = SOURCES[native.package_name().removeprefix("components/")]
     unit = name + "_unit.cpp"
@@ -18,7 +18,7 @@ def layer(name, library, one_unit = False, **kwargs):
     )
     native.cc_library(
         name = name,
-        srcs = [unit] if one_unit else select({"//components:sanitized": [unit], "//conditions:default": sources}),
+        srcs = [unit] if one_unit else select({"//components:one_unit": [unit], "//conditions:default": sources}),
         textual_hdrs = sources,
         hdrs = native.glob(["*.h"]),
         copts = LIBRARIES[library]["copts"],
