@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mmgp import pinned, runtime
+from mmgp.allocator.aliases import view_of
 from mmgp.errors import RamShortError
 from mmgp.sizes import in_words, parse_size
 
@@ -144,7 +145,7 @@ def _convert(tensor: Any, aliases: Mapping[_Key, "UntypedStorage"]) -> Any:
         inner = {name: _convert(getattr(tensor, name), aliases) for name in names}
         return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
     alias = aliases.get(_key(tensor))
-    return tensor.cuda() if alias is None else pinned.view_of(alias, tensor)
+    return tensor.cuda() if alias is None else view_of(alias, tensor)
 
 
 def _products_with(modules: Mapping[str, "nn.Module"], storages: Mapping[_Key, object]) -> list[str]:

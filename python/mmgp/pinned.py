@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mmgp.allocator.aliases import storage_at, view_of
 from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.native import abi
@@ -52,8 +53,8 @@ def on_device(tensor: "torch.Tensor", device: Device = None) -> "torch.Tensor":
         return torch.empty_like(tensor, device=gpu)
     if not tensor.is_cpu or storage.data_ptr() not in _on_device:
         raise ValueError("this tensor was not made by mmgp.pinned")
-    alias = torch.as_tensor(_Alias(storage), device=gpu).untyped_storage()
-    if alias.data_ptr() != _on_device[storage.data_ptr()]:
+    alias = storage_at(_on_device[storage.data_ptr()], storage.nbytes(), gpu, owner=storage)
+    if alias is None:
         raise ValueError(f"PyTorch ties this RAM to the GPU that was current when it was pinned, and not to {gpu}")
     return view_of(alias, tensor)
 
@@ -61,14 +62,6 @@ def on_device(tensor: "torch.Tensor", device: Device = None) -> "torch.Tensor":
 def is_on_device(tensor: "torch.Tensor") -> bool:
     """Whether the tensor's storage is that of one from `on_device`."""
     return tensor.is_cuda and tensor.untyped_storage().data_ptr() in list(_on_device.values())
-
-
-def view_of(storage: "torch.UntypedStorage", like: "torch.Tensor") -> "torch.Tensor":
-    """A tensor on `storage` with the type, offset, shape and strides of `like`."""
-    import torch
-
-    view = torch.empty(0, dtype=like.dtype, device=storage.device)
-    return view.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 def by_owner() -> dict[str, Holding]:
@@ -84,13 +77,6 @@ def set_cap(size: int | str) -> None:
     """Caps all owners together: bytes, or text such as "12GiB" or "80%" of the RAM. 0 lifts the cap."""
     cap, core = parse_size(size), INSTALLATION.any_core()
     core.call("mmgp_set_ram_cap", cap.of(core.ask("mmgp_get_ram_total")))
-
-
-class _Alias:
-    def __init__(self, storage: "torch.UntypedStorage") -> None:
-        self._storage = storage
-        data = (_on_device[storage.data_ptr()], False)
-        self.__cuda_array_interface__ = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": data, "version": 2}
 
 
 def _like(meta: "torch.Tensor", owner: str) -> "torch.Tensor":

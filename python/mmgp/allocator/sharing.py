@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from mmgp.allocator.aliases import storage_at
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.native.vmm_alloc import Core
 
@@ -70,9 +71,9 @@ def _open(
         core = _core_for(device)
         address = core.ask("mmgp_open_ticket", device, ticket, len(ticket))
         release = functools.partial(torch.UntypedStorage._release_ipc_counter_cuda, counters, counter)
-        received = _Received(core, device, address, offset, size, release)
-        storage = torch.as_tensor(received, device=torch.device("cuda", device)).untyped_storage()
-    if storage.data_ptr() != address + offset:
+        received = _Received(core, device, address, release)
+        storage = storage_at(address + offset, size, torch.device("cuda", device), owner=received)
+    if storage is None:
         raise RuntimeError(f"A shared tensor is not on this process's GPU {device}. Check CUDA_VISIBLE_DEVICES.")
     return storage
 
@@ -90,17 +91,9 @@ def _core_for(device: int) -> Core:
 
 
 class _Received:
-    """The storage that is made from it keeps it alive. The sender may reuse the memory after `release`."""
+    """The received storage keeps it alive. The sender may reuse the memory after `release`."""
 
-    def __init__(
-        self, core: Core, device: int, address: int, offset: int, size: int, release: Callable[[], object]
-    ) -> None:
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address + offset, False),
-            "version": 2,
-        }
+    def __init__(self, core: Core, device: int, address: int, release: Callable[[], object]) -> None:
         self._close = functools.partial(core.call, "mmgp_close_ticket", device, address)
         self._release = release
 

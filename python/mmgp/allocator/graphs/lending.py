@@ -4,6 +4,7 @@ import ctypes
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from mmgp.allocator.aliases import view_of
 from mmgp.allocator.graphs.arguments import block_of, current_stream
 from mmgp.allocator.installation import INSTALLATION
 
@@ -41,8 +42,7 @@ def lifetime_view(tensor: "torch.Tensor") -> tuple["torch.Tensor", Lifetime | No
     token = Lifetime(stream.device, watch.value)
     with torch.inference_mode(False):
         storage = torch.from_dlpack(capsule).untyped_storage()  # type: ignore[attr-defined]
-        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return view.set_(storage, 0, tensor.shape, tensor.stride()), token
+        return view_of(storage, tensor), token
 
 
 def end_lifetime(token: Lifetime | None) -> bool:
