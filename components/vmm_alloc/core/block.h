@@ -26,6 +26,8 @@ struct Block {
   Address address() const { return extent.place.range.begin; }
   Bytes size() const { return extent.place.range.size(); }
   View* view() const { return extent.small() ? arena->slabs.view_of(extent.slab) : extent.place.view; }
+  // Also of a block in a slab.
+  Place place() const { return {extent.place.range, view()}; }
 };
 
 }  // namespace mmgp

@@ -8,10 +8,8 @@ std::uint64_t Exports::add(const Block& block, const Pages& pages, std::uint64_t
   const std::lock_guard lock(mutex_);
   if (const auto known = entries_.find(block.address()); known != entries_.end()) return known->second.secret;
   Entry entry{secret, 0, {}};
-  Place{block.extent.place.range, block.view()}.for_each_home([&](Range home) {
-    if (entry.pages.empty()) entry.lead = home.begin - pages.page_at(home.begin).begin;
-    pages.for_each_in(home, [&](Range, const Physical* physical) { entry.pages.push_back(physical); });
-  });
+  entry.lead =
+      block.place().for_each_page(pages, [&](Range, const Physical* physical) { entry.pages.push_back(physical); });
   try {
     export_page(entry, 0);  // The sender hears of a refusal, and not only the receiver.
   } catch (const DriverError& error) {

@@ -12,12 +12,8 @@ Loan* Heap::find_loan(Address lender) {
 
 Loan& Heap::add_loan(const Heap& owner, const Place& block, Timeline& user) {
   std::vector<Pages::Borrowed> borrowed;
-  Bytes lead = 0;
-  block.for_each_home([&](Range home) {
-    if (borrowed.empty()) lead = home.begin - owner.pages_.page_at(home.begin).begin;
-    owner.pages_.for_each_in(home, [&](Range page, const Physical* physical) {
-      borrowed.push_back({physical, owner.pages_.first_home(page.begin)});
-    });
+  const Bytes lead = block.for_each_page(owner.pages_, [&](Range page, const Physical* physical) {
+    borrowed.push_back({physical, owner.pages_.first_home(page.begin)});
   });
   const Range pages = pages_.add_borrowed(borrowed);
   const Range bytes = Range::of(pages.begin + lead, block.range.size());

@@ -63,6 +63,16 @@ struct Place {
       visit(range);
     }
   }
+  // Calls `visit(home, physical)` for each page that it touches, and returns how far into the first one it starts.
+  template <class Visit>
+  Bytes for_each_page(const Pages& pages, Visit visit) const {
+    std::optional<Bytes> lead;
+    for_each_home([&](Range home) {
+      if (!lead) lead = home.begin - pages.page_at(home.begin).begin;
+      pages.for_each_in(home, visit);
+    });
+    return lead.value_or(0);
+  }
 };
 
 class Views {
