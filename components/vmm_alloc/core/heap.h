@@ -23,6 +23,7 @@ class Heap {
         has_slabs_(!is_private) {}
 
   // From now on a view goes only with its pages: a graph may have its addresses, and those of the loans in use.
+  void expect_sleep() { placer_.expect_sleep(); }
   void keep_views();
   bool keeps_views() const { return placer_.keeps_views(); }
 

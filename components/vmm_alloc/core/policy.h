@@ -15,6 +15,8 @@ enum class Spill { kOff, kWhole, kShortfall, kAhead };
 struct Policy {
   static constexpr Bytes kOrdinaryPage = 16 * MiB;
   static constexpr Bytes kSpillPage = 8 * MiB;
+  // A workspace that holds a convolution's three operands in another layout is smaller than so many of the largest.
+  static constexpr Bytes kOutsized = 4;
 
   // Requests from `large_request` up may get pages of `largest_page`.
   Bytes large_request = 256 * MiB;
@@ -22,6 +24,8 @@ struct Policy {
 
   // The driver charges by the page, and a partly used page is lost to other blocks. So pages grow with the job.
   Bytes page_size(Bytes request, Bytes peak, Bytes granule) const;
+  // A region pays that charge at every sleep and wake.
+  static Bytes page_size_in_region(Bytes request, Bytes granule);
   // How far new pages may go beyond the peak of bytes in use, to save a view.
   static Bytes slack(Bytes peak);
   // The same for a block of a growing series (see trends.h), which needs holes for a few of its kind.
