@@ -111,6 +111,25 @@ def test_cudnns_search_stays_in_vram():
 
 
 @in_child("gpu")
+def test_a_greedy_plan_of_cudnns_is_refused_and_an_outsized_tensor_is_not():
+    mmgp.install(spill=True)
+    torch.backends.cudnn.allow_tf32 = True
+    layer, x = nn.Conv2d(256, 256, 7, bias=False).cuda(), torch.randn(16, 256, 32, 32, device="cuda")
+
+    def gradients():
+        return [each.cpu() for each in torch.autograd.grad(layer(x).sum(), [layer.weight, x])]
+
+    x.requires_grad_()
+    expected = gradients()
+    assert torch.cuda.max_memory_allocated() > 10 * x.nbytes, "this cuDNN's first plan is a lean one"
+    allocator.set_vram_limit(9 * x.nbytes)
+    torch.testing.assert_close(gradients(), expected, rtol=0.01, atol=1)
+    assert allocator.stats()["peak_spilled"] == 0
+    wide = nn.Conv2d(256, 4096, 1).cuda()(x)
+    assert 0 < allocator.stats()["spilled"] <= wide.nbytes
+
+
+@in_child("gpu")
 def test_a_graph_is_captured_while_spilling_and_replays_after_unspill():
     mmgp.install(spill=True, vram_limit="64MiB")
     peak, x, graph = empty(24), torch.zeros(8 * MIB, device="cuda"), torch.cuda.CUDAGraph()

@@ -8,7 +8,7 @@
 /* NOLINTBEGIN(modernize-*): this header is C. */
 #include <stdint.h>
 
-#define MMGP_VMM_VERSION "0.2.0"
+#define MMGP_VMM_VERSION "0.3.0"
 /* Goes up whenever a caller built for the previous header would break. */
 #define MMGP_VMM_ABI 2
 
@@ -243,6 +243,9 @@ MMGP_API mmgp_result mmgp_open_ticket(mmgp_allocator* allocator, int32_t device,
 MMGP_API mmgp_result mmgp_close_ticket(mmgp_allocator* allocator, int32_t device, uint64_t address);
 
 MMGP_API mmgp_result mmgp_set_spill(mmgp_allocator* allocator, mmgp_spill spill);
+/* `waives` is asked, with no lock held, before a request of several times the largest live block spills. If it says
+ * that the calling thread would try a smaller one, the request fails instead. */
+MMGP_API mmgp_result mmgp_set_waiver(mmgp_allocator* allocator, int32_t (*waives)(void));
 MMGP_API mmgp_result mmgp_set_listener(mmgp_allocator* allocator, mmgp_listener listener);
 /* From now on this thread's blocks are in that region, unless a route or mmgp_enter_plain takes them. 0 is none. */
 MMGP_API mmgp_result mmgp_set_region(mmgp_allocator* allocator, uint64_t region, uint64_t* before);

@@ -47,6 +47,7 @@ Receipt Allocator::allocate(Bytes size, StreamRef stream, Wishes wishes) {
     receipt = with_relief(target, stream.device, [&] { return target.allocate(size, stream, wishes, reach); });
   } catch (const OutOfMemory& error) {
     if (spill_ == Spill::kOff || !error.could_spill) give_up(target, error);
+    if (is_waived(target, size)) give_up(target, OutOfMemory("its caller can do with less", error.size));
     try {
       receipt = target.allocate(size, stream, wishes, Reach::kRam);
     } catch (const OutOfMemory& last) {
@@ -162,6 +163,11 @@ void Allocator::set_collector(PressureCallback callback) {
   collector_ = std::move(callback);
 }
 
+void Allocator::set_waiver(Waiver waiver) {
+  const std::lock_guard lock(mutex_);
+  waiver_ = std::move(waiver);
+}
+
 void Allocator::set_listener(Listener listener) {
   const std::lock_guard lock(mutex_);
   listener_ = std::move(listener);
@@ -203,6 +209,13 @@ Device& Allocator::owner_of(Address address) const {
   }
   if (const auto block = block_at(address)) return *devices_[block->stream.device];
   throw std::invalid_argument("this address was not allocated by mmgp");
+}
+
+bool Allocator::is_waived(Device& target, Bytes size) {
+  std::unique_lock lock(mutex_);
+  const Waiver waiver = waiver_;
+  lock.unlock();
+  return waiver && target.is_outsized(size) && waiver();
 }
 
 void Allocator::give_up(Device& target, const OutOfMemory& error) {

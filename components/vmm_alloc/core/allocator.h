@@ -21,6 +21,9 @@ class Allocator {
   // Told, likewise, of new memory for spilled blocks, and of each failed request.
   using Listener = std::function<void(Notice notice, int device, Bytes size)>;
 
+  // Asked, likewise, before an outsized request spills: whether the caller would try a smaller one after a refusal.
+  using Waiver = std::function<bool()>;
+
   Allocator(Driver& driver, const Policy& policy, std::shared_ptr<Ram> ram = std::make_shared<Ram>())
       : driver_(driver), policy_(policy), ram_(std::move(ram)) {}
 
@@ -44,6 +47,7 @@ class Allocator {
   void set_pressure_callback(PressureCallback callback);
   // The framework's own chance to make room, which comes before the application's.
   void set_collector(PressureCallback callback);
+  void set_waiver(Waiver waiver);
   void set_listener(Listener listener);
   void set_observer(const Observer& observer);
 
@@ -59,6 +63,7 @@ class Allocator {
   template <class Attempt>
   auto with_relief(Device& target, int index, Attempt attempt);
   bool relieve(Bytes size, int index);
+  bool is_waived(Device& target, Bytes size);
   [[noreturn]] void give_up(Device& target, const OutOfMemory& error);
   void tell(Notice notice, int index, Bytes size);
   template <class Visit>
@@ -79,6 +84,7 @@ class Allocator {
   std::array<Limits, kMaxDevices> limits_;
   PressureCallback pressure_callback_;
   PressureCallback collector_;
+  Waiver waiver_;
   Listener listener_;
   Observer observer_;
   // For reading without the lock.

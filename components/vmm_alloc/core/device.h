@@ -75,6 +75,8 @@ class Device {
   // In device_spill.cpp.
   void set_spill(Spill spill);
   void release_spare_ram();
+  // Whether a request is several times the largest live block.
+  bool is_outsized(Bytes size);
   // Returns the bytes of blocks that have come to VRAM. No thread may launch work on spilled blocks meanwhile.
   Bytes unspill();
 

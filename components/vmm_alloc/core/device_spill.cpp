@@ -22,6 +22,14 @@ void Device::release_spare_ram() {
   drop_spare_ram();
 }
 
+bool Device::is_outsized(Bytes size) {
+  if (size <= Policy::kOrdinaryPage) return false;
+  const std::lock_guard lock(mutex_);
+  Bytes largest = 0;
+  blocks_.for_each([&](const Block& block) { largest = std::max(largest, block.size()); });
+  return size / Policy::kOutsized > largest;
+}
+
 Bytes Device::unspill() {
   Section section(*this);
   update_levels();
@@ -34,10 +42,8 @@ Bytes Device::unspill() {
     FreeRuns shared;  // Other processes have these very pages.
     blocks_.for_each([&](const Block& block) {
       if (!block.shared || block.pool != &pool) return;
-      Place{block.extent.place.range, block.view()}.for_each_home([&](Range home) {
-        pool.heap.pages().for_each_in(home, [&](Range page, const Physical*) {
-          if (!shared.contains(page)) shared.add(page);
-        });
+      block.place().for_each_page(pool.heap.pages(), [&](Range page, const Physical*) {
+        if (!shared.contains(page)) shared.add(page);
       });
     });
     pool.heap.unspill(room_, shared);
@@ -63,10 +69,10 @@ std::optional<Extent> Device::spill_ahead(Arena& arena, Bytes size) {
 // RAM, then the headroom, then whatever the driver does with an ordinary allocation.
 Receipt Device::spill(Pool& pool, Arena& arena, Bytes requested) {
   const Bytes size = round_up(requested, kAlignment);
+  const auto in_vram = [&] { return unless_short([&] { return pool.heap.allocate(arena, size); }); };
   Heap& main = pools_.main().heap;
   if (room_.lacks_headroom() && main.has_whole_free_page() && synchronize()) main.release_free_pages(false);
-  if (const auto extent = unless_short([&] { return pool.heap.allocate(arena, size); }))
-    return admit(pool, arena, *extent, requested);
+  if (const auto extent = in_vram()) return admit(pool, arena, *extent, requested);
   note_capacity();
 
   std::string refusal;
@@ -82,8 +88,7 @@ Receipt Device::spill(Pool& pool, Arena& arena, Bytes requested) {
     }
   }
   const Room::Headless headless(room_);
-  if (const auto extent = unless_short([&] { return pool.heap.allocate(arena, size); }))
-    return admit(pool, arena, *extent, requested);
+  if (const auto extent = in_vram()) return admit(pool, arena, *extent, requested);
   if (pool.id == kMainPool && size + pools_.at(kDriverPool).segment_bytes() <= room_.left_by_limit()) {
     const auto receipt =
         unless_short([&] { return std::optional(spill_whole(pools_.at(kDriverPool), arena.timeline, requested)); });

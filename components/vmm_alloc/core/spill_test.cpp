@@ -32,6 +32,20 @@ Device& spill_beyond(Rig& rig, Bytes limit, Spill spill = Spill::kAhead) {
 Bytes spilled(Rig& rig) { return rig.counters().spilled.current; }
 Bytes pinned(Rig& rig) { return rig.gpu.used(sim::Memory::kRam); }
 
+TEST_CASE("an outsized request does not spill if its caller can do with less") {
+  Rig rig(machine());
+  spill_beyond(rig, 32 * MiB);
+  bool waives = true;
+  rig.allocator().set_waiver([&] { return waives; });
+  const Tensor operand = rig.make(10 * MiB);
+  CHECK_THROWS_AS(rig.make(41 * MiB), OutOfMemory);
+  CHECK(pinned(rig) == 0);
+  rig.drop(rig.make(40 * MiB));
+  waives = false;
+  rig.drop(rig.make(41 * MiB));
+  rig.drop(operand);
+}
+
 TEST_CASE("only the shortfall goes to RAM, whose pages are kept and serve nothing that VRAM could") {
   Rig rig(machine());
   spill_beyond(rig, 64 * MiB);

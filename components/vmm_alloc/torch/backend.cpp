@@ -1,11 +1,14 @@
 #include "components/vmm_alloc/torch/backend.h"
 
 #include <c10/core/impl/GPUTrace.h>
+#include <c10/util/Backtrace.h>
 
 #include "components/vmm_alloc/torch/statistics.h"
 
 namespace mmgp::binding {
 namespace {
+
+constexpr std::size_t kFramesSearched = 32;
 
 Backend* the_backend = nullptr;
 
@@ -17,6 +20,17 @@ std::int64_t run_free_memory_callbacks(std::uint64_t /*size*/, std::int32_t /*de
     freed = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || freed;
   }
   return freed ? 1 : 0;
+}
+
+// After a refusal, cuDNN's convolutions go on to their next plan. Nothing but the stack says who asks: for a tensor,
+// the innermost exported function of ATen's is one that makes or resizes it.
+std::int32_t asks_for_a_convolutions_workspace() {
+  const std::string stack = c10::get_backtrace(0, kFramesSearched);
+  const std::size_t innermost = stack.find(": at::");
+  for (const std::string_view name : {": at::native::cudnn_convolution", ": at::native::convolution_backward("}) {
+    if (innermost != std::string::npos && stack.compare(innermost, name.size(), name) == 0) return 1;
+  }
+  return 0;
 }
 
 void tell_profiler(void* pointer, std::int64_t change, const mmgp_receipt& receipt) {
@@ -37,6 +51,7 @@ void* announce(const mmgp_receipt& receipt) {
 
 Backend::Backend(mmgp_allocator* core, CUDAAllocator* replaced) : core_(core), replaced_(replaced) {
   check(mmgp_set_collector(core, run_free_memory_callbacks));
+  check(mmgp_set_waiver(core, asks_for_a_convolutions_workspace));
   the_backend = this;
 }
 
