@@ -106,9 +106,11 @@ def test_the_pressure_callback_comes_first_and_may_do_anything():
     assert spills_after(lambda *_: cache.pop().numel()) == (0, 1)
 
 
+@pytest.mark.parametrize("with_callback", [False, True])
 @in_child("simulated")
-def test_a_signal_during_a_shortage_is_never_lost():
+def test_a_signal_during_a_shortage_is_never_lost(with_callback):
     mmgp.install(vram_limit="4MiB")
+    allocator.set_pressure_callback((lambda *_: -sum(range(10_000))) if with_callback else None)
     signal.signal(signal.SIGVTALRM, lambda *_: sys.exit(3))
 
     def run_short_for_a_while():

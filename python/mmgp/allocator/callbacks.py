@@ -1,6 +1,8 @@
 """What Python must see to when the allocator calls it. No exception can pass through there, and none may be lost."""
 
 import ctypes
+import functools
+import signal
 import sys
 import threading
 import traceback
@@ -10,17 +12,19 @@ from contextlib import contextmanager
 from typing import Any
 
 _SECONDS_TO_RETURN = 0.05
+_POSTPONED = "_mmgp_postponed"
 
 
 @contextmanager
-def contained(what: str, postponed: tuple[type[BaseException], ...] = (KeyboardInterrupt,)) -> Iterator[None]:
-    """The `postponed` exceptions are raised again once the thread has left the allocator. Others become warnings."""
+def contained(what: str) -> Iterator[None]:
+    """What a signal has caused is raised again once the thread has left the allocator. Other errors become warnings."""
     try:
         yield
-    except postponed as error:
-        _raise_later(error)
-    except BaseException:
-        warn(f"{what} failed:\n{traceback.format_exc()}")
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or hasattr(error, _POSTPONED) or _comes_from_a_handler(error):
+            _raise_later(error)
+        else:
+            warn(f"{what} failed:\n{traceback.format_exc()}")
 
 
 def guard_entry(function: Callable[..., object]) -> None:
@@ -47,8 +51,16 @@ def warn(text: str) -> None:
         traceback.print_exc()
 
 
+def _comes_from_a_handler(error: BaseException) -> bool:
+    handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [each.func if isinstance(each, functools.partial) else each for each in handlers if callable(each)]
+    codes = [getattr(form, "__code__", None) for each in functions for form in (each, type(each).__call__)]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def _raise_later(error: BaseException) -> None:
     """In the main thread. Python takes only a class for that, so this is one that yields the very error."""
+    vars(error)[_POSTPONED] = True  # It may land in the next callback.
     carrier = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
     arguments = (ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(carrier))
     threading.Timer(_SECONDS_TO_RETURN, ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments).start()

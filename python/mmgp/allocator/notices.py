@@ -25,7 +25,7 @@ class Notices:
             self._core.call("mmgp_set_listener", abi.Listener())
 
     def _hear(self, notice: int, device: int, size: int) -> None:
-        with callbacks.contained("Recording an event", (KeyboardInterrupt, SystemExit)):
+        with callbacks.contained("Recording an event"):
             if notice == abi.NOTICE_OUT_OF_MEMORY:
                 events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
                 return
