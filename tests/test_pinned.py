@@ -1,7 +1,10 @@
 """Pinned RAM, and parameters that are read in place from it."""
 
+import ctypes
 import gc
+import mmap
 import os
+import signal
 
 import pytest
 import torch
@@ -36,6 +39,11 @@ def test_a_tensor_takes_its_own_size_until_its_last_alias_is_gone(installed):
     if (child := os.fork()) == 0:
         os._exit(resident() > before + 64)
     assert os.waitpid(child, 0)[1] == 0
+    if (child := os.fork()) == 0:
+        own = [mmap.mmap(-1, 4 * MIB) for _ in range(100)]
+        ctypes.string_at(tensor.data_ptr() + 64 * MIB, 1)
+        os._exit(len(own))
+    assert os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGSEGV
     alias, part = pinned.on_device(tensor), tensor[5:]
     del tensor
     assert alias.is_cuda

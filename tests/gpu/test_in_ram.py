@@ -1,5 +1,6 @@
 """Kernels, libraries and graphs on memory that lies in RAM."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -127,6 +128,27 @@ def test_a_greedy_plan_of_cudnns_is_refused_and_an_outsized_tensor_is_not():
     assert allocator.stats()["peak_spilled"] == 0
     wide = nn.Conv2d(256, 4096, 1).cuda()(x)
     assert 0 < allocator.stats()["spilled"] <= wide.nbytes
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@in_child("gpu")
+def test_convolutions_find_a_plan_with_no_vram_at_all(deterministic):
+    mmgp.install(spill=True, vram_limit="2MiB")
+    torch.backends.cudnn.deterministic = deterministic
+    cases = [
+        (nn.Conv1d(64, 64, 65), (32, 64, 2048)),
+        (nn.Conv2d(1, 1, 7), (16, 1, 512, 512)),
+        (nn.Conv2d(3, 3, 3), (8, 3, 512, 512)),
+        (nn.Conv2d(256, 256, 7), (16, 256, 32, 32)),
+        (nn.ConvTranspose2d(3, 1, 4, 2), (8, 3, 256, 256)),
+        (nn.Conv3d(1, 3, 3), (1, 1, 32, 256, 256)),
+    ]
+    for (layer, shape), dtype in itertools.product(cases, (torch.float32, torch.float16, torch.bfloat16)):
+        x = torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True)
+        gradients = torch.autograd.grad(layer.to(x)(x).float().mean(), [x, layer.weight])
+        assert all(each.isfinite().all() for each in gradients)
+        layer.cpu()
+        del x, gradients
 
 
 @in_child("gpu")

@@ -6,7 +6,10 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <map>
+#include <mutex>
 #include <new>
+#include <utility>
 
 #include "components/vmm_alloc/driver/os.h"
 
@@ -17,6 +20,29 @@ constexpr Bytes kHugePage = 2 * MiB;
 
 std::atomic<bool> in_child{false};
 std::atomic<bool> in_exit{false};
+
+// What `map_ram` has given. A child does not inherit those pages, but it does inherit pointers to them.
+std::mutex uninherited_mutex;
+std::map<Address, Bytes>& uninherited() {
+  static auto* const ranges = new std::map<Address, Bytes>;  // Tensors may outlive the statics.
+  return *ranges;
+}
+
+void* pointer_to(Address address) { return reinterpret_cast<void*>(raw(address)); }
+
+void unmap(Range range) {
+  if (!range.empty()) munmap(pointer_to(range.begin), range.size());
+}
+
+// Fills the holes, so that such a pointer faults and never leads to the child's own memory.
+void enter_child() {
+  in_child = true;
+  for (const auto& [begin, size] : std::exchange(uninherited(), {})) {
+    void* got = mmap(pointer_to(begin), size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (got != MAP_FAILED && got != pointer_to(begin)) munmap(got, size);
+  }
+  uninherited_mutex.unlock();
+}
 
 }  // namespace
 
@@ -42,22 +68,28 @@ Range map_ram(Bytes size) {
   void* start = mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return {};
   const Range got = Range::of(Address{reinterpret_cast<std::uintptr_t>(start)}, size + slack);
-  madvise(start, got.size(), MADV_DONTFORK);  // A fork would copy pinned pages at once.
-  if (slack == 0) return got;
-  const Range aligned = Range::of(Address{round_up(raw(got.begin), kHugePage)}, size);
-  unmap_ram({got.begin, aligned.begin});
-  unmap_ram({aligned.end, got.end});
-  madvise(reinterpret_cast<void*>(raw(aligned.begin)), size, MADV_HUGEPAGE);
-  return aligned;
+  const Range kept = slack == 0 ? got : Range::of(Address{round_up(raw(got.begin), kHugePage)}, size);
+  unmap({got.begin, kept.begin});
+  unmap({kept.end, got.end});
+  if (slack > 0) madvise(pointer_to(kept.begin), size, MADV_HUGEPAGE);
+  const std::lock_guard lock(uninherited_mutex);
+  uninherited()[kept.begin] = size;
+  madvise(pointer_to(kept.begin), size, MADV_DONTFORK);  // A fork would copy pinned pages at once.
+  return kept;
 }
 
 void unmap_ram(Range range) {
-  if (!range.empty()) munmap(reinterpret_cast<void*>(raw(range.begin)), range.size());
+  {
+    const std::lock_guard lock(uninherited_mutex);
+    uninherited().erase(range.begin);
+  }
+  unmap(range);
 }
 
 void watch_process() {
   static const bool watching =
-      pthread_atfork(nullptr, nullptr, [] { in_child = true; }) == 0 && std::atexit([] { in_exit = true; }) == 0;
+      pthread_atfork([] { uninherited_mutex.lock(); }, [] { uninherited_mutex.unlock(); }, enter_child) == 0 &&
+      std::atexit([] { in_exit = true; }) == 0;
   if (!watching) throw std::bad_alloc();
 }
 
