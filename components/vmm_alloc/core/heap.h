@@ -22,7 +22,6 @@ class Heap {
         placer_(resources, room, policy, pages_, views_, arenas_, is_private),
         has_slabs_(!is_private) {}
 
-  void expect_sleep() { placer_.expect_sleep(); }
   // From now on a view goes only with its pages: a graph may have its addresses, and those of the loans in use.
   void keep_views();
   bool keeps_views() const { return placer_.keeps_views(); }

@@ -25,8 +25,7 @@ std::optional<Place> Placer::find(const Request& request) {
 Bytes Placer::page_size(const Request& request) const {
   const Bytes granule = pages_.granule();
   if (warming_up_) return granule;
-  const Bytes usual = sleeps_ ? Policy::page_size_in_region(request.size, granule)
-                              : policy_.page_size(request.size, request.peak, granule);
+  const Bytes usual = policy_.page_size(request.size, request.peak, granule);
   return room_.may_come_to_spill() ? std::min(usual, round_up(Policy::kSpillPage, granule)) : usual;
 }
 

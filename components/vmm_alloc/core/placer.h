@@ -38,7 +38,6 @@ class Placer {
   // Says nothing about whether it is free, or whether there are pages at a home address.
   std::optional<Place> place_at(Address address, Bytes size) const;
   void set_warming_up(bool warming_up) { warming_up_ = warming_up; }
-  void expect_sleep() { sleeps_ = true; }
   void keep_views() { keeps_views_ = true; }
   bool keeps_views() const { return keeps_views_; }
   void forget_habits() {
@@ -76,7 +75,6 @@ class Placer {
   const Arenas& arenas_;
   const bool is_private_;
   bool warming_up_ = false;
-  bool sleeps_ = false;
   bool keeps_views_ = false;
   Habits habits_;
   Habits shared_habits_;

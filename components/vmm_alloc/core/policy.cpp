@@ -4,7 +4,6 @@ namespace mmgp {
 namespace {
 
 constexpr Bytes kFewestPagesAtPeak = 384;
-constexpr Bytes kLargestRegionPage = 64 * MiB;
 constexpr Bytes kHolesForGrowing = 5;
 constexpr std::size_t kMappingsKeptPerPage = 16;
 constexpr std::size_t kFewestMappingsKept = 8192;
@@ -15,10 +14,6 @@ Bytes Policy::page_size(Bytes request, Bytes peak, Bytes granule) const {
   const Bytes for_job = request >= large_request ? std::min(peak / kFewestPagesAtPeak, request) : 0;
   const Bytes size = std::min(largest_page, std::max(for_job, kOrdinaryPage));
   return std::max(granule, round_down(size, granule));
-}
-
-Bytes Policy::page_size_in_region(Bytes request, Bytes granule) {
-  return std::max(granule, round_down(std::clamp(request, kOrdinaryPage, kLargestRegionPage), granule));
 }
 
 Bytes Policy::slack(Bytes peak) { return peak / 333; }

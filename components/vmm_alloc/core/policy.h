@@ -24,8 +24,6 @@ struct Policy {
 
   // The driver charges by the page, and a partly used page is lost to other blocks. So pages grow with the job.
   Bytes page_size(Bytes request, Bytes peak, Bytes granule) const;
-  // A region pays that charge at every sleep and wake.
-  static Bytes page_size_in_region(Bytes request, Bytes granule);
   // How far new pages may go beyond the peak of bytes in use, to save a view.
   static Bytes slack(Bytes peak);
   // The same for a block of a growing series (see trends.h), which needs holes for a few of its kind.

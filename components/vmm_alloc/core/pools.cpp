@@ -39,10 +39,8 @@ Pool& Pools::at(PoolId id) {
 }
 
 Pool& Pools::region(PoolId id) {
-  if (Pool* known = find(id)) return *known;
-  Pool& fresh = make(id);
-  fresh.heap.expect_sleep();
-  return fresh;
+  Pool* pool = find(id);
+  return pool ? *pool : make(id);
 }
 
 Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
