@@ -44,5 +44,5 @@ def layer_test(name, deps):
         srcs = native.glob(["*_test.cpp"]),
         copts = ["-std=c++17"],
         linkopts = ["-ldl", "-pthread"],
-        deps = deps + ["//components/vmm_alloc/testing:main"],
+        deps = deps + ["//components/base/testing:main"],
     )

@@ -1,14 +1,24 @@
 """The one description of the native libraries. Literals only: Bazel loads it, and mmgp.native.compiler parses it."""
 
-# By folder under components/.
+# By folder under components/. On Windows, a file named *_windows.cpp takes the place of its *_linux.cpp.
 SOURCES = {
+    "base": [
+        "free_runs.cpp",
+        "system_ram_linux.cpp",
+    ],
     "oom_error": ["oom_error.cpp"],
+    "ram_alloc/system": ["system_linux.cpp"],
+    "ram_alloc/core": [
+        "address_space.cpp",
+        "allocator.cpp",
+        "heap.cpp",
+    ],
+    "ram_alloc/torch": ["ram_alloc.cpp"],
     "vmm_alloc/driver": [
         "channel_linux.cpp",
         "cuda_driver.cpp",
         "nvml.cpp",
         "os_linux.cpp",
-        "system_ram_linux.cpp",
     ],
     "vmm_alloc/sim": [
         "gpu.cpp",
@@ -30,7 +40,6 @@ SOURCES = {
         "device_spill.cpp",
         "exports.cpp",
         "foresight.cpp",
-        "free_runs.cpp",
         "habits.cpp",
         "heap.cpp",
         "heap_loans.cpp",
@@ -84,8 +93,13 @@ LIBRARIES = {
         "copts": ["-std=c++20", "-fvisibility=hidden"],
         "linkopts": ["-pthread"],
     },
+    "ram_alloc": {
+        "folders": ["base", "ram_alloc/system", "ram_alloc/core", "ram_alloc/torch"],
+        "copts": ["-std=c++20", "-fvisibility=hidden", "-fvisibility-inlines-hidden"],
+        "linkopts": ["-pthread"],
+    },
     "vmm_alloc": {
-        "folders": ["vmm_alloc/driver", "vmm_alloc/sim", "vmm_alloc/core", "vmm_alloc/api"],
+        "folders": ["base", "vmm_alloc/driver", "vmm_alloc/sim", "vmm_alloc/core", "vmm_alloc/api"],
         "copts": ["-std=c++17", "-fvisibility=hidden"],
         "linkopts": ["-ldl", "-pthread", "-Wl,-soname,libvmm_alloc.so"],
         "exports": "vmm_alloc/api/exports.lds",

@@ -29,6 +29,8 @@ def main() -> int:
     flags = ["-std=c++20", f"-I{ROOT}", f"-isystem{doctest}", *Torch.installed().copts()]
     groups: dict[Path, list[Path]] = {}
     for source in sorted([*ROOT.glob("components/**/*.cpp"), *ROOT.glob("tests/**/*.cpp")]):
+        if source.stem.endswith("_windows"):
+            continue
         # Test cases are named after their lines, so two files of them would clash.
         groups.setdefault(source if source.stem.endswith("_test") else source.parent, []).append(source)
     with ThreadPoolExecutor(os.cpu_count()) as pool:

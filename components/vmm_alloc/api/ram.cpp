@@ -66,12 +66,12 @@ mmgp_result mmgp_set_ram_cap(mmgp_allocator* allocator, uint64_t cap) {
   return with_core(allocator, [&](Allocator& core) { core.ram().set_cap(cap); });
 }
 
+mmgp_result mmgp_set_ram_relief(mmgp_allocator* allocator, uint64_t (*relief)()) {
+  return with_core(allocator, [&](Allocator& core) { core.ram().set_relief(relief); });
+}
+
 mmgp_result mmgp_get_ram_total(mmgp_allocator* allocator, uint64_t* total) {
-  return with_core(allocator, [&](Allocator& core) {
-    *total = 0;
-    for (const os::RamLevel level : core.driver().ram_levels())
-      *total = *total == 0 ? level.total : std::min(*total, level.total);
-  });
+  return with_core(allocator, [&](Allocator& core) { *total = os::total_ram(core.driver().ram_levels()); });
 }
 
 mmgp_result mmgp_list_owners(mmgp_allocator* allocator, void (*visit)(const char*, uint64_t, uint64_t)) {

@@ -264,6 +264,8 @@ MMGP_API mmgp_result mmgp_collect_pinned(mmgp_allocator* allocator);
 /* All of a process's allocators share one cap and one account of pinned RAM, spill and regions included. 0 is no cap.
  */
 MMGP_API mmgp_result mmgp_set_ram_cap(mmgp_allocator* allocator, uint64_t cap);
+/* Before RAM is refused, `relief` may empty a cache and return its bytes. It runs under the allocator's locks. */
+MMGP_API mmgp_result mmgp_set_ram_relief(mmgp_allocator* allocator, uint64_t (*relief)(void));
 MMGP_API mmgp_result mmgp_list_owners(mmgp_allocator* allocator,
                                       void (*visit)(const char* owner, uint64_t blocks, uint64_t bytes));
 /* The machine's RAM, or its container's limit. */

@@ -4,7 +4,7 @@
 #include <array>
 #include <atomic>
 
-#include "components/vmm_alloc/core/free_runs.h"
+#include "components/base/free_runs.h"
 #include "components/vmm_alloc/driver/driver.h"
 
 namespace mmgp {

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "components/base/check.h"
 #include "components/vmm_alloc/driver/driver.h"
 
 namespace mmgp {
@@ -40,11 +41,4 @@ auto unless_short(Attempt attempt) -> decltype(attempt()) {
   }
 }
 
-[[noreturn]] inline void invariant_broken(const char* condition, const char* file, int line) {
-  throw std::logic_error(std::string("internal error at ") + file + ":" + std::to_string(line) + ": " + condition);
-}
-
 }  // namespace mmgp
-
-// Always on: stopping is better than handing out a byte twice.
-#define MMGP_CHECK(condition) ((condition) ? void() : ::mmgp::invariant_broken(#condition, __FILE__, __LINE__))

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "components/vmm_alloc/driver/units.h"
+#include "components/base/units.h"
 
 namespace mmgp {
 

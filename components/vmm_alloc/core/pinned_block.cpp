@@ -22,7 +22,7 @@ PinnedBlock::PinnedBlock(Driver& driver, int device, Ram& ram, const std::string
       range_(os::map_ram(round_up(size, os::page_size()))) {
   if (range_.empty()) throw RamShort("the system refused to map more RAM");
   try {
-    touch();
+    touch(ram);
     check(driver, driver.register_ram(device, range_, &on_device_), "pin RAM");
   } catch (...) {
     os::unmap_ram(range_);
@@ -36,14 +36,14 @@ PinnedBlock::~PinnedBlock() {
 }
 
 // Page faults are most of the cost of pinning, and the driver would take them on one thread.
-void PinnedBlock::touch() {
+void PinnedBlock::touch(const Ram& ram) {
   const Bytes turns = round_up(range_.size(), kBytesInATurn) / kBytesInATurn;
   std::atomic<Bytes> next{0};
   const auto work = [&, step = os::page_size()] {
     for (Bytes turn = next++; turn < turns; turn = next++) {
       const Range rest{range_.begin + turn * kBytesInATurn, range_.end};
       try {
-        if (turn % kTurnsBetweenChecks == kTurnsBetweenChecks - 1) Ram::keep_margin(driver_, rest.size());
+        if (turn % kTurnsBetweenChecks == kTurnsBetweenChecks - 1) ram.keep_margin(driver_, rest.size());
       } catch (const RamShort&) {
         next = turns;
         throw;

@@ -18,7 +18,7 @@ class PinnedBlock {
   Address on_device() const { return on_device_; }
 
  private:
-  void touch();
+  void touch(const Ram& ram);
 
   Driver& driver_;
   const int device_;

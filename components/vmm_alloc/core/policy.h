@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "components/vmm_alloc/driver/units.h"
+#include "components/base/units.h"
 
 namespace mmgp {
 

@@ -5,13 +5,25 @@
 namespace mmgp {
 namespace {
 
-constexpr Bytes kLeastMargin = 4 * GiB;
+// In words, or empty if there is none.
+std::string breach_of_margin(Driver& driver, Bytes bytes, Bytes held) {
+  const std::vector<os::RamLevel> levels = driver.ram_levels();
+  if (levels.empty()) return "the system does not say how much RAM is available";
+  for (const os::RamLevel level : levels) {
+    // A container may not be charged for a driver's pages.
+    const Bytes available = std::min(level.available, excess(level.total, held));
+    if (bytes <= excess(available, level.margin())) continue;
+    return in_words(bytes) + " more of pinned RAM would leave less than the margin of " + in_words(level.margin()) +
+           ": " + in_words(available) + " of " + in_words(level.total) + " is available";
+  }
+  return {};
+}
 
 }  // namespace
 
 Ram::Claim::Claim(Ram& ram, Driver& driver, std::string owner, Bytes bytes)
     : ram_(ram), owner_(std::move(owner)), bytes_(bytes) {
-  keep_margin(driver, bytes, ram.total_);
+  ram.keep_margin(driver, bytes, ram.total_);
   const std::lock_guard lock(ram.mutex_);
   ram.keep_cap(bytes);
   Holding& holding = ram.holdings_[owner_];
@@ -27,17 +39,15 @@ Ram::Claim::~Claim() {
   ram_.total_ -= bytes_;
 }
 
-void Ram::keep_margin(Driver& driver, Bytes bytes, Bytes held) {
-  const std::vector<os::RamLevel> levels = driver.ram_levels();
-  if (levels.empty()) throw RamShort("the system does not say how much RAM is available");
-  for (const auto& [total, said] : levels) {
-    const Bytes available =
-        std::min(said, excess(total, held));  // A container may not be charged for a driver's pages.
-    const Bytes margin = std::max(total / 10, kLeastMargin);
-    if (bytes <= excess(available, margin)) continue;
-    throw RamShort(in_words(bytes) + " more of pinned RAM would leave less than the margin of " + in_words(margin) +
-                   ": " + in_words(available) + " of " + in_words(total) + " is available");
-  }
+void Ram::keep_margin(Driver& driver, Bytes bytes, Bytes held) const {
+  std::string refusal = breach_of_margin(driver, bytes, held);
+  if (!refusal.empty() && relieve()) refusal = breach_of_margin(driver, bytes, held);
+  if (!refusal.empty()) throw RamShort(refusal);
+}
+
+bool Ram::relieve() const {
+  const Relief relief = relief_;
+  return relief && relief() > 0;
 }
 
 void Ram::require(Driver& driver, Bytes bytes) {

@@ -17,6 +17,9 @@ struct RamShort : std::runtime_error {
 
 class Ram {
  public:
+  // Empties another cache of RAM, and returns its bytes. It may be called under any of the allocator's locks.
+  using Relief = std::uint64_t (*)();
+
   struct Holding {
     std::uint64_t blocks = 0;
     Bytes bytes = 0;
@@ -38,9 +41,13 @@ class Ram {
 
   // Throws RamShort if so many more bytes would leave less than a tenth of the RAM, or 4 GiB, available. The system's
   // figure covers other processes, so whoever asks before each few pages keeps one margin with them.
-  static void keep_margin(Driver& driver, Bytes bytes, Bytes held = 0);
+  void keep_margin(Driver& driver, Bytes bytes, Bytes held = 0) const;
   // The same, and also if they would exceed the cap.
   void require(Driver& driver, Bytes bytes);
+  // It is called before any refusal for lack of RAM.
+  void set_relief(Relief relief) { relief_ = relief; }
+  // False if that freed nothing.
+  bool relieve() const;
   // 0 is no cap. What is pinned already stays.
   void set_cap(Bytes cap);
   std::map<std::string, Holding> by_owner();
@@ -51,6 +58,7 @@ class Ram {
   std::mutex mutex_;
   Bytes cap_ = 0;
   std::atomic<Bytes> total_{0};
+  std::atomic<Relief> relief_{nullptr};
   std::map<std::string, Holding> holdings_;
 };
 

@@ -31,7 +31,9 @@ Physical::Physical(Resources& resources, Bytes size, Residence residence)
     return;
   }
   claim_.emplace(resources.ram_, driver, residence == Residence::kRam ? kSpillOwner : kRegionsOwner, size);
-  const Status status = driver.create_ram_page(resources.device_, size, &handle_);
+  const auto create = [&] { return driver.create_ram_page(resources.device_, size, &handle_); };
+  Status status = create();
+  if (status == Status::kOutOfMemory && resources.ram_.relieve()) status = create();
   if (status == Status::kOutOfMemory) throw RamShort("the driver could not pin more RAM");
   check(driver, status, "create a page in RAM");
   if (residence == Residence::kRam) resources.note_spill_taken(size);

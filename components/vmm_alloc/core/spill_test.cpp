@@ -120,6 +120,23 @@ TEST_CASE("the margin of RAM is kept, and then the driver's own spill is tried")
   }
 }
 
+TEST_CASE("another cache of RAM is emptied before a spill is refused, and not sooner") {
+  static std::optional<Physical> other_cache;
+  sim::Options options = gpu_of(GiB);
+  options.ram = 6 * GiB;
+  Rig rig(options);
+  Ram apart;
+  Resources resources(rig.gpu, 0, apart);
+  other_cache.emplace(resources, GiB, Residence::kRam);
+  rig.allocator().ram().set_relief([] { return other_cache.reset(), GiB; });
+  spill_beyond(rig, 0);
+  rig.make(1500 * MiB);
+  CHECK(other_cache);
+  CHECK_NOTHROW(rig.make(GiB));
+  CHECK_FALSE(other_cache);
+  other_cache.reset();
+}
+
 TEST_CASE("the message says what is where, and what to try") {
   sim::Options options = gpu_of(GiB);
   options.others = 3 * GiB;

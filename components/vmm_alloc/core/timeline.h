@@ -9,7 +9,7 @@
 #include <deque>
 #include <vector>
 
-#include "components/vmm_alloc/core/free_runs.h"
+#include "components/base/free_runs.h"
 #include "components/vmm_alloc/driver/driver.h"
 
 namespace mmgp {

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "components/vmm_alloc/driver/units.h"
+#include "components/base/units.h"
 
 namespace mmgp {
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "components/vmm_alloc/driver/system_ram.h"
-#include "components/vmm_alloc/driver/units.h"
+#include "components/base/system_ram.h"
+#include "components/base/units.h"
 
 namespace mmgp {
 

@@ -1,7 +1,7 @@
 // What the library needs from the operating system.
 #pragma once
 
-#include "components/vmm_alloc/driver/units.h"
+#include "components/base/units.h"
 
 namespace mmgp::os {
 

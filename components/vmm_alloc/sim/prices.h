@@ -1,7 +1,7 @@
 // What driver calls cost, in microseconds: straight lines through measurements on an H100 with driver 580.
 #pragma once
 
-#include "components/vmm_alloc/driver/units.h"
+#include "components/base/units.h"
 
 namespace mmgp::sim::price {
 

@@ -16,7 +16,7 @@ constexpr Bytes round_down(Bytes bytes, Bytes unit) { return bytes / unit * unit
 constexpr Bytes round_up(Bytes bytes, Bytes unit) { return round_down(bytes + unit - 1, unit); }
 constexpr Bytes excess(Bytes bytes, Bytes over) { return bytes > over ? bytes - over : 0; }
 
-// A virtual address on the GPU. Sizes can be added to it, other addresses cannot.
+// A virtual address. Sizes can be added to it, other addresses cannot.
 enum class Address : std::uint64_t {};
 
 constexpr std::uint64_t raw(Address address) { return static_cast<std::uint64_t>(address); }

@@ -1,4 +1,4 @@
-#include "components/vmm_alloc/driver/system_ram.h"
+#include "components/base/system_ram.h"
 
 #include <doctest/doctest.h>
 

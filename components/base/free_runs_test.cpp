@@ -1,4 +1,4 @@
-#include "components/vmm_alloc/core/free_runs.h"
+#include "components/base/free_runs.h"
 
 #include <doctest/doctest.h>
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <sstream>
 
-#include "components/vmm_alloc/driver/system_ram.h"
+#include "components/base/system_ram.h"
 
 namespace mmgp::os {
 namespace {

@@ -1,6 +1,6 @@
-#include "components/vmm_alloc/core/free_runs.h"
+#include "components/base/free_runs.h"
 
-#include "components/vmm_alloc/core/errors.h"
+#include "components/base/check.h"
 
 namespace mmgp {
 

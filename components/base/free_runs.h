@@ -6,12 +6,12 @@
 #include <utility>
 #include <vector>
 
-#include "components/vmm_alloc/core/spare_nodes.h"
-#include "components/vmm_alloc/driver/units.h"
+#include "components/base/spare_nodes.h"
+#include "components/base/units.h"
 
 namespace mmgp {
 
-// A stretch of a stream's history (see timeline.h). Epoch 0 has always passed.
+// A stretch of a GPU stream's history (see vmm_alloc/core/timeline.h). Epoch 0 has always passed.
 using Epoch = std::uint64_t;
 
 struct Run {
@@ -41,6 +41,14 @@ class FreeRuns {
     }
   }
 
+  // The same from the smallest of at least `least` up.
+  template <class Visit>
+  void smallest_first(Bytes least, Visit visit) const {
+    rank_all();
+    for (auto at = by_size_.lower_bound({least, Address{}}); at != by_size_.end() && visit(*at->second); ++at) {
+    }
+  }
+
   Bytes total() const { return total_; }
   std::size_t count() const { return by_end_.size(); }
   void validate() const;
@@ -64,7 +72,7 @@ class FreeRuns {
   ByEnd by_end_;
   SpareNodes<ByEnd> spare_ends_;
   // A run that has changed is ranked only when somebody searches by size, which a loop that follows its habits never
-  // does. So even the const methods need the device's lock.
+  // does. So even the const methods need their owner's lock.
   mutable BySize by_size_;
   mutable std::vector<Entry*> unranked_;
   mutable SpareNodes<BySize> spare_sizes_;

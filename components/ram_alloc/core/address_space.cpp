@@ -1,0 +1,72 @@
+#include "components/ram_alloc/core/address_space.h"
+
+namespace mmgp::ram {
+namespace {
+
+constexpr Bytes kStep = 16 * GiB;
+constexpr Bytes kRationedStep = 64 * MiB;
+
+}  // namespace
+
+AddressSpace::~AddressSpace() {
+  if (move_failed_) return;
+  for (const auto& [end, reservation] : reservations_) system_.unreserve(reservation.whole);
+}
+
+Range AddressSpace::grow(Bytes size) {
+  // One huge page more for the alignment, and a gap at the end: no call of the system's spans two reservations.
+  const Bytes least = round_up(size, kHugePage) + kHugePage;
+  Range whole = system_.reserve(std::max(least, system_.rations_addresses() ? kRationedStep : kStep));
+  if (whole.empty()) whole = system_.reserve(least);
+  if (whole.empty()) return {};
+  const Range usable = huge_pages_inside({whole.begin, whole.end - 1});
+  reservations_[usable.end] = {whole, usable};
+  uncommitted_.add(usable);
+  usable_ += usable.size();
+  return usable;
+}
+
+Range AddressSpace::shrink_at(Address address) {
+  const auto found = reservations_.upper_bound(address);
+  const auto [whole, usable] = found->second;
+  if (!uncommitted_.contains(usable) || !system_.unreserve(whole)) return {};
+  reservations_.erase(found);
+  uncommitted_.take(usable);
+  usable_ -= usable.size();
+  return usable;
+}
+
+AddressSpace::Committed AddressSpace::commit(Range range) {
+  Committed done;
+  for (const Run part : uncommitted_.take_all_in(range)) {
+    done.whole = done.whole && system_.commit(part.range);
+    if (done.whole) {
+      done.parts.push_back(part.range);
+      seams_.insert({part.range.begin, part.range.end});
+    } else {
+      uncommitted_.add(part.range);
+    }
+  }
+  return done;
+}
+
+bool AddressSpace::decommit(Range range) {
+  if (!system_.decommit(range)) return false;
+  uncommitted_.add(range);
+  seams_.erase(seams_.lower_bound(range.begin), seams_.upper_bound(range.end));
+  return true;
+}
+
+bool AddressSpace::move(Range from, Address to) {
+  while (!from.empty() && !move_failed_) {
+    const auto seam = seams_.upper_bound(from.begin);
+    const Range piece{from.begin, seam == seams_.end() ? from.end : std::min(*seam, from.end)};
+    move_failed_ = !system_.move(piece, to);
+    seams_.insert({to, to + piece.size()});
+    to = to + piece.size();
+    from.begin = piece.end;
+  }
+  return !move_failed_;
+}
+
+}  // namespace mmgp::ram

@@ -1,0 +1,166 @@
+#include "components/ram_alloc/core/allocator.h"
+
+#include <new>
+
+#include "components/base/check.h"
+
+namespace mmgp::ram {
+namespace {
+
+constexpr Bytes kLargestDefaultCap = 2 * GiB;
+constexpr Bytes kLargestRequest = Bytes{1} << 60;  // Sums of such sizes do not overflow.
+constexpr std::chrono::milliseconds kTimeBetweenLooks{100};
+
+}  // namespace
+
+// If malloc fails in the middle of its books, the heap is given up: its blocks stay usable, and none is reused.
+template <class Action>
+void Allocator::with_heap(Action action) noexcept {
+  try {
+    if (heap_is_sound_) action();
+  } catch (const std::bad_alloc&) {
+    heap_is_sound_ = false;
+  }
+}
+
+void Allocator::configure(const Settings& settings) {
+  const std::vector<os::RamLevel> levels = system_.levels();
+  const std::lock_guard lock(mutex_);
+  settings_ = settings;
+  settings_.least = std::max<Bytes>(settings.least, 1);
+  counters_.cache_cap = settings.cap.value_or(std::min(os::total_ram(levels) / 20, kLargestDefaultCap));
+  machine_ram_ = levels.empty() ? kLargestRequest : levels.front().total;
+  next_look_ = System::Time::min();
+  if (enabled()) least_wanted_ = settings_.least;
+  trim();
+}
+
+void Allocator::set_enabled(bool enabled) {
+  const std::lock_guard lock(mutex_);
+  least_wanted_ = enabled ? settings_.least : kNever;
+  trim();
+}
+
+void* Allocator::allocate(Bytes size) noexcept {
+  const std::lock_guard lock(mutex_);
+  void* found = nullptr;
+  with_heap([&] {
+    if (size == 0 || size > std::min(machine_ram_, kLargestRequest)) return;
+    const auto placed = heap_.allocate(round_up(size, page_), cap_now() >= 2 * kHugePage);
+    if (!placed) return;
+    blocks_[placed->range.begin] = placed->range.size();
+    found = pointer_to(placed->range.begin);
+    counters_.live += placed->range.size();
+    counters_.peak = std::max(counters_.peak, counters_.live);
+    ++counters_.allocations;
+    ++(placed->fresh == 0 ? counters_.hits : counters_.fresh);
+    if (placed->moved > 0) ++counters_.remaps;
+  });
+  if (found) {
+    trim();
+  } else {
+    ++counters_.fallbacks;
+    notices_.add(Cause::kFallback, std::min(size, kLargestRequest), system_.now());
+    // The other allocator is to have whatever RAM and addresses this one can spare.
+    if (const Bytes freed = shrink_to(0); freed > 0) {
+      ++counters_.trims;
+      notices_.add(Cause::kPressure, freed, system_.now());
+    }
+  }
+  return found;
+}
+
+bool Allocator::owns(const void* pointer) {
+  if (raw(address_of(pointer)) % page_ != 0) return false;
+  const std::lock_guard lock(mutex_);
+  return blocks_.count(address_of(pointer)) > 0;
+}
+
+void Allocator::free(void* pointer) noexcept {
+  const std::lock_guard lock(mutex_);
+  const auto block = blocks_.extract(address_of(pointer));
+  MMGP_CHECK(block);
+  counters_.live -= block.mapped();
+  with_heap([&] { heap_.free(Range::of(block.key(), block.mapped())); });
+  trim();
+}
+
+Bytes Allocator::release() {
+  const std::lock_guard lock(mutex_);
+  ++counters_.releases;
+  return shrink_to(0);
+}
+
+Bytes Allocator::release_for_pinning() {
+  const std::lock_guard lock(mutex_);
+  const Bytes freed = shrink_to(0);
+  if (freed == 0) return 0;
+  ++counters_.releases;
+  notices_.add(Cause::kPinning, freed, system_.now());
+  return freed;
+}
+
+void Allocator::check_pressure() {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) trim();
+}
+
+Counters Allocator::counters() {
+  const std::lock_guard lock(mutex_);
+  counters_.cached = heap_.cached();
+  counters_.reserved = counters_.live + counters_.cached;
+  return counters_;
+}
+
+void Allocator::reset_peak() {
+  const std::lock_guard lock(mutex_);
+  counters_.peak = counters_.live;
+}
+
+std::optional<Notice> Allocator::take_notice() {
+  const std::lock_guard lock(mutex_);
+  return notices_.take_oldest();
+}
+
+void Allocator::validate() {
+  const std::lock_guard lock(mutex_);
+  heap_.validate();
+  Bytes live = 0;
+  for (const auto& [address, size] : blocks_) live += size;
+  MMGP_CHECK(heap_is_sound_ && live == counters_.live && live + heap_.cached() <= heap_.committed());
+}
+
+// The child would have to copy each cached page before using it, and keeps the parent's old ones alive meanwhile.
+void Allocator::after_fork_in_child() {
+  shrink_to(0);
+  mutex_.unlock();
+}
+
+Bytes Allocator::cap_now() {
+  if (!enabled() || counters_.cache_cap == 0) return 0;
+  if (const System::Time now = system_.now(); now >= next_look_) {
+    next_look_ = now + kTimeBetweenLooks;
+    const std::vector<os::RamLevel> levels = system_.levels();
+    under_pressure_ = std::any_of(levels.begin(), levels.end(), [&](os::RamLevel level) {
+      return level.available < settings_.pressure.value_or(level.margin() + counters_.cache_cap);
+    });
+  }
+  return under_pressure_ ? 0 : counters_.cache_cap;
+}
+
+void Allocator::trim() {
+  with_heap([&] {
+    const Bytes freed = heap_.cached() == 0 ? 0 : shrink_to(cap_now());
+    if (freed == 0) return;
+    ++counters_.trims;
+    notices_.add(enabled() && under_pressure_ ? Cause::kPressure : Cause::kCap, freed, system_.now());
+  });
+}
+
+Bytes Allocator::shrink_to(Bytes most) {
+  Bytes freed = 0;
+  with_heap([&] { freed = heap_.trim(most); });
+  counters_.released_bytes += freed;
+  return freed;
+}
+
+}  // namespace mmgp::ram

@@ -1,0 +1,92 @@
+// The RAM allocator: its lock, its live blocks, and when the cache goes back. It has no thread of its own.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "components/ram_alloc/core/heap.h"
+#include "components/ram_alloc/core/notices.h"
+
+namespace mmgp::ram {
+
+struct Settings {
+  Bytes least = MiB;              // Smaller requests are not for it.
+  std::optional<Bytes> cap;       // On the cache. By default 5% of the RAM, and at most 2 GiB.
+  std::optional<Bytes> pressure;  // With less available, nothing is cached. By default the margin plus the cap.
+};
+
+struct Counters {
+  Bytes live = 0;
+  Bytes cached = 0;
+  Bytes peak = 0;  // Of the live bytes.
+  Bytes released_bytes = 0;
+  Bytes reserved = 0;
+  Bytes cache_cap = 0;
+  std::uint64_t allocations = 0;
+  std::uint64_t hits = 0;  // Allocations that took no new page.
+  std::uint64_t fresh = 0;
+  std::uint64_t remaps = 0;  // Allocations for which cached pages moved.
+  std::uint64_t trims = 0;
+  std::uint64_t releases = 0;
+  std::uint64_t fallbacks = 0;
+};
+
+// Any thread may call any method. It starts disabled.
+class Allocator {
+ public:
+  explicit Allocator(System& system) : system_(system), page_(system.page_size()), heap_(system) {}
+
+  void configure(const Settings& settings);
+  // While it is disabled, it wants no request and caches nothing.
+  void set_enabled(bool enabled);
+  bool enabled() const { return least_wanted_.load(std::memory_order_relaxed) != kNever; }
+
+  // Needs no lock.
+  bool wants(Bytes size) const { return size >= least_wanted_.load(std::memory_order_relaxed) && size != kNever; }
+  // Null if the system refuses.
+  void* allocate(Bytes size) noexcept;
+  bool owns(const void* pointer);
+  // Takes a pointer that it owns.
+  void free(void* pointer) noexcept;
+
+  // Each returns the bytes that went back.
+  Bytes release();
+  Bytes release_for_pinning();
+  // Gives the cache back if RAM is short, as `allocate` and `free` do. It never waits for the lock.
+  void check_pressure();
+
+  Counters counters();
+  void reset_peak();
+  std::optional<Notice> take_notice();
+  void validate();
+
+  void before_fork() { mutex_.lock(); }
+  void after_fork_in_parent() { mutex_.unlock(); }
+  void after_fork_in_child();
+
+ private:
+  static constexpr Bytes kNever = ~Bytes{0};
+
+  template <class Action>
+  void with_heap(Action action) noexcept;
+  Bytes cap_now();
+  void trim();
+  Bytes shrink_to(Bytes most);
+
+  System& system_;
+  const Bytes page_;
+  std::atomic<Bytes> least_wanted_{kNever};
+  std::mutex mutex_;  // Guards what follows.
+  Settings settings_;
+  Bytes machine_ram_ = kNever;
+  Heap heap_;
+  bool heap_is_sound_ = true;
+  std::unordered_map<Address, Bytes> blocks_;
+  Counters counters_;
+  Notices notices_;
+  bool under_pressure_ = false;
+  System::Time next_look_ = System::Time::min();
+};
+
+}  // namespace mmgp::ram

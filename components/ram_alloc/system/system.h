@@ -1,0 +1,46 @@
+// What the RAM allocator needs from the operating system. Every range is made of whole pages.
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "components/base/system_ram.h"
+
+namespace mmgp::ram {
+
+constexpr Bytes kHugePage = 2 * MiB;
+
+class System {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+
+  virtual ~System() = default;
+
+  virtual Bytes page_size() = 0;
+  // Whether addresses that are only reserved count against a limit of the process.
+  virtual bool rations_addresses() = 0;
+  // Addresses with nothing behind them. Empty if it fails.
+  virtual Range reserve(Bytes size) = 0;
+  // Takes all of one reservation. If any of these three answers false, the range is as it was.
+  virtual bool unreserve(Range range) = 0;
+  // Makes a part of one reservation usable, on huge pages where the system has them. They come at the first touch.
+  virtual bool commit(Range range) = 0;
+  virtual bool decommit(Range range) = 0;
+
+  virtual bool can_move() = 0;
+  // Gives the pages of `from` other addresses. Both ranges are committed, and `from` stays so. All of `from` came from
+  // one commit or one move. After a failure, the addresses at `to` may be another owner's.
+  virtual bool move(Range from, Address to) = 0;
+
+  virtual std::vector<os::RamLevel> levels() { return os::ram_levels(); }
+  virtual Time now() { return std::chrono::steady_clock::now(); }
+};
+
+std::unique_ptr<System> this_system();
+// The three run around every later fork, if the system has such a thing. False if they could not be registered.
+bool watch_forks(void (*before)(), void (*in_parent)(), void (*in_child)());
+
+inline void* pointer_to(Address address) { return reinterpret_cast<void*>(raw(address)); }
+inline Address address_of(const void* pointer) { return Address{reinterpret_cast<std::uintptr_t>(pointer)}; }
+
+}  // namespace mmgp::ram

@@ -1,0 +1,42 @@
+#include <windows.h>
+
+#include "components/ram_alloc/system/system.h"
+
+namespace mmgp::ram {
+namespace {
+
+// Large pages need a privilege and cannot be decommitted in part, so these are ordinary ones.
+class Windows final : public System {
+ public:
+  Bytes page_size() override {
+    SYSTEM_INFO info{};
+    GetSystemInfo(&info);
+    return info.dwPageSize;
+  }
+
+  bool rations_addresses() override { return false; }
+
+  Range reserve(Bytes size) override {
+    void* begin = VirtualAlloc(nullptr, size, MEM_RESERVE, PAGE_NOACCESS);
+    return begin ? Range::of(address_of(begin), size) : Range{};
+  }
+
+  bool unreserve(Range range) override { return VirtualFree(pointer_to(range.begin), 0, MEM_RELEASE) != 0; }
+
+  bool commit(Range range) override {
+    return VirtualAlloc(pointer_to(range.begin), range.size(), MEM_COMMIT, PAGE_READWRITE) != nullptr;
+  }
+
+  bool decommit(Range range) override { return VirtualFree(pointer_to(range.begin), range.size(), MEM_DECOMMIT) != 0; }
+
+  bool can_move() override { return false; }
+  bool move(Range /*from*/, Address /*to*/) override { return false; }
+};
+
+}  // namespace
+
+std::unique_ptr<System> this_system() { return std::make_unique<Windows>(); }
+
+bool watch_forks(void (* /*before*/)(), void (* /*in_parent*/)(), void (* /*in_child*/)()) { return true; }
+
+}  // namespace mmgp::ram
