@@ -1,4 +1,4 @@
-"""Prints, as JSON, a digest of each result for the float32 CUDA samples in a share of PyTorch's operator database."""
+"""Digests of the results for the float32 samples in PyTorch's operator database."""
 
 import hashlib
 import json
@@ -24,24 +24,28 @@ def digest(result):
     return hashed.hexdigest()[:12]
 
 
-def results_of(operator):
+def results_of(operator, device):
     torch.manual_seed(0)
-    for sample in operator.sample_inputs("cuda", torch.float32):
+    for sample in operator.sample_inputs(device, torch.float32):
         try:
             yield digest(operator(sample.input, *sample.args, **sample.kwargs))
         except Exception as error:
             yield type(error).__name__
 
 
-def main(allocator, share, shares):
-    if allocator == "mmgp":
-        mmgp.install()
+def share_of(device, share, shares):
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
     torch.use_deterministic_algorithms(True, warn_only=True)  # This also fills what would be uninitialised.
-    chosen = [each for each in op_db if torch.float32 in each.supported_dtypes("cuda")][int(share) :: int(shares)]
-    results = {each.full_name: list(results_of(each)) for each in chosen}
+    return [each for each in op_db if torch.float32 in each.supported_dtypes(device)][share::shares]
+
+
+def main(allocator, share, shares):
+    """Prints those on CUDA, as JSON."""
+    if allocator == "mmgp":
+        mmgp.install()
+    results = {each.full_name: list(results_of(each, "cuda")) for each in share_of("cuda", int(share), int(shares))}
     print(json.dumps({"backend": torch.cuda.get_allocator_backend(), "results": results}))
 
 

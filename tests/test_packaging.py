@@ -7,7 +7,7 @@ import subprocess
 
 import mmgp
 from isolation import ROOT, environment_for, python
-from mmgp.native import abi, compiler
+from mmgp.native import abi, compiler, ram_alloc
 from mmgp.native.oom_error import load_oom_error
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
@@ -32,33 +32,44 @@ def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path):
     assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
     assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
     built = python("-m", "mmgp.allocator.build", env=env).stdout
-    assert re.findall(r"(\w+)\.so: needs glibc 2\.\d+", built) == ["libvmm_alloc", "liboom_error", "libvmm_backend"]
+    assert re.findall(r"(\w+)\.so: needs glibc 2\.\d+", built) == [
+        "libvmm_alloc",
+        "liboom_error",
+        "libram_alloc",
+        "libvmm_backend",
+    ]
 
 
 def test_the_spec_lists_every_source():
     for folder, listed in compiler.read_spec(COMPONENTS)["SOURCES"].items():
-        assert listed == sorted(path.name for path in (COMPONENTS / folder).glob("*.cpp") if "_test" not in path.name)
+        assert listed == sorted(
+            path.name for path in (COMPONENTS / folder).glob("*.cpp") if not path.stem.endswith(("_test", "_windows"))
+        )
 
 
 def test_the_python_structures_match_the_header(tmp_path):
     checks = []
-    for structure in abi.Structure.__subclasses__():
-        if structure.__module__ == abi.__name__:
-            name = "mmgp" + re.sub("[A-Z]", lambda match: "_" + match[0].lower(), structure.__name__)
-            checks.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
-            checks += [
-                f"offsetof({name}, {field}) == {getattr(structure, field).offset}" for field, _ in structure._fields_
-            ]
+    structures = [
+        each for each in abi.Structure.__subclasses__() if each.__module__ in (abi.__name__, ram_alloc.__name__)
+    ]
+    for structure in structures:
+        name = "mmgp" + re.sub("[A-Z]", lambda match: "_" + match[0].lower(), structure.__name__)
+        checks.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
+        checks += [
+            f"offsetof({name}, {field}) == {getattr(structure, field).offset}" for field, _ in structure._fields_
+        ]
+    assert ram_alloc.RamStats in structures
     assert len(checks) > 40
     program = tmp_path / "check.cpp"
     program.write_text("#include <cstddef>\n" + "".join(f"static_assert({check});\n" for check in checks))
-    header = COMPONENTS / "vmm_alloc/api/vmm_alloc.h"
-    subprocess.run([*compiler.find_compiler(), "-std=c++17", "-fsyntax-only", "-include", header, program], check=True)
+    headers = [f"-include{COMPONENTS / name}" for name in ("vmm_alloc/api/vmm_alloc.h", "ram_alloc/torch/ram_alloc.h")]
+    subprocess.run([*compiler.find_compiler(), "-std=c++17", "-fsyntax-only", *headers, program], check=True)
 
 
 def test_each_changelog_starts_with_the_present_version():
     oom_error = load_oom_error(Torch.installed()).mmgp_oom_error_version
     oom_error.restype = ctypes.c_char_p
     native = [(COMPONENTS / "vmm_alloc", Library().version), (COMPONENTS / "oom_error", oom_error().decode())]
+    native.append((COMPONENTS / "ram_alloc", ram_alloc.load_ram_alloc(Torch.installed()).mmgp_ram_version().decode()))
     for folder, version in [(ROOT, mmgp.__version__), *native]:
         assert re.findall(r"^## (\S+)", (folder / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version

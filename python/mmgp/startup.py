@@ -31,12 +31,12 @@ class Report:
 
 
 def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_limit: int | str | None = None) -> Report:
-    """Makes CUDA tensors come from mmgp. Call it before CUDA starts; a later call applies changed settings.
+    """Makes tensors come from mmgp. Call it before CUDA starts; a later call applies changed settings.
 
     `vram_limit` caps what the process reserves on each GPU: bytes, or text such as "12GiB" or "80%". 0 lifts the cap,
     and None leaves it as it is. A part that the machine cannot have is skipped with a warning. With `spill`, what does
     not fit goes to RAM. "auto" turns that on where the driver would spill anyway, and otherwise leaves it as it is.
-    This version has no RAM allocator, and `ram` changes nothing.
+    `ram=False` leaves CPU tensors to PyTorch.
     """
     if not isinstance(spill, bool) and spill != "auto":
         raise ValueError(f'spill must be True, False or "auto", not {spill!r}')
@@ -48,15 +48,31 @@ def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_li
     try:
         allocator.install()
     except UnavailableError as reason:
-        warnings.warn(f"mmgp's VRAM allocator is skipped. {reason}", RuntimeWarning, stacklevel=2)
-        vram = Part("VRAM allocator", False, str(reason))
+        vram = _skip("VRAM allocator", reason, stacklevel=3)
     else:
         if spill != "auto" or (is_first and _driver_spills()):
             INSTALLATION.set_spill(spill is not False)
         if vram_limit is not None:
             allocator.set_vram_limit(vram_limit)
         vram = Part("VRAM allocator", True, allocator.describe())
-    return Report((vram, _start_timeline()))
+    return Report((vram, _start_timeline(), _set_ram(ram)))
+
+
+def _set_ram(wanted: bool) -> Part:
+    """It keeps the settings of an earlier `ram.install`."""
+    if allocator.ram.active:
+        allocator.ram.set_enabled(wanted)
+    elif wanted:
+        try:
+            allocator.ram.install()
+        except UnavailableError as reason:
+            return _skip("RAM allocator", reason, stacklevel=4)
+    return Part("RAM allocator", wanted, allocator.ram.describe())
+
+
+def _skip(name: str, reason: UnavailableError, stacklevel: int) -> Part:
+    warnings.warn(f"mmgp's {name} is skipped. {reason}", RuntimeWarning, stacklevel=stacklevel)
+    return Part(name, False, str(reason))
 
 
 def _driver_spills() -> bool:

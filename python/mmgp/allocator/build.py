@@ -10,6 +10,7 @@ from mmgp.native import cache, vmm_alloc
 from mmgp.native.backend import build_backend
 from mmgp.native.oom_error import build_oom_error
 from mmgp.native.pytorch import Torch
+from mmgp.native.ram_alloc import build_ram_alloc
 
 
 def glibc_needed(library: Path) -> str:
@@ -17,17 +18,20 @@ def glibc_needed(library: Path) -> str:
     return max((text.decode() for text in versions), key=lambda text: [*map(int, text.split("."))], default="none")
 
 
+def _show(library: Path) -> None:
+    print(f"{library}: needs glibc {glibc_needed(library)}")
+
+
 def main() -> int:
     argparse.ArgumentParser(prog="python -m mmgp.allocator.build", description=__doc__).parse_args()
     try:
         core = vmm_alloc.library_path()
         cache.build("vmm_alloc", core, force=True)
-        print(f"{core}: needs glibc {glibc_needed(core)}")
+        _show(core)
         torch = Torch.installed()
-        oom_error = build_oom_error(torch, force=True)
-        print(f"{oom_error}: needs glibc {glibc_needed(oom_error)}")
-        backend = build_backend(torch, vmm_alloc.Library(), force=True)
-        print(f"{backend}: needs glibc {glibc_needed(backend)}")
+        _show(build_oom_error(torch, force=True))
+        _show(build_ram_alloc(torch, force=True))
+        _show(build_backend(torch, vmm_alloc.Library(), force=True))
     except UnavailableError as error:
         print(error, file=sys.stderr)
         return 1

@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 CAPACITY = 100_000
 
 Event = dict[str, Any]
+Feed = Callable[[], Iterable[Event]]
 
 
 class _Log(Sequence[Event]):
@@ -22,6 +23,7 @@ class _Log(Sequence[Event]):
         self._users = 0
         self._recorded = 0
         self._entries: deque[Event] = deque(maxlen=CAPACITY)
+        self._feeds: list[Feed] = []
         self._new_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._new_lock)
@@ -31,27 +33,43 @@ class _Log(Sequence[Event]):
 
     def _count_user(self, change: int) -> None:
         with self._lock:
+            self._catch_up()
             self._users = max(self._users + change, 0)
 
     def _append(self, event: Event) -> None:
         with self._lock:
+            self._catch_up()
             event["t"] = time.perf_counter()
-            self._entries.append(event)
-            self._recorded += 1
+            self._keep(event)
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            late = [event for feed in self._feeds for event in feed()]
+            memory = {**_ram(), **_vram()} if late and self._users else {}
+            for event in sorted(late, key=lambda each: each["t"]) if self._users else ():
+                earliest = self._entries[-1]["t"] if self._entries else 0.0
+                self._keep({**event, "t": max(event["t"], earliest), **memory})
+
+    def _keep(self, event: Event) -> None:
+        self._entries.append(event)
+        self._recorded += 1
 
     def _since(self, cursor: int) -> tuple[list[Event], int]:
         with self._lock:
+            self._catch_up()
             recorded = self._recorded
             latest = list(itertools.islice(reversed(self._entries), max(recorded - cursor, 0)))
         return [dict(event) for event in reversed(latest)], recorded
 
     def __len__(self) -> int:
+        self._catch_up()
         return len(self._entries)
 
     def __iter__(self) -> Iterator[Event]:
         return iter(self._since(0)[0])
 
     def __getitem__(self, index: Any) -> Any:
+        self._catch_up()
         return list(self)[index] if isinstance(index, slice) else dict(self._entries[index])
 
 
@@ -71,6 +89,14 @@ def record(kind: str, text: str, **values: object) -> None:
     """Notes an event, with the time and the process's memory. It costs nothing while stopped."""
     if events._users:
         events._append({"t": 0.0, "kind": kind, "text": text, **_ram(), **_vram(), **values})
+
+
+def add_feed(feed: Feed) -> None:
+    """For a part that cannot call Python when something happens. `feed()` gives its events since the last call.
+
+    Each has its `t`, `kind` and `text`, and gets the memory figures of the moment at which it is fetched.
+    """
+    events._feeds.append(feed)
 
 
 def since(cursor: int = 0) -> tuple[list[Event], int]:

@@ -1,5 +1,6 @@
 """The process's one installed allocator."""
 
+import contextlib
 import functools
 import sys
 import threading
@@ -31,6 +32,7 @@ class Installation:
         self.pressure = Pressure()
         self._notices: Notices | None = None
         self._spare_core: Core | None = None
+        self._ram_relief: object = None
         self._nvml = Nvml()
         self._lock = threading.RLock()
 
@@ -63,6 +65,14 @@ class Installation:
                 self.core.call("mmgp_set_spill", abi.SPILL_AHEAD if spill else abi.SPILL_OFF)
                 self.spills = spill
 
+    def set_ram_relief(self, function: object) -> None:
+        """A native function that empties a cache before RAM is refused. All of a process's cores share it."""
+        with self._lock:
+            self._ram_relief = function
+            if self.has_a_core():
+                with contextlib.suppress(RuntimeError):  # In a forked child, which can neither spill nor pin.
+                    self.any_core().call("mmgp_set_ram_relief", function)
+
     def has_a_core(self) -> bool:
         return self.core is not None or self._spare_core is not None
 
@@ -71,7 +81,7 @@ class Installation:
         with self._lock:
             if self.core is not None:
                 return self.core
-            self._spare_core = self._spare_core or _open(Library())
+            self._spare_core = self._spare_core or self._open(Library())
             return self._spare_core
 
     def memory(self, device: Device) -> tuple[int, int]:
@@ -91,7 +101,7 @@ class Installation:
     def _install_vmm(self, policy: abi.Policy) -> None:
         library = Library()
         chosen = binding.choose(Torch.installed(), library)
-        core = _open(library, policy)
+        core = self._open(library, policy)
         try:
             if chosen.backend:
                 chosen.backend.install(core)
@@ -116,12 +126,13 @@ class Installation:
 
         cuda.mem_get_info = cuda.memory.mem_get_info = mem_get_info
 
-
-def _open(library: Library, policy: abi.Policy | None = None) -> Core:
-    try:
-        return Core(library, policy)
-    except RuntimeError as error:
-        raise UnavailableError(f"{error}. Install or update NVIDIA's driver.") from None
+    def _open(self, library: Library, policy: abi.Policy | None = None) -> Core:
+        try:
+            core = Core(library, policy)
+        except RuntimeError as error:
+            raise UnavailableError(f"{error}. Install or update NVIDIA's driver.") from None
+        core.call("mmgp_set_ram_relief", self._ram_relief)
+        return core
 
 
 INSTALLATION = Installation()

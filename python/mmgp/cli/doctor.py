@@ -11,6 +11,7 @@ from mmgp.allocator import binding, driver_probe, requirements, torch_settings
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
 from mmgp.native.pytorch import Torch
+from mmgp.native.ram_alloc import load_ram_alloc
 from mmgp.native.vmm_alloc import Library
 
 
@@ -25,6 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
     passed = [_check("vmm_alloc", _library), _check("PyTorch", _torch), _check("Driver", _driver)]
     if passed[0] and passed[1]:
         passed.append(_check("Binding", _binding))
+    _check("ram_alloc", _ram_library)
     _show("NVML", _nvml())
     for name in torch_settings.VARIABLES:
         if value := os.environ.get(name):
@@ -37,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print("Call mmgp.install() before CUDA starts, or use `mmgp run SCRIPT`.")
     else:
         print("\nWay into PyTorch: none, because of the problems above.")
-        print("Until they are mended, mmgp.install() warns and leaves PyTorch's own allocator in place.")
+        print("Until they are mended, mmgp.install() warns and leaves PyTorch's own CUDA allocator in place.")
     return 0
 
 
@@ -64,6 +66,11 @@ def _compiler() -> str:
 def _library() -> str:
     library = Library()
     return f"{library.version}, {library.path}"
+
+
+def _ram_library() -> str:
+    library = load_ram_alloc(Torch.installed())
+    return f"{library.mmgp_ram_version().decode()}, {library._name}"
 
 
 def _torch() -> str:

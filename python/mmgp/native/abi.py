@@ -121,6 +121,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_unpin": (c_void_p, c_uint64, c_int32),
     "mmgp_collect_pinned": (c_void_p,),
     "mmgp_set_ram_cap": (c_void_p, c_uint64),
+    "mmgp_set_ram_relief": (c_void_p, c_void_p),
     "mmgp_list_owners": (c_void_p, OwnerVisitor),
     "mmgp_get_ram_total": (c_void_p, POINTER(c_uint64)),
     "mmgp_simulated_stream": (c_void_p, POINTER(Stream)),

@@ -4,7 +4,6 @@ import ctypes
 from pathlib import Path
 
 from mmgp.errors import UnavailableError
-from mmgp.native import cache
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import open_library
 
@@ -13,10 +12,7 @@ OOM_ERROR_TORCH_VERSIONS = ((2, 3), (2, 14))
 
 
 def build_oom_error(torch: Torch, force: bool = False) -> Path:
-    path = cache.path_of("oom_error", torch.variant)
-    if force or not path.is_file():
-        cache.build("oom_error", path, torch.c10_copts(), [f"-L{torch.root / 'lib'}", "-lc10"], force)
-    return path
+    return torch.build_with_c10("oom_error", force)
 
 
 def load_oom_error(torch: Torch) -> ctypes.CDLL:

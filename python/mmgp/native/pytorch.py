@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmgp.errors import UnavailableError
+from mmgp.native import cache
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Torch:
         try:
             import torch
         except ImportError as error:
-            raise UnavailableError(f"PyTorch could not be imported ({error}). Install a CUDA build of it.") from None
+            raise UnavailableError(f"PyTorch could not be imported ({error}). Install it.") from None
         return Torch(
             version=str(torch.__version__),
             cuda=torch.version.cuda,
@@ -66,6 +67,13 @@ class Torch:
 
     def c10_copts(self) -> list[str]:
         return [f"-D_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}", f"-isystem{self.root / 'include'}"]
+
+    def build_with_c10(self, name: str, force: bool = False) -> Path:
+        """A library that needs nothing of CUDA's."""
+        path = cache.path_of(name, self.variant)
+        if force or not path.is_file():
+            cache.build(name, path, self.c10_copts(), [f"-L{self.root / 'lib'}", "-lc10"], force)
+        return path
 
     def copts(self) -> list[str]:
         return [*self.c10_copts(), *(f"-isystem{folder}" for folder in self.cuda_includes())]

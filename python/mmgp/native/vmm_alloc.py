@@ -16,9 +16,9 @@ def library_path() -> Path:
     return PACKAGED if PACKAGED.is_file() else cache.path_of("vmm_alloc")
 
 
-def open_library(path: Path) -> ctypes.CDLL:
+def open_library(path: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(path))
+        return kind(str(path))
     except OSError as error:
         raise UnavailableError(
             f"The library {path.name} is missing or could not be loaded ({error}). "

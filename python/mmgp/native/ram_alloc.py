@@ -1,0 +1,57 @@
+"""The library that becomes PyTorch's CPU allocator. Each torch release needs its own build."""
+
+import ctypes
+import sys
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint64
+from pathlib import Path
+
+from mmgp.errors import UnavailableError
+from mmgp.native.pytorch import Torch
+from mmgp.native.vmm_alloc import open_library
+
+ABI = 1
+OLDEST_TORCH = (2, 6)
+CAP, PRESSURE, PINNING, FALLBACK = range(4)
+STATS = (
+    *("enabled", "live", "cached", "peak", "released_bytes", "reserved", "cache_cap"),
+    *("allocations", "hits", "fresh", "remaps", "trims", "releases", "fallbacks"),
+)
+
+
+class RamStats(ctypes.Structure):
+    _fields_ = tuple((name, c_uint64) for name in STATS)
+
+
+class RamNotice(ctypes.Structure):
+    _fields_ = (("bytes", c_uint64), ("count", c_uint64), ("seconds_ago", c_double), ("cause", c_int32))
+
+
+_FUNCTIONS = {  # The result, and then the parameters.
+    "mmgp_ram_version": (c_char_p,),
+    "mmgp_ram_install": (c_char_p, c_uint64, c_int64, c_int64),
+    "mmgp_ram_set_enabled": (None, c_int32),
+    "mmgp_ram_release": (c_uint64,),
+    "mmgp_ram_reset_peak": (None,),
+    "mmgp_ram_get_stats": (None, POINTER(RamStats)),
+    "mmgp_ram_take_notice": (c_int32, POINTER(RamNotice)),
+}
+
+
+def build_ram_alloc(torch: Torch, force: bool = False) -> Path:
+    if sys.platform != "linux":
+        raise UnavailableError("This version of mmgp runs on Linux only.")
+    if torch.release < OLDEST_TORCH:
+        raise UnavailableError("It needs PyTorch {}.{} or later, not {}.".format(*OLDEST_TORCH, torch.version))
+    return torch.build_with_c10("ram_alloc", force)
+
+
+def load_ram_alloc(torch: Torch) -> ctypes.CDLL:
+    """Its calls keep the GIL, so that no thread of Python's is allocating while the allocator is swapped."""
+    path = build_ram_alloc(torch)
+    library = open_library(path, ctypes.PyDLL)
+    if (library.mmgp_ram_abi(), divmod(library.mmgp_ram_torch(), 100)) != (ABI, torch.release):
+        raise UnavailableError(f"{path} was built for another PyTorch or mmgp. Run `python -m mmgp.allocator.build`.")
+    for name, (result, *parameters) in _FUNCTIONS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
+    return library
