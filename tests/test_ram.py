@@ -1,5 +1,6 @@
 """The RAM allocator under real PyTorch."""
 
+import ctypes
 import io
 import mmap
 import resource
@@ -20,11 +21,14 @@ from tensors import MIB, empty, filled, holds, pattern
 
 
 def cpu(mib):
-    return empty(mib, "cpu").fill_(1)
+    """With the bytes that stay readable after it, it takes just so much."""
+    return torch.ones(int(mib * MIB) - 64, dtype=torch.uint8)
 
 
 def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / MIB
+    """Without libraries' code, which comes in as it is first run."""
+    everything, files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return (everything - files) * mmap.PAGESIZE / MIB
 
 
 def mib(key):
@@ -57,7 +61,7 @@ def test_install_turns_it_on_and_off_and_keeps_its_settings():
     ram.install(min_mb=4, cache_gb=0.5)
     for wanted in (False, True):
         mmgp.install(ram=wanted)
-        kept = [cpu(3), cpu(4)]
+        kept = [empty(3, "cpu"), empty(4, "cpu")]
         assert (ram.active, ram.stats()["enabled"], mib("live"), mib("cache_cap")) == (True, wanted, 4 * wanted, 512)
         del kept
 
@@ -90,7 +94,8 @@ def test_large_tensors_between_small_survivors_are_reused_and_then_leave():
     del stitched
     assert ram.release() >= 256 * MIB
     assert resident() - before < 22 + 4
-    assert (mib("live"), mib("cached"), mib("reserved")) == (20, 0, 20)
+    assert (mib("live"), mib("cached"), round(mib("reserved"))) == (20, 0, 20)
+    assert all(len(ctypes.string_at(each.data_ptr() + MIB, 64)) == 64 for each in survivors[1::2])
     assert mib("peak") > 270
     ram.reset_peak()
     assert mib("peak") == 20

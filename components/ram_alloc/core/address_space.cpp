@@ -57,16 +57,20 @@ bool AddressSpace::decommit(Range range) {
   return true;
 }
 
-bool AddressSpace::move(Range from, Address to) {
-  while (!from.empty() && !move_failed_) {
+Range AddressSpace::move(Range from, Address to) {
+  while (!from.empty()) {
     const auto seam = seams_.upper_bound(from.begin);
     const Range piece{from.begin, seam == seams_.end() ? from.end : std::min(*seam, from.end)};
-    move_failed_ = !system_.move(piece, to);
-    seams_.insert({to, to + piece.size()});
-    to = to + piece.size();
+    const Range target = Range::of(to, piece.size());
+    if (!system_.move(piece, to)) {
+      move_failed_ = true;
+      return target;
+    }
+    seams_.insert({target.begin, target.end});
+    to = target.end;
     from.begin = piece.end;
   }
-  return !move_failed_;
+  return {};
 }
 
 }  // namespace mmgp::ram

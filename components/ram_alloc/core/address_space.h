@@ -38,9 +38,9 @@ class AddressSpace {
   bool decommit(Range range);
 
   bool can_move() { return !move_failed_ && seams_.size() < kMostSeams && system_.can_move(); }
-  // `from` keeps its commitment and loses its pages. After a failure, as many addresses at `to` must never be used or
-  // returned again.
-  bool move(Range from, Address to);
+  // `from` keeps its commitment and loses its pages. Returns the addresses from `to` on that a failure has put in
+  // doubt, which must never be used or returned again.
+  Range move(Range from, Address to);
 
   Bytes committed() const { return usable_ - uncommitted_.total(); }
 

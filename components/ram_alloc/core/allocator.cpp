@@ -13,7 +13,8 @@ constexpr std::chrono::milliseconds kTimeBetweenLooks{100};
 
 }  // namespace
 
-// If malloc fails in the middle of its books, the heap is given up: its blocks stay usable, and none is reused.
+// If malloc fails in the middle of its books, the heap is given up: its blocks stay usable, and go straight back to the
+// system.
 template <class Action>
 void Allocator::with_heap(Action action) noexcept {
   try {
@@ -46,11 +47,13 @@ void* Allocator::allocate(Bytes size) noexcept {
   void* found = nullptr;
   with_heap([&] {
     if (size == 0 || size > std::min(machine_ram_, kLargestRequest)) return;
-    const auto placed = heap_.allocate(round_up(size, page_), cap_now() >= 2 * kHugePage);
+    const auto placed = heap_.allocate(round_up(size + settings_.overread, page_), cap_now() >= 2 * kHugePage);
     if (!placed) return;
-    blocks_[placed->range.begin] = placed->range.size();
+    const Block block{placed->range.size(), round_up(size, page_)};
+    blocks_[placed->range.begin] = block;
     found = pointer_to(placed->range.begin);
-    counters_.live += placed->range.size();
+    in_blocks_ += block.size;
+    counters_.live += block.counted;
     counters_.peak = std::max(counters_.peak, counters_.live);
     ++counters_.allocations;
     ++(placed->fresh == 0 ? counters_.hits : counters_.fresh);
@@ -80,8 +83,11 @@ void Allocator::free(void* pointer) noexcept {
   const std::lock_guard lock(mutex_);
   const auto block = blocks_.extract(address_of(pointer));
   MMGP_CHECK(block);
-  counters_.live -= block.mapped();
-  with_heap([&] { heap_.free(Range::of(block.key(), block.mapped())); });
+  const Range range = Range::of(block.key(), block.mapped().size);
+  in_blocks_ -= range.size();
+  counters_.live -= block.mapped().counted;
+  with_heap([&] { heap_.free(range); });
+  if (!heap_is_sound_) system_.decommit(range);
   trim();
 }
 
@@ -107,7 +113,7 @@ void Allocator::check_pressure() {
 Counters Allocator::counters() {
   const std::lock_guard lock(mutex_);
   counters_.cached = heap_.cached();
-  counters_.reserved = counters_.live + counters_.cached;
+  counters_.reserved = in_blocks_ + counters_.cached;
   return counters_;
 }
 
@@ -125,8 +131,8 @@ void Allocator::validate() {
   const std::lock_guard lock(mutex_);
   heap_.validate();
   Bytes live = 0;
-  for (const auto& [address, size] : blocks_) live += size;
-  MMGP_CHECK(heap_is_sound_ && live == counters_.live && live + heap_.cached() <= heap_.committed());
+  for (const auto& [address, block] : blocks_) live += block.size;
+  MMGP_CHECK(heap_is_sound_ && live == in_blocks_ && live + heap_.cached() <= heap_.committed());
 }
 
 // The child would have to copy each cached page before using it, and keeps the parent's old ones alive meanwhile.
@@ -139,12 +145,20 @@ Bytes Allocator::cap_now() {
   if (!enabled() || counters_.cache_cap == 0) return 0;
   if (const System::Time now = system_.now(); now >= next_look_) {
     next_look_ = now + kTimeBetweenLooks;
-    const std::vector<os::RamLevel> levels = system_.levels();
-    under_pressure_ = std::any_of(levels.begin(), levels.end(), [&](os::RamLevel level) {
-      return level.available < settings_.pressure.value_or(level.margin() + counters_.cache_cap);
-    });
+    under_pressure_ = is_ram_short();
   }
   return under_pressure_ ? 0 : counters_.cache_cap;
+}
+
+bool Allocator::is_ram_short() noexcept {
+  try {
+    const std::vector<os::RamLevel> levels = system_.levels();
+    return std::any_of(levels.begin(), levels.end(), [&](os::RamLevel level) {
+      return level.available < settings_.pressure.value_or(level.margin() + counters_.cache_cap);
+    });
+  } catch (const std::bad_alloc&) {
+    return true;
+  }
 }
 
 void Allocator::trim() {
@@ -152,7 +166,8 @@ void Allocator::trim() {
     const Bytes freed = heap_.cached() == 0 ? 0 : shrink_to(cap_now());
     if (freed == 0) return;
     ++counters_.trims;
-    notices_.add(enabled() && under_pressure_ ? Cause::kPressure : Cause::kCap, freed, system_.now());
+    const Cause limit = under_pressure_ ? Cause::kPressure : Cause::kCap;
+    notices_.add(enabled() ? limit : Cause::kDisabled, freed, system_.now());
   });
 }
 

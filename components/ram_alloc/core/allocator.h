@@ -14,6 +14,7 @@ struct Settings {
   Bytes least = MiB;              // Smaller requests are not for it.
   std::optional<Bytes> cap;       // On the cache. By default 5% of the RAM, and at most 2 GiB.
   std::optional<Bytes> pressure;  // With less available, nothing is cached. By default the margin plus the cap.
+  Bytes overread = 0;             // So many bytes after a block are readable.
 };
 
 struct Counters {
@@ -68,9 +69,15 @@ class Allocator {
  private:
   static constexpr Bytes kNever = ~Bytes{0};
 
+  struct Block {
+    Bytes size = 0;
+    Bytes counted = 0;  // Without a page that only the overread needs.
+  };
+
   template <class Action>
   void with_heap(Action action) noexcept;
   Bytes cap_now();
+  bool is_ram_short() noexcept;
   void trim();
   Bytes shrink_to(Bytes most);
 
@@ -82,7 +89,8 @@ class Allocator {
   Bytes machine_ram_ = kNever;
   Heap heap_;
   bool heap_is_sound_ = true;
-  std::unordered_map<Address, Bytes> blocks_;
+  std::unordered_map<Address, Block> blocks_;
+  Bytes in_blocks_ = 0;
   Counters counters_;
   Notices notices_;
   bool under_pressure_ = false;

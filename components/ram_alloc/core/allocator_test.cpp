@@ -49,7 +49,7 @@ class Strict final : public System {
   bool move(Range from, Address to) override {
     const Range target = Range::of(to, from.size());
     CHECK((committed_.contains(from) && committed_.contains(target) && !from.overlaps(target)));
-    if (!fail_moves && !fails()) {
+    if (moves_left-- != 0) {
       const bool moved = real_->move(from, to);
       CHECK(moved);
       return moved;
@@ -60,7 +60,10 @@ class Strict final : public System {
     return false;
   }
 
-  std::vector<os::RamLevel> levels() override { return {{64 * GiB, 60 * GiB}, container}; }
+  std::vector<os::RamLevel> levels() override {
+    if (malloc_fails) throw std::bad_alloc();
+    return {{64 * GiB, 60 * GiB}, container};
+  }
   Time now() override { return time; }
 
   Bytes committed() const { return committed_.total(); }
@@ -69,7 +72,8 @@ class Strict final : public System {
   os::RamLevel container{20 * GiB, 19 * GiB};
   Time time;
   bool rationed = false;
-  bool fail_moves = false;
+  bool malloc_fails = false;
+  int moves_left = -1;
   unsigned one_failure_in = 0;
 
  private:
@@ -129,7 +133,8 @@ std::vector<Tensor> scatter(Rig& rig) {
   std::vector<Tensor> freed;
   std::vector<Tensor> kept;
   for (int i = 0; i < 4; ++i) {
-    freed.push_back(rig.make(6 * MiB));
+    freed.push_back(rig.make(4 * MiB));
+    freed.push_back(rig.make(2 * MiB));
     kept.push_back(rig.make(2 * MiB));
   }
   for (const Tensor& each : freed) rig.drop(each);
@@ -204,12 +209,13 @@ TEST_CASE("after a failed move, its target is never touched and nothing moves ag
   Rig rig;
   REQUIRE_MESSAGE(rig.system.can_move(), "this needs Linux 5.7");
   const std::vector<Tensor> kept = scatter(rig);
-  rig.system.fail_moves = true;
+  rig.system.moves_left = 1;
   CHECK(rig.make(24 * MiB).bytes == nullptr);
   for (const Tensor& each : kept) rig.drop(each);
   run_random_job(rig, 1, 200, 1);
   CHECK(rig.counters().fallbacks == 1);
   CHECK(rig.counters().remaps == 0);
+  CHECK(rig.system.committed() == 0);
 }
 #endif
 
@@ -221,7 +227,7 @@ TEST_CASE("the cache keeps to its cap, which by default is 5% of a container's R
   CHECK(rig.system.committed() == 18 * MiB);
   const Notice notice = rig.allocator.take_notice().value_or(Notice{});
   CHECK(notice.bytes == 14 * MiB);
-  CHECK(notice.count == 3);
+  CHECK(notice.count == 5);
   CHECK_FALSE(rig.allocator.take_notice());
   rig.allocator.configure({MiB, 0, {}});
   const Tensor odd = rig.make(MiB);
@@ -247,6 +253,10 @@ TEST_CASE("nothing is cached while a container is short of RAM, or while it is d
   rig.allocator.configure({MiB, {}, GiB});
   CHECK(cached_with(2 * GiB) == std::pair<Bytes, Bytes>(0, 8));
   CHECK(cached_with(2 * GiB) == std::pair<Bytes, Bytes>(8, 8));
+  rig.system.malloc_fails = true;
+  CHECK(cached_with(2 * GiB) == std::pair<Bytes, Bytes>(0, 0));
+  rig.system.malloc_fails = false;
+  CHECK(cached_with(2 * GiB) == std::pair<Bytes, Bytes>(0, 8));
   const Tensor survivor = rig.make(MiB);
   rig.allocator.set_enabled(false);
   CHECK_FALSE(rig.allocator.wants(GiB));
@@ -284,7 +294,8 @@ TEST_CASE("random jobs keep their contents and give everything back, on one thre
         rig.system.one_failure_in = one_failure_in;
         rig.system.rationed = rationed;
         run_random_job(rig, threads, 400 / threads, seed += 4);
-        CHECK(rig.system.committed() <= (one_failure_in > 0 ? 14 * MiB : 0));  // What a failed move has lost.
+        CHECK(rig.system.committed() == 0);
+        CHECK((rig.counters().remaps > 0) == rig.system.can_move());
         CHECK((rig.counters().fallbacks > 0) == (one_failure_in > 0));
       }
     }

@@ -93,11 +93,11 @@ bool Heap::move_cached_pages(Range gap, Placed& placed, FreeRuns& site) {
     if (spare.empty() || !space_.can_move()) break;
     const Range from{spare.end - std::min(spare.size(), wanted.size()), spare.end};
     const Range to = Range::of(wanted.begin, from.size());
-    const bool moved = space_.move(from, to.begin);
+    const Range lost = space_.move(from, to.begin);
     give_back(from);
-    if (!moved) {
-      site.take(to);
-      vacant_.take(to);
+    if (!lost.empty()) {
+      site.take(lost);
+      vacant_.take(lost);
       return false;
     }
     placed.moved += to.size();

@@ -9,7 +9,7 @@
 namespace mmgp::ram {
 
 // Why cached pages went back, or that a request was left to the other allocator.
-enum class Cause { kCap, kPressure, kPinning, kFallback };
+enum class Cause { kCap, kPressure, kPinning, kDisabled, kFallback };
 
 struct Notice {
   Cause cause = Cause::kCap;

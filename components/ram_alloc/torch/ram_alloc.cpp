@@ -16,6 +16,7 @@ namespace {
 using namespace mmgp;
 
 constexpr unsigned kSmallRequestsBetweenChecks = 4096;
+constexpr Bytes kOverread = 64;  // Under malloc, a kernel gets away with a last vector load that goes too far.
 constexpr std::uint8_t kPriority = 100;
 
 static_assert(MMGP_RAM_FALLBACK == static_cast<int>(ram::Cause::kFallback));
@@ -81,7 +82,7 @@ int32_t mmgp_ram_torch() { return TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINO
 const char* mmgp_ram_install(uint64_t least, int64_t cap, int64_t pressure) {
   try {
     make_core();
-    core->configure({least, unless_negative(cap), unless_negative(pressure)});
+    core->configure({least, unless_negative(cap), unless_negative(pressure), kOverread});
     if (!previous) {
       auto* allocator = new CpuAllocator;
       previous = c10::GetCPUAllocator();

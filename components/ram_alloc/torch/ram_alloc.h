@@ -25,7 +25,7 @@ typedef struct {
 } mmgp_ram_stats;
 
 /* See core/notices.h. */
-typedef enum { MMGP_RAM_CAP, MMGP_RAM_PRESSURE, MMGP_RAM_PINNING, MMGP_RAM_FALLBACK } mmgp_ram_cause;
+typedef enum { MMGP_RAM_CAP, MMGP_RAM_PRESSURE, MMGP_RAM_PINNING, MMGP_RAM_DISABLED, MMGP_RAM_FALLBACK } mmgp_ram_cause;
 typedef struct {
   uint64_t bytes, count;
   double seconds_ago;

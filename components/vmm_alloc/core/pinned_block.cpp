@@ -20,10 +20,13 @@ PinnedBlock::PinnedBlock(Driver& driver, int device, Ram& ram, const std::string
       device_(device),
       claim_(ram, driver, owner, round_up(size, os::page_size())),
       range_(os::map_ram(round_up(size, os::page_size()))) {
+  if (range_.empty() && ram.relieve()) range_ = os::map_ram(round_up(size, os::page_size()));
   if (range_.empty()) throw RamShort("the system refused to map more RAM");
   try {
     touch(ram);
-    check(driver, driver.register_ram(device, range_, &on_device_), "pin RAM");
+    Status status = driver.register_ram(device, range_, &on_device_);
+    if (status == Status::kOutOfMemory && ram.relieve()) status = driver.register_ram(device, range_, &on_device_);
+    check(driver, status, "pin RAM");
   } catch (...) {
     os::unmap_ram(range_);
     throw;

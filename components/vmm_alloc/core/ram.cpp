@@ -47,7 +47,8 @@ void Ram::keep_margin(Driver& driver, Bytes bytes, Bytes held) const {
 
 bool Ram::relieve() const {
   const Relief relief = relief_;
-  return relief && relief() > 0;
+  if (relief) relief();
+  return relief != nullptr;
 }
 
 void Ram::require(Driver& driver, Bytes bytes) {

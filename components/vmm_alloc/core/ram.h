@@ -46,7 +46,7 @@ class Ram {
   void require(Driver& driver, Bytes bytes);
   // It is called before any refusal for lack of RAM.
   void set_relief(Relief relief) { relief_ = relief; }
-  // False if that freed nothing.
+  // True if another try is worthwhile. That it freed nothing says little: another thread may just have called it.
   bool relieve() const;
   // 0 is no cap. What is pinned already stays.
   void set_cap(Bytes cap);

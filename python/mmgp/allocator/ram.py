@@ -23,6 +23,7 @@ _CAUSES = {
     ram_alloc.CAP: ("cap", "the cache was over its cap"),
     ram_alloc.PRESSURE: ("pressure", "RAM was short"),
     ram_alloc.PINNING: ("pinning", "RAM was needed to spill or to pin"),
+    ram_alloc.DISABLED: ("disabled", "the allocator is disabled"),
 }
 
 _library: ctypes.CDLL | None = None

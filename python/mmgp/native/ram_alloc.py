@@ -11,7 +11,7 @@ from mmgp.native.vmm_alloc import open_library
 
 ABI = 1
 OLDEST_TORCH = (2, 6)
-CAP, PRESSURE, PINNING, FALLBACK = range(4)
+CAP, PRESSURE, PINNING, DISABLED, FALLBACK = range(5)
 STATS = (
     *("enabled", "live", "cached", "peak", "released_bytes", "reserved", "cache_cap"),
     *("allocations", "hits", "fresh", "remaps", "trims", "releases", "fallbacks"),
