@@ -8,6 +8,8 @@ namespace mmgp::ram {
 namespace {
 
 constexpr Bytes kLargestDefaultCap = 2 * GiB;
+constexpr Bytes kCapOfALoopUnderPressure = 64 * MiB;
+constexpr std::uint64_t kAllocationsOfALoop = 3;   // Between two looks.
 constexpr Bytes kLargestRequest = Bytes{1} << 60;  // Sums of such sizes do not overflow.
 constexpr std::chrono::milliseconds kTimeBetweenLooks{100};
 
@@ -146,8 +148,12 @@ Bytes Allocator::cap_now() {
   if (const System::Time now = system_.now(); now >= next_look_) {
     next_look_ = now + kTimeBetweenLooks;
     under_pressure_ = is_ram_short();
+    allocations_at_look_ = counters_.allocations;
   }
-  return under_pressure_ ? 0 : counters_.cache_cap;
+  if (!under_pressure_) return counters_.cache_cap;
+  // With no cache at all, a loop over tensors of a few MiB would be several times slower than under malloc.
+  const bool busy = counters_.allocations - allocations_at_look_ > kAllocationsOfALoop;
+  return busy ? std::min(counters_.cache_cap, kCapOfALoopUnderPressure) : 0;
 }
 
 bool Allocator::is_ram_short() noexcept {

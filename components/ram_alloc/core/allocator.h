@@ -13,7 +13,7 @@ namespace mmgp::ram {
 struct Settings {
   Bytes least = MiB;              // Smaller requests are not for it.
   std::optional<Bytes> cap;       // On the cache. By default 5% of the RAM, and at most 2 GiB.
-  std::optional<Bytes> pressure;  // With less available, nothing is cached. By default the margin plus the cap.
+  std::optional<Bytes> pressure;  // With less available, the cache goes. By default the margin plus the cap.
   Bytes overread = 0;             // So many bytes after a block are readable.
 };
 
@@ -94,6 +94,7 @@ class Allocator {
   Counters counters_;
   Notices notices_;
   bool under_pressure_ = false;
+  std::uint64_t allocations_at_look_ = 0;
   System::Time next_look_ = System::Time::min();
 };
 

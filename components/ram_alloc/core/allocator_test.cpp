@@ -265,6 +265,18 @@ TEST_CASE("nothing is cached while a container is short of RAM, or while it is d
   CHECK(rig.system.committed() == 0);
 }
 
+TEST_CASE("while RAM is short, a busy loop keeps a little until the next look") {
+  Rig rig;
+  rig.system.container.available = GiB;
+  for (int step = 0; step < 20; ++step) rig.drop(rig.make(4 * MiB));
+  CHECK(rig.counters().hits == 16);
+  rig.drop(rig.make(100 * MiB));
+  CHECK(rig.counters().cached == 64 * MiB);
+  rig.system.time += std::chrono::milliseconds(100);
+  rig.allocator.check_pressure();
+  CHECK(rig.system.committed() == 0);
+}
+
 TEST_CASE("what the system refuses, or could never have, is a fallback") {
   Rig rig;
   rig.drop(rig.make(4 * MiB));
