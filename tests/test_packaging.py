@@ -26,11 +26,6 @@ def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path):
     shutil.rmtree(source)
 
     env = environment_for("simulated", PYTHONPATH=site, XDG_CACHE_HOME=tmp_path / "cache")
-    script = (
-        "import mmgp, torch; mmgp.install(); print(mmgp.allocator.library_path(), torch.cuda.get_allocator_backend())"
-    )
-    assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
-    assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
     built = python("-m", "mmgp.allocator.build", env=env).stdout
     assert re.findall(r"(\w+)\.so: needs glibc 2\.\d+", built) == [
         "libvmm_alloc",
@@ -38,6 +33,11 @@ def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path):
         "libram_alloc",
         "libvmm_backend",
     ]
+    script = (
+        "import mmgp, torch; mmgp.install(); print(mmgp.allocator.library_path(), torch.cuda.get_allocator_backend())"
+    )
+    assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
+    assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
 
 
 def test_the_spec_lists_every_source():

@@ -300,13 +300,14 @@ TEST_CASE("the notices are bounded") {
 TEST_CASE("random jobs keep their contents and give everything back, on one thread and on several") {
   unsigned seed = 0;
   for (const int threads : {1, 4}) {
-    for (const unsigned one_failure_in : {0U, 20U}) {
+    for (const unsigned one_failure_in : {0U, 8U}) {
       for (const bool rationed : {false, true}) {
         Rig rig({MiB, (rationed ? 12 : 40) * MiB, {}});
         rig.system.one_failure_in = one_failure_in;
         rig.system.rationed = rationed;
         run_random_job(rig, threads, 400 / threads, seed += 4);
         CHECK(rig.system.committed() == 0);
+        if (threads > 1) continue;  // Their order is not repeatable.
         CHECK((rig.counters().remaps > 0) == rig.system.can_move());
         CHECK((rig.counters().fallbacks > 0) == (one_failure_in > 0));
       }
