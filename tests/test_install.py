@@ -138,7 +138,7 @@ def test_without_a_backend_or_oom_error_the_plug_in_serves_after_one_warning():
     with pytest.warns(
         RuntimeWarning, match=r"(?s)plug-in.*cudnn.benchmark.*raises RuntimeError.*Upgrade PyTorch"
     ) as caught:
-        assert "plug-in" in str(mmgp.install(vram_limit="8MiB"))
+        assert "plug-in" in str(mmgp.install(ram=False, vram_limit="8MiB"))
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match=r"^CUDA out of memory\.") as error:
         torch.empty(9 << 20, device="cuda")

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -15,7 +16,9 @@ from mmgp.native.vmm_alloc import Library
 COMPONENTS = ROOT / "components"
 
 
-def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path):
+def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path, monkeypatch):
+    unoptimised = ["sh", "-c", 'exec "$@" -O0', "sh", *compiler.find_compiler()]  # It takes half as long.
+    monkeypatch.setenv("CXX", shlex.join(unoptimised))
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("components", "python"):
         shutil.copytree(ROOT / name, source / name)
