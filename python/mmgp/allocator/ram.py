@@ -42,8 +42,9 @@ else:
 def install(min_mb: float = 1, cache_gb: float | None = None, pressure_gb: float | None = None) -> None:
     """From now on CPU tensors from `min_mb` up come from mmgp. A later call changes the settings, and enables it.
 
-    Freed pages are kept up to `cache_gb`: by default 5% of the RAM, and at most 2. None are kept while less than
-    `pressure_gb` is available: by default the spill margin plus the cache. If it raises, nothing has changed.
+    Freed pages are kept up to `cache_gb`: by default 5% of the RAM, and at most 2. They go back while less than
+    `pressure_gb` is available: by default the spill margin plus the cache. A busy loop may then still keep 64 MiB for
+    a moment. If it raises, nothing has changed.
     """
     global _library
     settings = (
