@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import cpu
 from benchmarks.harness import Bench
 
-PARTS = ("traces", "calls", "models", "loops", "graphs", "spill", "ram", "cpu")
+PARTS = ("traces", "calls", "models", "loops", "graphs", "spill", "ram", "offload", "cpu")
 
 
 def main() -> None:

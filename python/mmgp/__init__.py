@@ -3,21 +3,24 @@
 Importing this package imports no torch and starts nothing.
 """
 
-from mmgp import allocator, mapped, pinned, runtime
+from mmgp import allocator, mapped, offload, pinned, runtime
 from mmgp.allocator import plain_allocations
 from mmgp.allocator.moves import region, sleep, unspill, wake
+from mmgp.offload import profile_type
 from mmgp.startup import install
 
 __all__ = [
     "allocator",
     "install",
     "mapped",
+    "offload",
     "pinned",
     "plain_allocations",
+    "profile_type",
     "region",
     "runtime",
     "sleep",
     "unspill",
     "wake",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from mmgp import pinned, runtime
+from mmgp import pinned, runtime, wrappers
 from mmgp.allocator.aliases import view_of
 from mmgp.errors import RamShortError
 from mmgp.sizes import in_words, parse_size
@@ -55,7 +55,7 @@ def map_parameters(models: Mapping[str, "nn.Module"], max_reservable_memory: int
         return 0
     heads = _products_with(modules, storages)
     for table, name, new in changes:
-        if _is_wrapper(new):
+        if wrappers.is_wrapper(new):
             table[name] = new
         else:  # It stays the same object, for whoever else holds it.
             table[name].data = new
@@ -69,19 +69,10 @@ def map_parameters(models: Mapping[str, "nn.Module"], max_reservable_memory: int
     return size
 
 
-def _is_wrapper(tensor: "Tensor") -> bool:
-    return hasattr(tensor, "__tensor_flatten__")
-
-
 def _leaves(tensor: Any) -> Iterator["Tensor"]:
-    """The ordinary tensors that hold its bytes."""
     import torch
 
-    if _is_wrapper(tensor):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _leaves(getattr(tensor, name))
-    elif tensor is not None and tensor.layout == torch.strided and tensor.numel() > 0:
-        yield tensor
+    return (leaf for leaf in wrappers.leaves(tensor) if leaf.layout == torch.strided and leaf.numel() > 0)
 
 
 def _key(leaf: "Tensor") -> _Key:
@@ -133,19 +124,16 @@ def _plan(
             if id(tensor) not in converted:
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # The two kinds cannot be mixed.
                     new = _convert(tensor, aliases)
-                    stays_parameter = _is_wrapper(new) and isinstance(tensor, torch.nn.Parameter)
+                    stays_parameter = wrappers.is_wrapper(new) and isinstance(tensor, torch.nn.Parameter)
                     converted[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if stays_parameter else new
             changes.append((table, name, converted[id(tensor)]))
     return changes
 
 
 def _convert(tensor: Any, aliases: Mapping[_Key, "UntypedStorage"]) -> Any:
-    if _is_wrapper(tensor):
-        names, context = tensor.__tensor_flatten__()
-        inner = {name: _convert(getattr(tensor, name), aliases) for name in names}
-        return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
-    alias = aliases.get(_key(tensor))
-    return tensor.cuda() if alias is None else view_of(alias, tensor)
+    return wrappers.rebuild(
+        tensor, lambda leaf: view_of(aliases[_key(leaf)], leaf) if _key(leaf) in aliases else leaf.cuda()
+    )
 
 
 def _products_with(modules: Mapping[str, "nn.Module"], storages: Mapping[_Key, object]) -> list[str]:

@@ -20,9 +20,9 @@ def storage_at(address: int, size: int, device: "torch.device", owner: object) -
     return storage if storage.data_ptr() == address else None
 
 
-def view_of(storage: "torch.UntypedStorage", like: "torch.Tensor") -> "torch.Tensor":
-    """A tensor on `storage` with the type, offset, shape and strides of `like`."""
+def view_of(storage: "torch.UntypedStorage", like: "torch.Tensor", shift: int = 0) -> "torch.Tensor":
+    """A tensor on `storage` with the type, shape and strides of `like`, and its offset plus `shift` bytes."""
     import torch
 
     view = torch.empty(0, dtype=like.dtype, device=storage.device)
-    return view.set_(storage, like.storage_offset(), like.shape, like.stride())
+    return view.set_(storage, like.storage_offset() + shift // like.element_size(), like.shape, like.stride())

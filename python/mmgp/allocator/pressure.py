@@ -1,6 +1,7 @@
-"""Carries the core's call for room to the application's function."""
+"""Carries the core's call for room to mmgp's own caches, and then to the application's function."""
 
 import atexit
+import weakref
 from collections.abc import Callable
 
 from mmgp.allocator import callbacks, events
@@ -14,6 +15,7 @@ Callback = Callable[[int, int], int | None]
 class Pressure:
     def __init__(self) -> None:
         self._callback: Callback | None = None
+        self._caches: list[weakref.WeakMethod[Callback]] = []
         self._core: Core | None = None
         self._entry = abi.PressureCallback(self._relieve)  # Never replaced: another thread may be inside it.
 
@@ -26,11 +28,22 @@ class Pressure:
     def set(self, callback: Callback | None) -> None:
         self._callback = callback
         if self._core is not None:
-            self._core.set_pressure_callback(abi.PressureCallback() if callback is None else self._entry)
+            is_wanted = callback is not None or self._caches
+            self._core.set_pressure_callback(self._entry if is_wanted else abi.PressureCallback())
+
+    def add_cache(self, method: Callback) -> None:
+        """It is asked before the application, for as long as its object lives."""
+        self._caches = [*(each for each in self._caches if each()), weakref.WeakMethod(method)]
+        self.set(self._callback)
+
+    def remove_cache(self, method: Callback) -> None:
+        self._caches = [each for each in self._caches if each() not in (None, method)]
+        self.set(self._callback)
 
     def _detach(self) -> None:
         """Native threads may allocate after the interpreter has gone."""
-        if self._callback is not None:
+        if self._callback is not None or self._caches:
+            self._caches = []
             try:
                 self.set(None)
             except RuntimeError:  # In a forked child, which cannot allocate.
@@ -39,8 +52,10 @@ class Pressure:
     def _relieve(self, size: int, device: int) -> int:
         answer = 0
         with callbacks.contained("The pressure callback"):
-            callback = self._callback
-            freed = int(callback(size, device) or 0) if callback is not None else 0
+            freed = 0
+            for callback in (*(each() for each in self._caches), self._callback):
+                if callback is not None and freed <= 0:
+                    freed = int(callback(size, device) or 0)
             events.record("pressure", f"{in_words(size)} wanted on GPU {device}", size=size, device=device, freed=freed)
             answer = int(freed > 0)
         return answer

@@ -1,0 +1,141 @@
+"""Takes the models' tensors in exchange for placeholders, and gives them back."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmgp import pinned, wrappers
+from mmgp.allocator.aliases import view_of
+from mmgp.offload import survey
+from mmgp.offload.gpu import Gpu
+from mmgp.offload.parcels import Home, Span
+from mmgp.offload.placeholder import Handle, Lender, Placeholder, attributes_of
+from mmgp.sizes import MIB
+
+_SMALL_BUFFER = MIB
+
+
+@dataclass
+class _Extent:
+    storage: torch.UntypedStorage
+    start: int
+    end: int
+    stays: bool
+    leaves: list[int] = field(default_factory=list)  # By id.
+    widest: int = 1
+
+
+def modules_of(models: Mapping[str, nn.Module]) -> list[nn.Module]:
+    return list(dict.fromkeys(module for model in models.values() for module in model.modules()))
+
+
+def take(modules: list[nn.Module], gpu: Gpu, lender: Lender) -> None:
+    """Some tensors go to the GPU for good instead. Kernels update a norm's statistics unnoticed, as may any small
+    buffer's, and cuDNN keeps a recurrent layer's weights in a block of its own."""
+    makers: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
+    for extent in _extents(modules):
+        makers |= dict.fromkeys(extent.leaves, _maker(extent, gpu, lender))
+    _replace(modules, lambda leaf: makers[id(leaf)](leaf) if id(leaf) in makers else leaf.to(gpu.device))
+    for module in modules:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+def give_back(modules: list[nn.Module]) -> None:
+    """Everything ends up on the CPU, also what was added meanwhile, and aliases stay shared."""
+    moved: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Any]] = {}
+
+    def on_cpu(leaf: torch.Tensor) -> torch.Tensor:
+        if isinstance(leaf, Placeholder):
+            return view_of(leaf.span.home.ram.untyped_storage(), leaf, leaf.span.home.start)
+        if not leaf.is_cuda:
+            return leaf
+        if type(leaf) not in (torch.Tensor, nn.Parameter) or leaf.layout != torch.strided or leaf.numel() == 0:
+            return leaf.detach().cpu()
+        storage = leaf.untyped_storage()
+        if (key := (leaf.device, storage.data_ptr())) not in moved:
+            moved[key] = (storage, _bytes_of(storage).cpu().untyped_storage())
+        return view_of(moved[key][1], leaf)
+
+    _replace(modules, on_cpu)
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _maker(extent: _Extent, gpu: Gpu, lender: Lender) -> Callable[[torch.Tensor], torch.Tensor]:
+    start = extent.start - extent.start % extent.widest
+    whole = _bytes_of(extent.storage)
+    if extent.stays:
+        storage = whole[start : extent.end].to(gpu.device, copy=True).untyped_storage()
+        return lambda leaf: view_of(storage, leaf, -start)
+    home = Home(whole, start, gpu.is_pinned(whole)) if whole.is_cpu else Home(whole[start : extent.end].cpu(), 0, False)
+    handle = Handle(Span(home, extent.end - start), lender)
+    return lambda leaf: Placeholder.of(handle, leaf, gpu.device, -start)
+
+
+def _extents(modules: Iterable[nn.Module]) -> Iterator[_Extent]:
+    """Tensors that overlap have one."""
+    by_storage: dict[tuple[torch.device, int], list[_Extent]] = {}
+    for module in modules:
+        for table in survey.tables(module):
+            for leaf in (leaf for tensor in table.values() for leaf in wrappers.leaves(tensor)):
+                if leaf.numel() > 0 and not pinned.is_on_device(leaf):
+                    width, storage = leaf.element_size(), leaf.untyped_storage()
+                    start = int(leaf.storage_offset()) * width
+                    size = width * (
+                        1 + sum((count - 1) * step for count, step in zip(leaf.shape, leaf.stride(), strict=True))
+                    )
+                    stays = isinstance(module, nn.RNNBase) or (table is module._buffers and size < _SMALL_BUFFER)
+                    extent = _Extent(storage, start, start + size, stays, [id(leaf)], width)
+                    by_storage.setdefault((leaf.device, storage.data_ptr()), []).append(extent)
+    for extents in by_storage.values():
+        extents.sort(key=lambda each: each.start)
+        merged = extents[0]
+        for extent in extents[1:]:
+            if extent.start >= merged.end:
+                yield merged
+                merged = extent
+            else:
+                merged.storage = max(merged.storage, extent.storage, key=lambda each: each.nbytes())
+                merged.end, merged.widest = max(merged.end, extent.end), max(merged.widest, extent.widest)
+                merged.stays |= extent.stays
+                merged.leaves += extent.leaves
+        yield merged
+
+
+def _replace(modules: Iterable[nn.Module], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Every new tensor is made before the first is put in, so a failure changes nothing."""
+    slots = [(table, name) for module in modules for table in survey.tables(module) for name in table]
+    changes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for old in (table[name] for table, name in slots):
+        if old is not None and id(old) not in changes and (new := _successor(old, convert)) is not old:
+            changes[id(old)] = (old, new)
+    final = {key: _turn_into(old, new) for key, (old, new) in changes.items()}
+    for table, name in slots:
+        table[name] = final.get(id(table[name]), table[name])
+
+
+def _successor(old: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    new: torch.Tensor = wrappers.rebuild(old, convert)
+    if new is not old:
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        vars(new).update({name: value for name, value in attributes_of(old).items() if name not in vars(new)})
+    return new
+
+
+def _turn_into(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """It stays the same object where PyTorch allows that, for whoever else holds it."""
+    with contextlib.suppress(RuntimeError):
+        if type(old) is type(new) and type(old) in (torch.Tensor, nn.Parameter):
+            old.grad, old.data = None, new
+        else:
+            torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
+        return old
+    return new

@@ -1,0 +1,75 @@
+"""All that offloading asks of CUDA."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import torch
+
+from mmgp import mapped, pinned
+from mmgp.allocator.installation import INSTALLATION
+from mmgp.errors import UnavailableError
+
+Event: TypeAlias = Any
+Stream: TypeAlias = Any
+
+_cuda: Any = torch.cuda  # Much of it has no annotations.
+
+
+class Gpu:
+    """The device that is current when it is made, and a side stream for uploads."""
+
+    def __init__(self) -> None:
+        if not mapped.supported():
+            raise UnavailableError("mmgp.offload needs an NVIDIA GPU, and PyTorch finds none.")
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self._side = _cuda.Stream(self.device, priority=-1)  # Of PyTorch's two pools of streams, the less used one.
+
+    def empty(self, nbytes: int) -> torch.Tensor:
+        """An upload into it must wait for a later `mark`: the current stream may still use that memory."""
+        with torch.inference_mode(False):
+            memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        memory.record_stream(self._side)
+        return memory
+
+    def upload(self, copies: Iterable[tuple[torch.Tensor, torch.Tensor]], after: Iterable[Event]) -> Event:
+        """Queues (to, from) copies behind all earlier uploads. Any thread may call it."""
+        for event in after:
+            self._side.wait_event(event)
+        with torch.cuda.stream(self._side):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+        return self._side.record_event(_cuda.Event(blocking=True))
+
+    def current_stream(self) -> Stream:
+        return torch.cuda.current_stream(self.device)
+
+    def mark(self) -> Event:
+        return self.current_stream().record_event()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def memory(self) -> tuple[int, int]:
+        """The VRAM that new tensors can have, and the GPU's size."""
+        room, total = torch.cuda.mem_get_info(self.device)
+        reserved = torch.cuda.memory_reserved(self.device)
+        if INSTALLATION.core is None and hasattr(torch.cuda, "get_per_process_memory_fraction"):
+            total = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
+            room = min(room, total - reserved)
+        return max(room + reserved - torch.cuda.memory_allocated(self.device), 0), total
+
+    def pin(self, nbytes: int, owner: str) -> torch.Tensor:
+        with torch.cuda.device(self.device), torch.inference_mode(False):
+            return pinned.empty(nbytes, torch.uint8, owner=owner)
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def total_ram(self) -> int:
+        return int(INSTALLATION.any_core().ask("mmgp_get_ram_total"))

@@ -1,0 +1,126 @@
+"""Sets offloading up, and takes it down."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmgp import allocator, mapped, pinned
+from mmgp.allocator import events
+from mmgp.allocator.installation import INSTALLATION
+from mmgp.offload import convert, custody, hooks, options, packing, pinning, survey
+from mmgp.offload.gpu import Gpu
+from mmgp.offload.stage import Stage
+from mmgp.offload.tenant import Tenant
+from mmgp.offload.transport import Transport
+from mmgp.sizes import in_words
+
+
+class Manager:
+    """What `profile` and `all` return. The models keep working if it is dropped."""
+
+    def __init__(self, pipe: Any, profile_no: int | None, given: Mapping[str, Any]) -> None:
+        self.models: dict[str, nn.Module] = survey.find_models(pipe)
+        self._options = options.parse(list(self.models), profile_no, given, can_preload=allocator.active == "vmm")
+        self._check()
+        quantizes = any(each.quantized for each in self._options.models.values())
+        qtype = convert.quantization_type(self._options.quantization) if quantizes else None
+        self._transport = Transport(Gpu())
+        self._stage = Stage(self._transport)
+        self._hooks: list[hooks.Hook] = []
+        self._modules: list[nn.Module] = []
+        self._is_released = False
+        with torch.inference_mode(False), torch.no_grad():
+            self._convert(qtype)
+            try:
+                self._set_up()
+            except BaseException:
+                self.release()
+                raise
+
+    @property
+    def active_models_ids(self) -> list[str]:
+        """The models on the GPU, the earliest first."""
+        return [tenant.name for tenant in self._stage.active]
+
+    def gpu_load(self, model_id: str) -> None:
+        """Brings a model now, as calling it would."""
+        options.check_id("gpu_load", model_id, list(self._options.models))
+        if self._is_released:
+            raise RuntimeError("This manager is released. Call profile() again.")
+        tenant = next(each for each in self._stage.tenants if each.name == model_id)
+        self._stage.exclusively(lambda: self._stage.load(tenant))
+
+    def unload_all(self, keep: Iterable[str] = ()) -> None:
+        """Frees the VRAM of all models but those in `keep`, and any that is running."""
+        ids = [keep] if isinstance(keep, str) else keep
+        kept = {options.check_id("keep", name, list(self._options.models)) for name in ids}
+        self._stage.exclusively(
+            lambda: self._stage.unload([each for each in self._stage.active if each.name not in kept])
+        )
+
+    def release(self) -> None:
+        """Leaves ordinary models on the CPU, and returns the VRAM and the pinned RAM. A second call does nothing."""
+        if self._stage.is_running:
+            raise RuntimeError("release() cannot be called while one of the models runs.")
+        if not self._is_released:
+            with torch.inference_mode(False), torch.no_grad():
+                self._stage.exclusively(self._take_down)
+
+    def _check(self) -> None:
+        convert.check_dtype("convertWeightsFloatTo", self._options.dtype)
+        for name, model in self.models.items():
+            for path, module in model.named_modules(prefix=name):
+                if hooks.is_hooked(module):
+                    raise ValueError(f"{path} is already offloaded. Call its manager's release() first.")
+                survey.check_module(path, module)
+                hooks.entry_points(path, module, is_model=module is model)
+
+    def _convert(self, qtype: Any) -> None:
+        for name, model in self.models.items():
+            if self._options.dtype is not None:
+                convert.convert_floats(model, self._options.dtype, self._options.is_verbose)
+            if self._options.models[name].quantized:
+                convert.quantize(name, model, qtype, self._options.is_verbose)
+
+    def _set_up(self) -> None:
+        gpu, stage, settings = self._transport.gpu, self._stage, self._options
+        cap = int(settings.ram_share * gpu.total_ram())
+        self._modules = custody.modules_of(self.models)
+        mapped.map_parameters(self.models, max(cap, 1), int(settings.is_verbose))
+        custody.take(self._modules, gpu, stage)
+        weights = packing.pack(self.models)
+        stage.tenants = [Tenant(name, each, settings.models[name], self._transport) for name, each in weights.items()]
+        pinning.pin(self._transport, weights, settings, cap)
+        self._hooks = list(hooks.make(stage, stage.tenants, self.models))
+        for hook in self._hooks:
+            hook.install()
+        if any(each.preloads for each in settings.models.values()):
+            INSTALLATION.pressure.add_cache(stage.relieve)
+        gpu.synchronize()  # The small buffers may next be read on any stream.
+        gpu.empty_cache()  # A model may have come from the GPU.
+        for tenant in stage.tenants:
+            summary = tenant.describe()
+            if settings.is_verbose:
+                print(f"mmgp: {summary}")
+
+    def _take_down(self) -> None:
+        """It can be repeated after an interruption."""
+        names = list(self._options.models)
+        events.record("release", ", ".join(names), models=names)
+        self._stage.unload(self._stage.tenants)
+        INSTALLATION.pressure.remove_cache(self._stage.relieve)
+        self._transport.staging = None
+        for tenant in self._stage.tenants:
+            pinning.unpin(tenant.name, tenant.weights, self._options.is_verbose)
+        custody.give_back(list(dict.fromkeys([*self._modules, *custody.modules_of(self.models)])))
+        for hook in self._hooks:
+            hook.remove()
+        for tenant in self._stage.tenants:
+            tenant.weights.forget_modules()
+        self._hooks, self._modules, self._stage.tenants, self.models = [], [], [], {}
+        self._is_released = True
+        self._transport.gpu.empty_cache()
+        left = sum(each.nbytes for each in pinned.by_owner().values())
+        events.record("released", f"{in_words(left)} is still pinned", models=names, pinned=left)

@@ -1,0 +1,170 @@
+"""What a module holds while its weight is in RAM. It says that it is on the GPU, and any operation on it works."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch.utils import _pytree
+
+from mmgp.allocator.aliases import view_of
+from mmgp.offload.parcels import Parcel, Span
+
+RELEASE_FIRST = "Do it before offloading, or call the manager's release() first."
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_ATTRIBUTES = ("_mmgp_handle", "_is_param", "was_assigned", "is_recast")
+
+
+class Lender(Protocol):
+    def exclusively(self, work: Callable[[], Any]) -> Any: ...
+
+    def borrow(self, span: Span, edits: bool) -> AbstractContextManager[tuple[torch.UntypedStorage, int]]:
+        """The span's bytes on the GPU: a storage, and where they start in it."""
+
+    def address(self, span: Span) -> int | None:
+        """On the GPU, until the running module returns. None if none runs."""
+
+
+class Handle:
+    """All placeholders that alias one another share one."""
+
+    def __init__(self, span: Span, lender: Lender) -> None:
+        self.span = span
+        self.lender = lender
+
+
+class StandIn(torch.Tensor):
+    """A copy or a pickle of one is an ordinary tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def _ordinary(self, copy: torch.Tensor) -> torch.Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            copy = torch.nn.Parameter(copy, self.requires_grad)
+        vars(copy).update(attributes_of(self))
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._ordinary(self.detach().clone())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary(self.detach().to("cpu", copy=True)).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def check_assignment(self, value: torch.Tensor) -> None:
+        for name in ("device", "dtype", "shape"):
+            if (old := getattr(self, name)) != (new := getattr(value, name)):
+                raise RuntimeError(f"An offloaded weight's {name} cannot change from {old} to {new}. {RELEASE_FIRST}")
+
+
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that its users have given it."""
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+class Placeholder(StandIn):
+    """Its storage offset counts from the start of its span."""
+
+    _mmgp_handle: Handle
+
+    @staticmethod
+    def of(handle: Handle, like: torch.Tensor, device: torch.device, shift: int = 0) -> "Placeholder":
+        offset = like.storage_offset() + shift // like.element_size()
+        with torch.inference_mode(False):
+            made: Placeholder = torch.Tensor._make_wrapper_subclass(
+                Placeholder, like.shape, like.stride(), offset, dtype=like.dtype, device=device
+            )
+        torch._C._set_throw_on_mutable_data_ptr(made)
+        made._mmgp_handle = handle
+        return made
+
+    @property
+    def span(self) -> Span:
+        return self._mmgp_handle.span
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.check_assignment(value)
+        if not (isinstance(value, Placeholder) and value._place() == self._place()):
+            self._mmgp_handle.lender.exclusively(functools.partial(self._assign, value.detach().clone()))
+
+    def _place(self) -> tuple[object, ...]:
+        return self.span, self.storage_offset(), self.stride()
+
+    def _assign(self, value: torch.Tensor) -> None:
+        """As with any tensor, the aliases that it had keep the old values."""
+        span, lender, former = self.span, self._mmgp_handle.lender, weakref.ref(self._mmgp_handle)
+        self._mmgp_handle = Handle(span, lender)
+        if (aliases := former()) is not None:
+            aliases.span = Parcel([Span(span.pageable_copy(), span.nbytes)]).spans[0]
+        self.detach().copy_(value)
+
+    def data_ptr(self) -> int:
+        """On the GPU while its model runs. Otherwise in RAM, which serves to tell whether two weights are tied."""
+        address = self._mmgp_handle.lender.address(self.span) or self.span.host.data_ptr()
+        return address + int(self.storage_offset()) * self.element_size()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        raise RuntimeError(f"An offloaded weight has no storage to save or to share. {RELEASE_FIRST}")
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"offloaded weight(size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if _is_composite(op):  # Only its parts tell whether it makes a view or a copy.
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+        if torch.Tag.inplace_view in op.tags or op is torch.ops.aten.record_stream.default:
+            return _change_metadata(op, args)
+        if op.is_view and isinstance(args[0], Placeholder):
+            return _view(op, args, kwargs)
+        weights = [each for each in _pytree.tree_leaves((args, kwargs)) if isinstance(each, Placeholder)]
+        return weights[0]._mmgp_handle.lender.exclusively(functools.partial(_compute, op, args, kwargs, weights))
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CUDA)
+
+
+def _change_metadata(op: Any, args: Any) -> Any:
+    if op is torch.ops.aten.record_stream.default:
+        return None
+    if op is torch.ops.aten.detach_.default:
+        return args[0]
+    raise RuntimeError(f"{op} would change an offloaded weight's shape or storage. {RELEASE_FIRST}")
+
+
+def _view(op: Any, args: Any, kwargs: Any) -> Any:
+    """It moves no bytes."""
+    base = args[0]
+    if op in (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default):  # A placeholder has no such flags.
+        return op(base.clone())
+    no_bytes = torch.empty(base.span.nbytes, dtype=torch.uint8, device="meta").untyped_storage()
+    shapes = op(view_of(no_bytes, base), *args[1:], **kwargs)
+    return _pytree.tree_map(lambda shape: Placeholder.of(base._mmgp_handle, shape, base.device), shapes)
+
+
+def _compute(op: Any, args: Any, kwargs: Any, weights: list[Placeholder]) -> Any:
+    named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    written = [named.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    edited = {each.span for each in _pytree.tree_leaves(written) if isinstance(each, Placeholder)}
+    with contextlib.ExitStack() as stack:
+        lenders = {weight.span: weight._mmgp_handle.lender for weight in weights}
+        places = {span: stack.enter_context(lender.borrow(span, span in edited)) for span, lender in lenders.items()}
+        real = {id(weight): view_of(places[weight.span][0], weight, places[weight.span][1]) for weight in weights}
+        args, kwargs = _pytree.tree_map_only(Placeholder, lambda weight: real[id(weight)], (args, kwargs))
+        result = op(*args, **kwargs)
+    originals = {id(real[id(weight)]): weight for weight in weights}
+    return _pytree.tree_map_only(torch.Tensor, lambda each: originals.get(id(each), each), result)

@@ -1,0 +1,107 @@
+"""From sizes and budgets to a placement. Nothing here knows of tensors or of a GPU."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mmgp.sizes import GIB
+
+_GOLDEN = (5**0.5 - 1) / 2
+_LAYERS_IN_TRANSIT = 3  # One computes, one arrives, and one covers what lies between two layers.
+_LARGEST_DEFAULT_WINDOW = GIB
+
+
+@dataclass(frozen=True)
+class Layer:
+    nbytes: int
+    block: int | None = None  # None outside the towers.
+    company: int = 0  # The bytes that are in use along with it: those of the modules that call it.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The layers that stay on the GPU, by index, and the buffer through which all others pass."""
+
+    resident: frozenset[int]
+    transit: int
+
+
+def cap_on_weights(usable: int, largest_share: float, working: int) -> int:
+    return max(min(int(usable * largest_share), usable - working), 0)
+
+
+def least_transit(layers: Iterable[Layer]) -> int:
+    return max((layer.nbytes + layer.company for layer in layers), default=0)
+
+
+def wanted_transit(layers: Sequence[Layer], window: int | None) -> int:
+    """Room for the block at work and `window` more. By default, enough to keep the bus busy."""
+    blocks: Counter[int] = Counter()
+    for layer in layers:
+        if layer.block is not None:
+            blocks[layer.block] += layer.nbytes
+    repeated = [layer for layer in layers if layer.block is not None] or layers
+    largest = max((layer.nbytes for layer in repeated), default=0)
+    block = max(blocks.values(), default=largest)
+    if window is None:
+        wanted = max(_LAYERS_IN_TRANSIT * largest, min(block, _LARGEST_DEFAULT_WINDOW))
+    else:
+        wanted = (window + 1) * block if window else 0
+    return min(max(wanted, least_transit(layers)), sum(layer.nbytes for layer in layers))
+
+
+def place(layers: Sequence[Layer], budget: int, window: int | None) -> Placement:
+    """It keeps within the budget, unless that is under the least that can run."""
+    everything = range(len(layers))
+    if _bytes(layers, everything) <= max(budget, least_transit(layers)):
+        return Placement(frozenset(everything), 0)
+    # An output head can be far larger than any block's layer. Once it stays, the buffer need not hold it.
+    resident = {index for index in everything if layers[index].block is None}
+    streamed = [layer for layer in layers if layer.block is not None]
+    if _bytes(layers, resident) + wanted_transit(streamed, window) > budget:
+        resident, streamed = set(), list(layers)
+    left = budget - _bytes(layers, resident)
+    transit = max(min(wanted_transit(streamed, window), left), least_transit(streamed))
+    resident.update(fill(layers, (index for index in ranking(layers) if index not in resident), left - transit))
+    return Placement(frozenset(resident), transit)
+
+
+def ranking(layers: Sequence[Layer]) -> list[int]:
+    """The order in which layers earn a place on the GPU. Any start of it is spread evenly, so the bus never rests."""
+    return sorted(range(len(layers)), key=lambda index: index * _GOLDEN % 1)
+
+
+def fill(layers: Sequence[Layer], candidates: Iterable[int], room: int) -> list[int]:
+    """Takes each candidate that still fits."""
+    taken = []
+    for index in candidates:
+        if layers[index].nbytes <= room:
+            room -= layers[index].nbytes
+            taken.append(index)
+    return taken
+
+
+def to_pin(models: Sequence[Sequence[Layer]], room: int, only_blocks: bool) -> list[list[int]]:
+    """Each model's layers to pin. Earlier models go first, and in each of them the towers."""
+    chosen = []
+    for layers in models:
+        blocks = [index for index, layer in enumerate(layers) if layer.block is not None]
+        others = [index for index, layer in enumerate(layers) if layer.block is None and not only_blocks]
+        chosen.append(sorted(fill(layers, blocks + others, room)))
+        room -= _bytes(layers, chosen[-1])
+    return chosen
+
+
+def runs(sizes: Sequence[int], limit: int) -> list[range]:
+    """Cuts a row of sizes into runs of at most `limit` in all. A larger one is alone."""
+    starts, total = [], 0
+    for index, size in enumerate(sizes):
+        if index == 0 or total + size > limit:
+            starts.append(index)
+            total = 0
+        total += size
+    return [range(start, end) for start, end in zip(starts, [*starts[1:], len(sizes)], strict=False)]
+
+
+def _bytes(layers: Sequence[Layer], indices: Iterable[int]) -> int:
+    return sum(layers[index].nbytes for index in indices)

@@ -1,0 +1,51 @@
+"""A small ring of pinned RAM, through which threads pass the weights that are not pinned."""
+
+import ctypes
+import os
+import queue
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from mmgp.offload.gpu import Event, Gpu
+from mmgp.sizes import MIB
+
+THREADS = min(os.cpu_count() or 1, 8)
+SLOTS = 2 * THREADS
+LARGEST_SLOT = 16 * MIB
+
+
+class Staging:
+    def __init__(self, gpu: Gpu, ram: torch.Tensor) -> None:
+        self.slot_size = len(ram) // SLOTS
+        self._gpu = gpu
+        self._threads = ThreadPoolExecutor(THREADS, "mmgp staging")
+        self._slots: queue.SimpleQueue[tuple[torch.Tensor, Event | None]] = queue.SimpleQueue()
+        for slot in ram.split(self.slot_size)[:SLOTS]:  # type: ignore[no-untyped-call]
+            self._slots.put((slot, None))
+
+    def send(
+        self, target: torch.Tensor, sources: Sequence[tuple[int, torch.Tensor]], after: Sequence[Event]
+    ) -> Future[Event]:
+        """Fills at most a slot's worth of VRAM. Each source comes with its offset in `target`."""
+        return self._threads.submit(self._pass_on, target, sources, after)
+
+    def drain(self) -> None:
+        """Once it returns, every upload is queued on the GPU."""
+        self._threads.shutdown()
+        self._threads = ThreadPoolExecutor(THREADS, "mmgp staging")
+
+    def _pass_on(
+        self, target: torch.Tensor, sources: Sequence[tuple[int, torch.Tensor]], after: Sequence[Event]
+    ) -> Event:
+        slot, emptied = self._slots.get()
+        try:
+            if emptied is not None:
+                emptied.synchronize()
+            for offset, source in sources:  # It lets go of the GIL, and unlike `copy_` starts no threads of its own.
+                ctypes.memmove(slot.data_ptr() + offset, source.data_ptr(), len(source))
+            emptied = self._gpu.upload([(target, slot[: len(target)])], after)
+            return emptied
+        finally:
+            self._slots.put((slot, emptied))

@@ -1,0 +1,78 @@
+"""Finds the models, their towers of repeated blocks, and whatever in them cannot be offloaded."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmgp import wrappers
+from mmgp.offload.options import MAIN_IDS
+from mmgp.offload.placeholder import StandIn
+
+_QUANTO_TYPES = ("WeightQBytesTensor", "WeightQBitsTensor", "PackedTensor")  # The others are tied to one device.
+
+
+def find_models(pipe: Any) -> dict[str, nn.Module]:
+    if isinstance(pipe, nn.Module):
+        return {MAIN_IDS[0]: pipe}
+    parts = pipe if isinstance(pipe, Mapping) else getattr(pipe, "components", None)
+    if not isinstance(parts, Mapping):
+        raise TypeError(f"give a diffusers pipeline, a dict of models or a model, not a {type(pipe).__name__}")
+    models = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+    if not models:
+        raise ValueError(f"this {type(pipe).__name__} holds no model")
+    for name in models:
+        if not isinstance(name, str) or name == "*" or "\0" in name:
+            raise ValueError(f"a model's id must be a name, not {name!r}")
+    return models
+
+
+def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+def has_diffusers_hook(module: nn.Module, name: str) -> bool:
+    return name in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+
+
+def check_module(path: str, module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(f"{path} is a {type(module).__name__}, whose layers cannot be offloaded")
+    if hasattr(module, "_hf_hook") or has_diffusers_hook(module, "group_offloading"):
+        raise ValueError(f"{path} is already placed by accelerate or diffusers. Remove their hooks first.")
+    for table in tables(module):
+        for name, tensor in table.items():
+            if tensor is not None:
+                _check_tensor(f"{path}.{name}", tensor)
+
+
+def blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """The members of its outermost towers: lists in which at least half of the members have a twin."""
+    members = [child for child in model.children() if next(child.parameters(), None) is not None]
+    if isinstance(model, nn.ModuleList | nn.Sequential | nn.ModuleDict) and members:
+        kinds = Counter((type(each), *(weight.shape for weight in each.parameters())) for each in members)
+        if 2 * sum(count for count in kinds.values() if count > 1) >= len(members):
+            yield from members
+            return
+    for member in members:
+        yield from blocks(member)
+
+
+def _check_tensor(path: str, tensor: torch.Tensor) -> None:
+    kind = type(tensor)
+    if isinstance(tensor, StandIn):
+        raise ValueError(f"{path} is already offloaded. Call its manager's release() first.")
+    if kind.__module__.startswith("optimum.quanto.") and kind.__name__ in _QUANTO_TYPES:
+        for name, part in wrappers.parts(tensor).items():
+            _check_tensor(f"{path}.{name}", part)
+    elif kind not in (torch.Tensor, nn.Parameter):
+        raise TypeError(f"{path} is a {kind.__name__}, which mmgp cannot move safely")
+    elif (
+        tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    ):
+        form = tensor.dtype if tensor.is_quantized else tensor.layout
+        raise TypeError(f"{path} is not an ordinary dense tensor ({form}), so mmgp cannot move it safely")
+    elif tensor.is_meta:
+        raise ValueError(f"{path} is on the meta device: load its weights first, as with load_model_data")

@@ -1,0 +1,33 @@
+"""What offloading knows of one model."""
+
+import functools
+from dataclasses import dataclass
+
+from torch import nn
+
+from mmgp.offload import plan
+from mmgp.offload.parcels import Parcel
+
+
+@dataclass(eq=False)
+class Weights:
+    tiny: list[Parcel]  # Not worth a copy of their own, so they stay on the GPU with the model.
+    layers: list[Parcel]  # In the order of definition.
+    sizes: list[plan.Layer]  # Of `layers`.
+    needs: dict[nn.Module, list[Parcel]]  # The layers of each module's own weights.
+
+    @functools.cached_property
+    def ranking(self) -> list[int]:
+        return plan.ranking(self.sizes)
+
+    @functools.cached_property
+    def _layer_set(self) -> frozenset[Parcel]:
+        return frozenset(self.layers)
+
+    def forget_modules(self) -> None:
+        """A parcel and its spans refer to one another, and must not keep RAM alive until the next collection."""
+        for parcel in (*self.tiny, *self.layers):
+            parcel.slots, parcel.spans = [], ()
+
+    def __contains__(self, parcel: Parcel) -> bool:
+        return parcel in self._layer_set

@@ -1,0 +1,33 @@
+"""Tensors that hold other tensors, as quantized ones do."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def is_wrapper(tensor: object) -> bool:
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def parts(wrapper: Any) -> dict[str, Any]:
+    """The tensors directly inside it, by attribute."""
+    return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+
+
+def leaves(tensor: Any) -> Iterator["Tensor"]:
+    """The tensors that hold its bytes. None has none."""
+    if is_wrapper(tensor):
+        for part in parts(tensor).values():
+            yield from leaves(part)
+    elif tensor is not None:
+        yield tensor
+
+
+def rebuild(tensor: Any, convert: Callable[["Tensor"], "Tensor"]) -> Any:
+    """A tensor like this one, with each of its leaves converted."""
+    if not is_wrapper(tensor):
+        return convert(tensor)
+    inner = {name: rebuild(part, convert) for name, part in parts(tensor).items()}
+    return type(tensor).__tensor_unflatten__(inner, tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride())

@@ -1,0 +1,149 @@
+"""The real transport, on the simulated GPU and on a real one. The layers only copy, so that no kernel is needed."""
+
+import pytest
+import torch
+from torch import nn
+
+import mmgp
+from isolation import in_child
+from mmgp import allocator, offload, pinned
+from mmgp.sizes import MIB
+from tensors import empty, holds, pattern
+
+
+class Layer(nn.Module):
+    def __init__(self, mib, seed):
+        super().__init__()
+        self.weight = nn.Parameter(pattern(mib, seed).clone(), requires_grad=False)
+
+    def forward(self, out):
+        return out[: len(self.weight)].copy_(self.weight[: len(out)])
+
+
+class Copier(nn.Module):
+    """Layer n's weight is pattern n. A call returns a copy of each one's start, and holds `work` MiB meanwhile."""
+
+    def __init__(self, sizes):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(mib, seed) for seed, mib in enumerate(sizes))
+
+    def forward(self, order=None, work=0, start=64):
+        order = range(len(self.layers)) if order is None else order
+        held = empty(work)
+        copies = {seed: self.layers[seed](empty(min(start, len(self.layers[seed].weight) / MIB))) for seed in order}
+        del held
+        return copies
+
+
+def are_right(*results):
+    return all(holds(copy, seed) for copies in results for seed, copy in copies.items())
+
+
+@in_child()
+@pytest.mark.parametrize("profile", [1, 2, 5])
+def test_copies_and_readers_are_ordered_by_events(profile):
+    allocator.install()
+    model = Copier([1, 1, 9, 9, 20, 20, 1, 1, 9, 9])
+    manager = offload.profile(model, profile, budgets=0 if profile == 1 else 30)
+    results = [model(), model(), model([9, 0, 4, 5, 2])]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results.append(model())
+    results.append(model([5, 4, 3]))
+    torch.cuda.synchronize()
+    assert are_right(*results)
+    assert list(pinned.by_owner()) == ["ring" if profile == 5 else "transformer"]
+    del results
+    manager.release()
+    assert (allocator.stats()["reserved"], pinned.by_owner()) == (0, {})
+
+
+@in_child()
+def test_the_cpu_never_waits_for_pinned_weights():
+    model = Copier([2] * 12)
+    offload.profile(model, 2, budgets=7)
+    model()
+    for waiter, name in ((torch.cuda, "synchronize"), (torch.cuda.Event, "synchronize"), (torch.Tensor, "to")):
+        setattr(waiter, name, None)
+    assert are_right(model(), model([7, 3]), model())
+
+
+@in_child(both_bindings=True)
+def test_the_preload_fills_what_is_left_and_gives_it_back():
+    allocator.install()
+    allocator.set_vram_limit(400 * MIB)
+    asked = []
+    allocator.set_pressure_callback(lambda size, device: asked.append(size))
+    model = Copier([8] * 40)
+    manager = offload.profile(model, 2)
+
+    def weights_after(work):
+        assert are_right(model(work=work, start=1 / 64))
+        return allocator.stats()["allocated"] / MIB
+
+    assert weights_after(20) == 24
+    assert 230 <= weights_after(20) <= 252
+    assert weights_after(300) < 100
+    assert len({weights_after(work) for work in (20, 300, 20, 300)}) == 1
+    assert [weights_after(20) for _ in range(9)][-1] >= 230
+    assert len(empty(360)) == 360 * MIB, "it also yields between calls"
+    assert not asked
+    with pytest.raises(torch.OutOfMemoryError):
+        model(work=390)
+    assert asked
+    assert weights_after(20) == 24
+    manager.release()
+    asked.clear()
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(500)
+    assert asked
+
+
+@in_child()
+def test_a_mapped_table_is_outside_the_budget():
+    allocator.install()
+    model = Copier([20, 2, 2, 2, 2])
+    mmgp.runtime.map_in_ram(model.layers[0])
+    manager = offload.profile(model, 2, budgets=4)
+    assert mmgp.mapped.is_mapped(model.layers[0].weight)
+    assert are_right(model([1, 2, 3, 4]))
+    assert allocator.stats()["allocated"] == 4 * MIB
+    manager.release()
+    assert (model.layers[0].weight.device.type, pinned.by_owner()) == ("cpu", {})
+    assert holds(model.layers[0].weight, 0)
+
+
+@in_child()
+def test_a_checkpoint_that_was_loaded_pinned_is_not_pinned_again():
+    import tempfile
+
+    from safetensors.torch import save_file
+
+    with tempfile.NamedTemporaryFile() as file:
+        save_file(Copier([2] * 6).state_dict(), file.name)
+        offload.load_model_data(model := Copier([2] * 6).to("meta"), file.name, pinToMemory=True)
+    manager = offload.profile(model, 2, budgets=4)
+    assert pinned.by_owner() == {"checkpoint": (6, 12 * MIB)}
+    assert are_right(model(), model())
+    manager.release()
+    assert pinned.by_owner() == {}
+
+
+@in_child("gpu")
+@pytest.mark.parametrize("profile", [2, 5])
+def test_a_gpu_that_lags_far_behind_the_cpu_reads_the_right_weights(profile):
+    model = Copier([1, 9, 9, 20, 20, 1] * 3)
+    for layer in model.layers:
+        layer.register_forward_pre_hook(lambda *_: torch.cuda._sleep(5_000_000))
+    offload.profile(model, profile, budgets=45)
+    results = [model() for _ in range(3)]
+    model.layers[0].weight.zero_()
+    assert are_right(*results)
+    assert not model()[0].any()
+
+
+@in_child("gpu")
+def test_a_capture_is_refused():
+    offload.profile(model := Copier([1] * 4), 2)
+    with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model()
+    assert are_right(model())

@@ -1,0 +1,102 @@
+import random
+
+import pytest
+
+from mmgp.offload import plan
+from mmgp.offload.order import Order
+from mmgp.offload.plan import Layer
+from mmgp.offload.space import Space
+
+BLOCK = [50] * 8 + [135] * 2
+WAN = [Layer(50), Layer(300), *(Layer(size, block) for block in range(12) for size in BLOCK), Layer(1)]
+TOTAL = sum(layer.nbytes for layer in WAN)
+
+
+def taken(layers, placement):
+    return placement.transit + sum(layers[index].nbytes for index in placement.resident)
+
+
+def test_a_model_that_fits_stays_whole():
+    assert plan.place(WAN, TOTAL, None) == plan.Placement(frozenset(range(len(WAN))), 0)
+
+
+@pytest.mark.parametrize("budget", [-5, 0, 1, 299, 300])
+def test_a_budget_under_the_largest_layer_is_the_least_that_runs(budget):
+    assert plan.place(WAN, budget, None) == plan.Placement(frozenset(), 300)
+
+
+def test_a_parents_weights_count_towards_the_least():
+    assert plan.place([Layer(30), Layer(20, 0, company=30), Layer(20, 1, company=30)], 0, None).transit == 50
+
+
+@pytest.mark.parametrize(("window", "transit"), [(None, 670), (0, 135), (1, 1340), (3, 2680)])
+def test_the_window_sizes_the_buffer_and_the_rest_keeps_layers(window, transit):
+    placement = plan.place(WAN, 4000, window)
+    assert placement.transit == transit
+    assert {0, 1, len(WAN) - 1} <= placement.resident
+    assert 4000 - 50 < taken(WAN, placement) <= 4000
+
+
+def test_resident_layers_are_spread_over_the_blocks():
+    placement = plan.place(WAN, TOTAL // 2, None)
+    counts = [sum(WAN[index].block == block for index in placement.resident) for block in range(12)]
+    assert max(counts) - min(counts) <= 2
+
+
+def test_any_placement_runs_and_keeps_its_budget():
+    chance = random.Random(0)
+    for _ in range(2000):
+        layers = [Layer(chance.randint(1, 99), chance.choice([None, 0, 1, 2])) for _ in range(chance.randint(0, 12))]
+        budget = chance.randint(0, 700)
+        placement = plan.place(layers, budget, chance.choice([None, 0, 1, 5]))
+        assert taken(layers, placement) <= max(budget, plan.least_transit(layers))
+        assert all(each.nbytes <= placement.transit for at, each in enumerate(layers) if at not in placement.resident)
+
+
+def test_working_vram_and_the_coefficient_both_cap_the_weights():
+    assert [plan.cap_on_weights(1000, 0.8, working) for working in (0, 300, 2000)] == [800, 700, 0]
+
+
+def test_pinning_goes_by_model_and_then_to_the_towers():
+    model = [Layer(30), Layer(10, 0), Layer(10, 1)]
+    assert plan.to_pin([model, model], 75, only_blocks=False) == [[0, 1, 2], [1, 2]]
+    assert plan.to_pin([model, model], 30, only_blocks=True) == [[1, 2], [1]]
+
+
+def test_runs_keep_their_limit():
+    assert plan.runs([9, 2, 2, 2, 5], 5) == [range(1), range(1, 3), range(3, 4), range(4, 5)]
+    assert plan.runs([], 5) == []
+
+
+def guesses(order, noted):
+    for layer in noted:
+        order.note(layer)
+    order.rewind()
+    return "".join(iter(order.guess, None))
+
+
+def test_the_order_starts_as_defined_and_is_learned_across_steps():
+    assert guesses(Order("abcd"), "a") == "bcda"
+    assert guesses(Order("abcd"), "cadb" + "c") == "adbc"
+
+
+def test_a_layer_with_two_places_has_a_successor_for_each():
+    assert guesses(Order("abcdx"), "axbxc" * 2) == "axbxc"
+
+
+def test_space_goes_round_and_names_the_former_owners():
+    busy = {"a", "b"}
+    space = Space(10, "nobody", busy.__contains__)
+    assert space.occupy(space.find(4), 4, "a") == [((0, 4), "nobody")]
+    assert space.occupy(space.find(4), 4, "b") == [((4, 8), "nobody")]
+    assert space.find(3) is None
+    busy.remove("a")
+    assert (space.find(2), space.find(3), space.find(5)) == (8, 0, None)
+    busy.clear()
+    assert space.occupy(2, 7, "c") == [((2, 4), "a"), ((4, 8), "b"), ((8, 9), "nobody")]
+
+
+def test_space_leaves_room_for_the_next_one_to_go_round():
+    space = Space(300, "nobody", lambda owner: False)
+    space.occupy(0, 100, "a")
+    assert (space.find(135), space.find(135, next_size=50), space.find(135, next_size=135)) == (100, 100, 165)
