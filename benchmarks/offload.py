@@ -77,7 +77,6 @@ def steps(model: Any, tokens: int, warm_ups: int, rounds: int) -> dict[str, Any]
 
 def prepare() -> None:
     """Leaves a model on the CPU, where each method finds it."""
-    _prepared["ram"] = _resident_ram()
     _prepared["model"] = build().cpu()
     give_all_back()
 
@@ -87,7 +86,7 @@ def measure(method: str, rounds: int) -> dict[str, Any]:
     nbytes = sum(each.nbytes for each in model.parameters())
     with _watching_ram() as samples:
         set_up = _seconds(lambda: managers.append(METHODS[method][1](model)))
-    result = {"weights": nbytes, "set-up": set_up, "ram": (max(samples) - _prepared["ram"]) / nbytes}
+    result = {"weights": nbytes, "set-up": set_up, "ram": 1 + (max(samples) - samples[0]) / nbytes}
     if method == PRELOAD:  # First, so that each larger size comes as a surprise.
         result["alternating"] = [(str(tokens), steps(model, tokens, 0, 1)) for tokens in ALTERNATING]
     for tokens in FRAMES:

@@ -116,7 +116,7 @@ class Placeholder(StandIn):
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"offloaded weight(size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     @classmethod
