@@ -44,6 +44,7 @@ METHODS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "accelerate": ("default", lambda model: cpu_offload(model, torch.device("cuda"))),
     "mmgp, least budget": ("mmgp", lambda model: _ours(model, 2, budgets=LEAST_MB)),
     "mmgp, least budget, PyTorch's allocator": ("default", lambda model: _ours(model, 2, budgets=LEAST_MB)),
+    "mmgp, 420 MB": ("mmgp", lambda model: _ours(model, 2, budgets=420)),
     "mmgp, default budget": ("mmgp", lambda model: _ours(model, 2, autoPreload=False)),
     "mmgp, least budget, ring alone": ("mmgp", lambda model: _ours(model, 5, budgets=LEAST_MB)),
     PRELOAD: ("mmgp", lambda model: _ours(model, 2)),

@@ -133,6 +133,21 @@ def test_quanto_tensors(machine, budget, by_us):
     assert torch.equal(model(prompt(machine).cpu()).logits, on_cpu)
 
 
+@pytest.mark.parametrize("safe", [False, True])
+def test_a_lora_works_on_a_quantized_model_and_cannot_be_fused(machine, safe):
+    pytest.importorskip("optimum.quanto")
+    pipe = wan_pipeline()
+    lora = lora_for(pipe.transformer)
+    machine.offload(pipe, 2, quantizeTransformer=True)
+    plain = film(pipe)
+    pipe.load_lora_weights(lora)
+    styled = film(pipe)
+    with pytest.raises(RuntimeError, match="quantized weight cannot be edited"):
+        pipe.fuse_lora(components=["transformer"], safe_fusing=safe)
+    assert torch.equal(film(pipe), styled)
+    assert not torch.equal(styled, plain)
+
+
 def test_only_the_models_that_ask_are_quantized(machine):
     quanto = pytest.importorskip("optimum.quanto")
     pipe = wan_pipeline()

@@ -1,7 +1,11 @@
+import copy
+import functools
 import gc
+import inspect
 import itertools
 import random
 import sys
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +106,7 @@ def test_layers_lie_in_their_order_of_use_and_share_copies(machine):
     model, order = Tower(32), list(range(32))[::-1]
     twin, x = resident(model, machine), noise(machine)
     machine.offload(model, 2, prefetchWindow=15, autoPreload=False)
+    model.blocks[31].first(x)  # A first call that teaches it nothing.
     assert all(torch.equal(model(x, order), twin(x, order)) for _ in range(3))
     assert len(machine.uploaded_by(model, x, order)) <= 64 / 8 + 2
 
@@ -211,6 +216,19 @@ def test_release_gives_everything_back(machine, profile):
     models["vae"](x.cpu()).sum().backward()
     alive = weakref.ref(models.pop("encoder"))
     assert alive() is None
+
+
+def test_other_wrappers_of_forward_survive(machine):
+    model = Tower(2)
+    model.forward = types.MethodType(lambda self, x, scale=2: Tower.forward(self, x) * scale, model)
+    expected = resident(model, machine)(x := noise(machine))
+    manager = machine.offload(model)
+    assert torch.equal(copy.deepcopy(model)(x), expected)
+    model.forward = functools.wraps(inner := model.forward)(lambda *args: -inner(*args))
+    assert list(inspect.signature(model.forward).parameters) == ["x", "scale"]
+    assert torch.equal(model(x), -expected)
+    manager.release()
+    assert torch.equal(model.to(machine.device)(x), -expected)
 
 
 def test_a_second_profile_needs_a_release(machine):

@@ -1,7 +1,12 @@
 """The real transport, on the simulated GPU and on a real one. The layers only copy, so that no kernel is needed."""
 
+import os
+import tempfile
+import threading
+
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import mmgp
@@ -99,6 +104,45 @@ def test_the_preload_fills_what_is_left_and_gives_it_back():
 
 
 @in_child()
+def test_a_preload_that_finds_less_room_than_was_reported_fails_no_step():
+    allocator.install()
+    allocator.set_vram_limit(200 * MIB)
+    torch.cuda.mem_get_info = lambda device: (600 * MIB, 800 * MIB)
+    offload.profile(model := Copier([8] * 30), 2)
+    assert all(are_right(model(start=1 / 64)) for _ in range(4))
+
+
+@in_child()
+def test_a_layer_whose_view_lives_on_is_awaited_by_another_stream_too():
+    model = Copier([2] * 6)
+    model.layers[3].peek = lambda: model.layers[3].weight[:1]
+    model.layers[3]._offload_hooks = ["peek"]
+
+    def both():
+        view = model.layers[3].peek()
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            return view, are_right(model([3]))
+
+    model.generate = both
+    offload.profile(model, 2, budgets=4)
+    assert model.generate()[1]
+
+
+@in_child()
+def test_the_ring_serves_a_thread_that_outlives_the_main_one():
+    def serve():
+        threading.main_thread().join()
+        try:
+            os._exit(not are_right(model()))
+        finally:
+            os._exit(2)
+
+    offload.profile(model := Copier([2] * 6), 5)
+    threading.Thread(target=serve).start()
+
+
+@in_child()
 def test_a_mapped_table_is_outside_the_budget():
     allocator.install()
     model = Copier([20, 2, 2, 2, 2])
@@ -114,10 +158,6 @@ def test_a_mapped_table_is_outside_the_budget():
 
 @in_child()
 def test_a_checkpoint_that_was_loaded_pinned_is_not_pinned_again():
-    import tempfile
-
-    from safetensors.torch import save_file
-
     with tempfile.NamedTemporaryFile() as file:
         save_file(Copier([2] * 6).state_dict(), file.name)
         offload.load_model_data(model := Copier([2] * 6).to("meta"), file.name, pinToMemory=True)

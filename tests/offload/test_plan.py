@@ -94,9 +94,3 @@ def test_space_goes_round_and_names_the_former_owners():
     assert (space.find(2), space.find(3), space.find(5)) == (8, 0, None)
     busy.clear()
     assert space.occupy(2, 7, "c") == [((2, 4), "a"), ((4, 8), "b"), ((8, 9), "nobody")]
-
-
-def test_space_leaves_room_for_the_next_one_to_go_round():
-    space = Space(300, "nobody", lambda owner: False)
-    space.occupy(0, 100, "a")
-    assert (space.find(135), space.find(135, next_size=50), space.find(135, next_size=135)) == (100, 100, 165)

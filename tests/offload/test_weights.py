@@ -198,18 +198,58 @@ def test_weights_at_rest_can_be_read_copied_and_pickled(machine):
     "change",
     [
         lambda model: model.half(),
-        lambda model: setattr(model.weight, "data", model.weight[:3].clone()),
-        lambda model: model.weight.detach().t_(),
+        lambda model: model.to("meta"),
+        lambda model: model.to(memory_format=torch.channels_last),
+        lambda model: setattr(model.weight, "data", model.weight[:1].clone()),
+        lambda model: model.weight.detach().transpose_(0, 1),
         lambda model: model.weight.untyped_storage(),
     ],
 )
 def test_what_cannot_work_says_so_and_loses_nothing(machine, change):
-    model = nn.Linear(WIDTH, WIDTH)
+    model = nn.Conv2d(2, 2, 3)
+    model.rope = nn.Module()
+    model.rope.register_buffer("frequencies", torch.rand(3))
     twin, x = resident(model, machine), noise(machine)
-    machine.offload(model)
+    manager = machine.offload(model)
     with pytest.raises(RuntimeError, match=r"release\(\) first"):
         change(model)
     assert torch.equal(model(x), twin(x))
+    manager.release()
+    same_state(model, twin)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_edit_spares_the_tensors_that_the_model_came_with(machine, place):
+    model = Tower(2)
+    backup, twin = model.state_dict(), copy.deepcopy(model)
+    machine.offload(model, **place)
+    model.blocks[0].first.weight.data.zero_()
+    torch.testing.assert_close(backup, twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_a_weight_that_a_hook_computes_does_not_stay(machine):
+    model, twin = (nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH)) for _ in range(2))
+    twin.load_state_dict(model.state_dict())
+    at_rest, x = model.weight.data_ptr(), noise(machine)
+    machine.offload(model, budgets=LEAST)
+    assert torch.equal(model(x), twin.to(machine.device)(x))
+    assert model.weight.data_ptr() == at_rest
+
+
+def test_only_so_many_small_buffers_stay(machine, capsys):
+    model = nn.Sequential(*(with_buffer(1 << 17) for _ in range(40)))
+    twin, x = resident(model, machine), noise(machine)
+    machine.offload(model, budgets=LEAST, verboseLevel=1)
+    assert "16.00 MiB of buffers" in capsys.readouterr().out
+    assert all(torch.equal(model(x), twin(x)) for _ in range(2))
+
+
+def test_a_module_can_be_frozen_while_it_runs(machine):
+    model = Own(lambda self, x: x @ self.requires_grad_(False).weight).requires_grad_()
+    machine.offload(model)
+    model(noise(machine))
+    assert not model.weight.requires_grad
 
 
 def test_a_parent_gets_an_address_for_a_kernel_of_its_own(machine):

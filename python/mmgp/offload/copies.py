@@ -1,11 +1,13 @@
 """A parcel's bytes on the GPU, and the real tensors that its modules see there while they run."""
 
-from typing import Any
+import contextlib
+from typing import Any, cast
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmgp.allocator.aliases import view_of
+from mmgp.errors import RamShortError
 from mmgp.offload import training
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.parcels import Parcel, Span
@@ -19,6 +21,11 @@ class Lent(StandIn):
 
     was_assigned = False
     is_recast = False
+    _mmgp_weight: Placeholder
+
+    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
+        self._mmgp_weight.requires_grad_(requires_grad)
+        return super().requires_grad_(requires_grad) if self.is_leaf else self
 
     @property
     def data(self) -> torch.Tensor:
@@ -39,6 +46,11 @@ def save(gpu: Gpu, span: Span, memory: torch.Tensor) -> None:
     """Makes an edit part of the master copy."""
     span.parcel.edition += 1
     gpu.synchronize()  # Queued uploads must still get the old bytes.
+    if span.home.is_borrowed and span.home.is_pinned:
+        with contextlib.suppress(RamShortError):
+            span.move_to(gpu.pin(span.nbytes, "edits"), 0)
+    if span.home.is_borrowed:
+        span.home = span.pageable_copy()
     span.host.copy_(memory)
 
 
@@ -120,9 +132,11 @@ class Copy:
 
     def _lend(self, weight: Placeholder, records: bool) -> Lent:
         with torch.inference_mode(False):
-            lent: Lent = torch.Tensor._make_subclass(Lent, self._edits)
+            lent: Any = torch.Tensor._make_subclass(Lent, self._edits)
             _set_data(lent, view_of(self.storage(), weight, weight.span.offset))
-            if weight.requires_grad:  # Kernels are chosen by this flag, so it must be the weight's.
-                lent = training.without_gradient(lent).as_subclass(Lent) if records else lent.requires_grad_()  # type: ignore[assignment]
-        vars(lent).update(attributes_of(weight), _is_param=isinstance(weight, torch.nn.Parameter))
-        return lent
+            if weight.requires_grad and records:
+                lent = training.without_gradient(lent).as_subclass(Lent)
+            elif weight.requires_grad:  # Kernels are chosen by this flag, so it must be the weight's.
+                lent.requires_grad = True
+        vars(lent).update(attributes_of(weight), _is_param=isinstance(weight, torch.nn.Parameter), _mmgp_weight=weight)
+        return cast(Lent, lent)

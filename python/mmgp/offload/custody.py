@@ -1,6 +1,7 @@
 """Takes the models' tensors in exchange for placeholders, and gives them back."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,13 +11,14 @@ from torch import nn
 
 from mmgp import pinned, wrappers
 from mmgp.allocator.aliases import view_of
-from mmgp.offload import survey
+from mmgp.offload import quantized, survey
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.parcels import Home, Span
 from mmgp.offload.placeholder import Handle, Lender, Placeholder, attributes_of
 from mmgp.sizes import MIB
 
 _SMALL_BUFFER = MIB
+_ALL_SMALL_BUFFERS = 16 * MIB
 
 
 @dataclass
@@ -33,16 +35,21 @@ def modules_of(models: Mapping[str, nn.Module]) -> list[nn.Module]:
     return list(dict.fromkeys(module for model in models.values() for module in model.modules()))
 
 
-def take(modules: list[nn.Module], gpu: Gpu, lender: Lender) -> None:
-    """Some tensors go to the GPU for good instead. Kernels update a norm's statistics unnoticed, as may any small
-    buffer's, and cuDNN keeps a recurrent layer's weights in a block of its own."""
+def take(modules: list[nn.Module], gpu: Gpu, lender: Lender) -> int:
+    """Returns the bytes of those that go to the GPU for good instead."""
     makers: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
+    staying = 0
     for extent in _extents(modules):
         makers |= dict.fromkeys(extent.leaves, _maker(extent, gpu, lender))
+        staying += extent.end - extent.start if extent.stays else 0
     _replace(modules, lambda leaf: makers[id(leaf)](leaf) if id(leaf) in makers else leaf.to(gpu.device))
     for module in modules:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
+    for weight in {id(each): each for module in modules for each in module._parameters.values()}.values():
+        if wrappers.is_wrapper(weight):
+            quantized.guard(weight)
+    return staying
 
 
 def give_back(modules: list[nn.Module]) -> None:
@@ -62,6 +69,9 @@ def give_back(modules: list[nn.Module]) -> None:
         return view_of(moved[key][1], leaf)
 
     _replace(modules, on_cpu)
+    for attributes in map(vars, modules):
+        cached = {name: each for name, each in attributes.items() if isinstance(each, torch.Tensor) and each.is_cuda}
+        attributes.update({name: each.detach().cpu() for name, each in cached.items()})
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -74,13 +84,32 @@ def _maker(extent: _Extent, gpu: Gpu, lender: Lender) -> Callable[[torch.Tensor]
     if extent.stays:
         storage = whole[start : extent.end].to(gpu.device, copy=True).untyped_storage()
         return lambda leaf: view_of(storage, leaf, -start)
-    home = Home(whole, start, gpu.is_pinned(whole)) if whole.is_cpu else Home(whole[start : extent.end].cpu(), 0, False)
+    home = Home(whole[start : extent.end].cpu(), 0, False)
+    if whole.is_cpu:
+        home = Home(whole, start, gpu.is_pinned(whole), is_borrowed=True)
     handle = Handle(Span(home, extent.end - start), lender)
     return lambda leaf: Placeholder.of(handle, leaf, gpu.device, -start)
 
 
-def _extents(modules: Iterable[nn.Module]) -> Iterator[_Extent]:
+def _staying(modules: Iterable[nn.Module]) -> set[int]:
+    """By id. Kernels update a norm's statistics unnoticed, as they may any small buffer, and cuDNN keeps a recurrent
+    layer's weights in a block of its own."""
+    ids, small = set[int](), dict[int, int]()
+    for module in modules:
+        buffers = {id(each): each for each in module.buffers(recurse=False) if not wrappers.is_wrapper(each)}
+        small |= {key: each.nbytes for key, each in buffers.items() if each.nbytes < _SMALL_BUFFER}
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            ids |= set(buffers)
+        elif isinstance(module, nn.RNNBase):
+            ids |= set(map(id, module.parameters(recurse=False)))
+    by_size = sorted(small, key=small.__getitem__)
+    totals = itertools.accumulate(small[key] for key in by_size)
+    return ids | {key for key, total in zip(by_size, totals, strict=True) if total <= _ALL_SMALL_BUFFERS}
+
+
+def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
     """Tensors that overlap have one."""
+    staying = _staying(modules)
     by_storage: dict[tuple[torch.device, int], list[_Extent]] = {}
     for module in modules:
         for table in survey.tables(module):
@@ -91,8 +120,7 @@ def _extents(modules: Iterable[nn.Module]) -> Iterator[_Extent]:
                     size = width * (
                         1 + sum((count - 1) * step for count, step in zip(leaf.shape, leaf.stride(), strict=True))
                     )
-                    stays = isinstance(module, nn.RNNBase) or (table is module._buffers and size < _SMALL_BUFFER)
-                    extent = _Extent(storage, start, start + size, stays, [id(leaf)], width)
+                    extent = _Extent(storage, start, start + size, id(leaf) in staying, [id(leaf)], width)
                     by_storage.setdefault((leaf.device, storage.data_ptr()), []).append(extent)
     for extents in by_storage.values():
         extents.sort(key=lambda each: each.start)

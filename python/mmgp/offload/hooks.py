@@ -1,21 +1,24 @@
 """Routes the modules' entry points through the stage, and puts them back."""
 
-import contextlib
+import copy
 import functools
-import inspect
-import types
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from mmgp import wrappers
+from mmgp.offload import quantized, survey
+from mmgp.offload.placeholder import RELEASE_FIRST, StandIn
 from mmgp.offload.stage import Site, Stage
 from mmgp.offload.tenant import Tenant
 
 _FOUND_UNASKED = ("forward", "encode", "decode", "generate")
-_MARK = "_mmgp_hook"
 
 Route = Callable[[Callable[..., Any], Any, Any], Any]
 
@@ -31,49 +34,51 @@ def entry_points(path: str, module: nn.Module, is_model: bool) -> list[str]:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    hook = getattr(vars(module).get("forward"), _MARK, None)
-    return hook is not None and hook.module is module
+    return isinstance(vars(module).get("_apply"), Hook)
 
 
 class Hook:
-    """Replaces a method on one module. A copy of the module has the class's method, in effect."""
+    """Replaces a method on one module, and passes for it. A copy of the module has a copy of the original instead."""
+
+    __slots__ = ("__weakref__", "__wrapped__", "_attributes", "_name", "_route", "_was_own")
 
     def __init__(self, module: nn.Module, name: str, route: Route) -> None:
-        self.module: nn.Module | None = module
+        self.__wrapped__ = getattr(module, name)
+        self._attributes = vars(module)
         self._name = name
-        self._own = vars(module).get(name)
+        self._was_own = name in vars(module)
         self._route: Route | None = route
-        original = getattr(module, name)
 
-        def method(this: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if this is not module:
-                return getattr(type(this), name)(this, *args, **kwargs)
-            if self._route is None:
-                return original(*args, **kwargs)
-            if torch.compiler.is_compiling():
-                return torch.compiler.disable(self._route)(original, args, kwargs)  # type: ignore[no-untyped-call]
-            return self._route(original, args, kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._route is None:
+            return self.__wrapped__(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._route)(self.__wrapped__, args, kwargs)  # type: ignore[no-untyped-call]
+        return self._route(self.__wrapped__, args, kwargs)
 
-        # Libraries read the signature of `forward`. Binding the method drops one argument from it.
-        functools.update_wrapper(method, original)
-        with contextlib.suppress(ValueError):  # A built-in has none.
-            signature = inspect.signature(original)
-            bound = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
-            vars(method)["__signature__"] = signature.replace(parameters=[bound, *signature.parameters.values()])
-        method.__name__ = name
-        setattr(method, _MARK, self)
-        self._method = types.MethodType(method, module)
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__self__", "__annotations__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._was_own:  # On loading, the module has no attributes yet, so this finds the class's method.
+            return getattr, (self.__wrapped__.__self__, self._name)
+        return operator.getitem, ([self.__wrapped__], 0)
 
     def install(self) -> None:
-        vars(self.module)[self._name] = self._method
+        self._attributes[self._name] = self
 
     def remove(self) -> None:
         """If another library has wrapped it since, it stays in that wrapper and does nothing."""
-        if self.module is not None and vars(self.module).get(self._name) is self._method:
-            del vars(self.module)[self._name]
-            if self._own is not None:
-                vars(self.module)[self._name] = self._own
-        self.module = self._route = None
+        if self._attributes.get(self._name) is self:
+            del self._attributes[self._name]
+            if self._was_own:
+                self._attributes[self._name] = self.__wrapped__
+        self._route = None
 
 
 def make(stage: Stage, tenants: Iterable[Tenant], models: Mapping[str, nn.Module]) -> Iterator[Hook]:
@@ -85,26 +90,43 @@ def make(stage: Stage, tenants: Iterable[Tenant], models: Mapping[str, nn.Module
         parcels = its_tenants[0].weights.needs[module]
         for name in entry_points(type(module).__name__, module, is_model=module in models.values()):
             is_step = name != "generate"
-            yield Hook(
-                module, name, functools.partial(stage.call, Site(its_tenants, parcels if is_step else (), is_step))
-            )
+            route = functools.partial(stage.call, Site(its_tenants, parcels if is_step else (), is_step))
+            derived = _derived_weights(module)
+            yield Hook(module, name, functools.partial(_forgetting, module, derived, route) if derived else route)
+        yield Hook(module, "_apply", functools.partial(_apply_if_harmless, stage, module))
         if wrappers.is_wrapper(module._parameters.get("weight")):
-            yield Hook(module, "_save_to_state_dict", functools.partial(_list_quantized, module))
+            yield Hook(module, "_save_to_state_dict", functools.partial(quantized.list_parts, module))
 
 
-def _list_quantized(module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """optimum-quanto takes every subclass inside its tensors for a wrapper, and a placeholder is none."""
+def _derived_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that a hook computes before each call, and leaves in a plain attribute."""
+    names = [
+        each._tensor_name if isinstance(each, BasePruningMethod) else each.name
+        for each in module._forward_pre_hooks.values()
+        if isinstance(each, WeightNorm | SpectralNorm | BasePruningMethod)
+    ]
+    return {name: vars(module)[name].detach().cpu() for name in names if name in vars(module)}
 
-    def save(tensor: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, part in wrappers.parts(tensor).items():
-            if wrappers.is_wrapper(part):
-                save(part, destination, f"{prefix}{name}.", keep_vars)
-            else:
-                destination[prefix + name] = part if keep_vars else part.detach()
 
-    weight = module.weight
-    weight.save_to_state_dict = functools.partial(save, weight)
+def _forgetting(module: nn.Module, derived: Mapping[str, torch.Tensor], route: Route, *call: Any) -> Any:
     try:
-        return original(*args, **kwargs)
+        return route(*call)
     finally:
-        del weight.save_to_state_dict
+        vars(module).update({name: value for name, value in derived.items() if name in vars(module)})
+
+
+def _apply_if_harmless(stage: Stage, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`to` and its kin would convert some buffers before the first weight could refuse."""
+    if not (stage.is_running and survey.has_diffusers_hook(module, "layerwise_casting")):
+        convert = args[0] if args else kwargs["fn"]
+        leaves = (leaf for each in (*module.parameters(), *module.buffers()) for leaf in wrappers.leaves(each))
+        kinds = {(each.dtype, each.device, _dimensions_by_stride(each)) for each in leaves if isinstance(each, StandIn)}
+        for dtype, device, order in kinds:
+            sample = torch.empty_permuted([2] * len(order), order, dtype=dtype, device=device)
+            if convert(sample) is not sample:
+                raise RuntimeError(f"An offloaded model's device, dtype and layout cannot change. {RELEASE_FIRST}")
+    return original(*args, **kwargs)
+
+
+def _dimensions_by_stride(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))

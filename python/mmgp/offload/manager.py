@@ -14,7 +14,7 @@ from mmgp.offload.gpu import Gpu
 from mmgp.offload.stage import Stage
 from mmgp.offload.tenant import Tenant
 from mmgp.offload.transport import Transport
-from mmgp.sizes import in_words
+from mmgp.sizes import MIB, in_words
 
 
 class Manager:
@@ -89,7 +89,7 @@ class Manager:
         cap = int(settings.ram_share * gpu.total_ram())
         self._modules = custody.modules_of(self.models)
         mapped.map_parameters(self.models, max(cap, 1), int(settings.is_verbose))
-        custody.take(self._modules, gpu, stage)
+        staying = custody.take(self._modules, gpu, stage)
         weights = packing.pack(self.models)
         stage.tenants = [Tenant(name, each, settings.models[name], self._transport) for name, each in weights.items()]
         pinning.pin(self._transport, weights, settings, cap)
@@ -100,10 +100,11 @@ class Manager:
             INSTALLATION.pressure.add_cache(stage.relieve)
         gpu.synchronize()  # The small buffers may next be read on any stream.
         gpu.empty_cache()  # A model may have come from the GPU.
-        for tenant in stage.tenants:
-            summary = tenant.describe()
-            if settings.is_verbose:
-                print(f"mmgp: {summary}")
+        lines = [tenant.describe() for tenant in stage.tenants]  # It also warns of a model that is too large.
+        if staying >= MIB:
+            lines.append(f"{in_words(staying)} of buffers and recurrent layers stay on the GPU, outside the budgets.")
+        if settings.is_verbose:
+            print("\n".join(f"mmgp: {line}" for line in lines))
 
     def _take_down(self) -> None:
         """It can be repeated after an interruption."""

@@ -21,6 +21,7 @@ class Home(NamedTuple):
     ram: torch.Tensor
     start: int
     is_pinned: bool
+    is_borrowed: bool = False  # The storage that the model came with, which others may share.
 
 
 class Span:

@@ -78,8 +78,8 @@ def put_in_order(transport: Transport, layers: Sequence[Parcel], first_uses: Map
     for parcels in chunks.values():
         parcels.sort(key=lambda each: each.spans[0].home.start)
         ordered = sorted(parcels, key=lambda each: first_uses.get(each, len(first_uses)))
-        chunk, start, _ = parcels[0].spans[0].home
-        is_ours = getattr(chunk, "is_mmgp_chunk", False) and start + _bytes(parcels) == len(chunk)
+        chunk, start, _, is_borrowed = parcels[0].spans[0].home
+        is_ours = not is_borrowed and start + _bytes(parcels) == len(chunk)
         if is_ours and shared_copies(ordered) > shared_copies(parcels):
             transport.finish()
             with torch.inference_mode(False):
@@ -113,7 +113,6 @@ def _pin_model(gpu: Gpu, name: str, parcels: Sequence[Parcel], advance: Callable
         for run in plan.runs([parcel.nbytes for parcel in parcels], limit):
             row = parcels[run.start : run.stop]
             chunk = gpu.pin(_bytes(row), name)
-            vars(chunk)["is_mmgp_chunk"] = True
             _lay_out(row, chunk, 0)
             _return_freed_ram()
             advance(len(chunk))

@@ -15,7 +15,7 @@ from mmgp.offload.parcels import Parcel, Span
 
 RELEASE_FIRST = "Do it before offloading, or call the manager's release() first."
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OWN_ATTRIBUTES = ("_mmgp_handle", "_is_param", "was_assigned", "is_recast")
+_OWN_ATTRIBUTES = ("_mmgp_handle", "_mmgp_weight", "_is_param", "was_assigned", "is_recast")
 
 
 class Lender(Protocol):

@@ -17,6 +17,7 @@ class Preload:
         self._device = device
         self._needs: deque[int] = deque([0], maxlen=_STEPS_REMEMBERED)
         self._floor = 0
+        self._slack = _SLACK
 
     def begin_step(self) -> None:
         allocator.mark_reset(self._device)
@@ -29,4 +30,7 @@ class Preload:
         self._needs.append(allocator.mark_peak(self._device) - self._floor)
 
     def left_of(self, spare: int) -> int:
-        return spare - int(max(self._needs) * _GROWTH) - _SLACK
+        return spare - int(max(self._needs) * _GROWTH) - self._slack
+
+    def aim_lower(self) -> None:
+        self._slack *= 2

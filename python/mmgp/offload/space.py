@@ -18,15 +18,11 @@ class Space(Generic[T]):
         self._stretches = [(Range(0, size), first_owner)]  # They tile the buffer, by address.
         self._head = 0
 
-    def find(self, size: int, next_size: int = 0) -> int | None:
+    def find(self, size: int) -> int | None:
         """The first place from the head on, going round, that no busy owner is in."""
         gaps = self._gaps()
-        for start, end in [*(Range(max(start, self._head), end) for start, end in gaps), *gaps]:
-            if start + size <= end:
-                # If the next one must go round, it would run into this one, and so wait for it. At the end it may not.
-                is_last = end == self._size and end - start < size + next_size and start < next_size <= end - size
-                return end - size if is_last else start
-        return None
+        ahead = [Range(max(start, self._head), end) for start, end in gaps]
+        return next((start for start, end in (*ahead, *gaps) if start + size <= end), None)
 
     def occupy(self, start: int, size: int, owner: T) -> list[tuple[Range, T]]:
         """Returns the parts of that place with their former owners."""

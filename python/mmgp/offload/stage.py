@@ -144,7 +144,7 @@ class Stage:
         return self._take(self._running[-1], span.parcel).bytes_of(span).data_ptr()
 
     def _copy_of(self, parcel: Parcel) -> Copy | None:
-        if self.is_running and parcel.copy is None and parcel in self._running[-1].weights:
+        if self.is_running and parcel in self._running[-1].weights:
             return self._take(self._running[-1], parcel)
         if parcel.copy is not None and not self.is_running:
             self._gpu.synchronize()  # It may have been loaded for another stream.

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import queue
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -29,7 +30,11 @@ class Staging:
         self, target: torch.Tensor, sources: Sequence[tuple[int, torch.Tensor]], after: Sequence[Event]
     ) -> Future[Event]:
         """Fills at most a slot's worth of VRAM. Each source comes with its offset in `target`."""
-        return self._threads.submit(self._pass_on, target, sources, after)
+        if threading.main_thread().is_alive():
+            return self._threads.submit(self._pass_on, target, sources, after)
+        done: Future[Event] = Future()  # Python has shut every pool down, though other threads may run on.
+        done.set_result(self._pass_on(target, sources, after))
+        return done
 
     def drain(self) -> None:
         """Once it returns, every upload is queued on the GPU."""

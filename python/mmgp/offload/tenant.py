@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Collection, Iterable
 
+import torch
+
 from mmgp.allocator import events
 from mmgp.offload import pinning, plan
 from mmgp.offload.copies import Copy
@@ -12,9 +14,11 @@ from mmgp.offload.order import Order
 from mmgp.offload.parcels import Parcel
 from mmgp.offload.preload import Preload
 from mmgp.offload.transit import Shipment, Transit
-from mmgp.offload.transport import Gate, Transport
+from mmgp.offload.transport import Arrival, Gate, Transport
 from mmgp.offload.weights import Weights
 from mmgp.sizes import Size, in_words
+
+_GROWTH_FOR_A_NEW_ORDER = 1.25
 
 
 class Tenant:
@@ -31,10 +35,10 @@ class Tenant:
         self._transit: Transit | None = None
         self._preload = Preload(self._gpu.device) if options.preloads else None
         self._loaded: Event | None = None
-        self._claims: dict[Copy, Shipment | None] = {}  # Its copies that are not resident.
+        self._claims: dict[Copy, Shipment] = {}  # Its copies that are not resident.
         self._escaped: set[Copy] = set()
         self._steps = 0
-        self._is_in_order = False
+        self._ordered = 0  # How many layers had been used when RAM was last put in order.
         self._has_warned = False
 
     @property
@@ -104,8 +108,8 @@ class Tenant:
             self._order.note(parcel)
         copy = parcel.copy or self._bring(parcel)
         copy.show()
-        if self._claims.get(copy) is not None:
-            self._claims[copy].readers.add(self._gpu.current_stream())  # type: ignore[union-attr]
+        if copy in self._claims:
+            self._claims[copy].read_on(self._gpu.current_stream())
             self._prefetch()
         return copy
 
@@ -128,8 +132,8 @@ class Tenant:
         if self._transit is not None:
             if self._preload is not None:
                 self._preload.end_step()
-            if not self._is_in_order:
-                self._is_in_order = True
+            if len(self._order.first_uses) > _GROWTH_FOR_A_NEW_ORDER * self._ordered:
+                self._ordered = len(self._order.first_uses)
                 pinning.put_in_order(self._transport, self.weights.layers, self._order.first_uses)
 
     def shed(self, wanted: int, kept_by_others: Collection[Parcel]) -> int:
@@ -158,7 +162,10 @@ class Tenant:
             (spare, total), held = self._gpu.memory(), self.nbytes + held_by_others
             room = min(preload.left_of(spare), self._cap(spare + held, total) - held)
             if chosen := plan.fill(self.weights.sizes, candidates, room):
-                self._keep([layers[each] for each in chosen], self.preloaded)
+                try:
+                    self._keep([layers[each] for each in chosen], self.preloaded)
+                except torch.cuda.OutOfMemoryError:  # Someone else has taken the room meanwhile.
+                    preload.aim_lower()
                 transit.forget()
 
     def _keep(self, parcels: Iterable[Parcel], kept: list[Parcel]) -> None:
@@ -166,7 +173,7 @@ class Tenant:
         for parcel in parcels:
             if parcel.copy is None:
                 memory = self._gpu.empty(parcel.nbytes)
-                arrivals.append(self._transport.send([parcel], memory, [Gate(parcel.nbytes, [self._gpu.mark()])]))
+                arrivals.append(self._send(parcel, memory))
                 copies.append(Copy(self._gpu, parcel, memory, is_resident=True))
             elif parcel.is_resident:
                 copies.append(parcel.copy)
@@ -181,10 +188,9 @@ class Tenant:
     def _bring(self, parcel: Parcel) -> Copy:
         self._sweep()
         taken = self._transit.take(parcel) if self._transit else None
-        memory, shipment = taken or (self._gpu.empty(parcel.nbytes), None)
-        if shipment is None:
-            arrival = self._transport.send([parcel], memory, [Gate(parcel.nbytes, [self._gpu.mark()])])
-            arrival.precede(self._gpu.current_stream())
+        memory, shipment = taken or (self._gpu.empty(parcel.nbytes), Shipment())
+        if not taken:
+            shipment.arrival, shipment.claims = self._send(parcel, memory), 1
         copy = parcel.copy = Copy(self._gpu, parcel, memory, is_resident=False)
         self._claims[copy] = shipment
         return copy
@@ -200,9 +206,12 @@ class Tenant:
             copy.settle()
             copy.parcel.copy = None
             self._escaped.remove(copy)
-            if shipment := self._claims.pop(copy):
-                shipment.readers.add(self._gpu.current_stream())
-                shipment.unclaim()
+            shipment = self._claims.pop(copy)
+            shipment.read_on(self._gpu.current_stream())  # A view of it may have been.
+            shipment.unclaim()
+
+    def _send(self, parcel: Parcel, memory: torch.Tensor) -> Arrival:
+        return self._transport.send([parcel], memory, [Gate(parcel.nbytes, [self._gpu.mark()])])
 
 
 def _bytes(parcels: Iterable[Parcel]) -> int:

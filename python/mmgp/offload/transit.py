@@ -22,12 +22,17 @@ class Shipment:
         self.places: dict[Parcel, tuple[int, int]] = {}  # The offset in the buffer, and the edition.
         self.arrival = Arrival()
         self.claims = 0
-        self.readers: set[Stream] = set()
+        self._readers: set[Stream] = set()
         self.done = done
 
+    def read_on(self, stream: Stream) -> None:
+        if stream not in self._readers:
+            self.arrival.precede(stream)
+            self._readers.add(stream)
+
     def unclaim(self) -> None:
-        if self.claims == 1 and self.readers:
-            self.done = [stream.record_event() for stream in self.readers]
+        if self.claims == 1 and self._readers:
+            self.done = [stream.record_event() for stream in self._readers]
         self.claims -= 1
 
 
@@ -45,7 +50,7 @@ class Transit:
         self._expected: deque[Parcel] = deque()  # Those after them, which have no room yet.
 
     def take(self, parcel: Parcel) -> tuple[torch.Tensor, Shipment] | None:
-        """Its bytes, ready for the current stream, with a claim to give up. None if layers in use leave no room."""
+        """Its bytes, with a claim to give up. None if layers in use leave no room."""
         shipment = self._holding(parcel)
         if self._claimed and self._claimed[0] == (parcel, shipment):
             self._claimed.popleft()
@@ -58,10 +63,6 @@ class Transit:
             shipment = shipment or self._fetch(parcel)
         if shipment is None:
             return None
-        stream = self._transport.gpu.current_stream()
-        if stream not in shipment.readers:
-            shipment.arrival.precede(stream)
-            shipment.readers.add(stream)
         offset = shipment.places[parcel][0]
         return self._buffer[offset : offset + parcel.nbytes], shipment
 
@@ -76,8 +77,7 @@ class Transit:
         while self._prefetches and len(self._claimed) < _MOST_AHEAD and (first := self._expect(0)):
             shipment = self._holding(first)
             batch = [first] if shipment else self._batch(first)
-            following = self._expect(len(batch))
-            shipment = shipment or self._ship(batch, following.nbytes if following else 0)
+            shipment = shipment or self._ship(batch)
             if shipment is None:
                 return
             for _ in batch:
@@ -107,14 +107,14 @@ class Transit:
         return shipment if shipment and shipment.places[parcel][1] == parcel.edition else None
 
     def _fetch(self, parcel: Parcel) -> Shipment | None:
-        shipment = self._holding(parcel) or self._ship([parcel], 0)
+        shipment = self._holding(parcel) or self._ship([parcel])
         if shipment:
             shipment.claims += 1
         return shipment
 
-    def _ship(self, batch: Sequence[Parcel], next_size: int) -> Shipment | None:
+    def _ship(self, batch: Sequence[Parcel]) -> Shipment | None:
         nbytes = sum(parcel.nbytes for parcel in batch)
-        start = self._space.find(nbytes, next_size)
+        start = self._space.find(nbytes)
         if start is None:
             return None
         shipment, gates, offset = Shipment(), [], start
