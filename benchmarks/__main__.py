@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import cpu
 from benchmarks.harness import Bench
 
-PARTS = ("traces", "calls", "models", "loops", "graphs", "spill", "ram", "offload", "cpu")
+PARTS = ("traces", "calls", "models", "loops", "graphs", "spill", "ram", "offload", "telemetry", "cpu", "page")
 
 
 def main() -> None:
@@ -28,8 +28,10 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         bench = None
         for part in arguments.parts or PARTS:
-            if part == "cpu":  # The one that needs no GPU.
+            if part == "cpu":  # This and the next need no GPU.
                 results[part] = cpu.compare(arguments.rounds or cpu.ROUNDS)
+            elif part == "page":
+                results[part] = importlib.import_module("benchmarks.page").measure()
             else:
                 if bench is None:
                     bench = stack.enter_context(Bench(arguments.rounds or 3))

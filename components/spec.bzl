@@ -67,12 +67,20 @@ SOURCES = {
         "trends.cpp",
         "views.cpp",
     ],
+    "vmm_alloc/ledger": [
+        "ledger.cpp",
+        "origins.cpp",
+        "page_map.cpp",
+        "python_stack.cpp",
+        "trace.cpp",
+    ],
     "vmm_alloc/api": [
         "graphs.cpp",
         "plugin.cpp",
         "pools.cpp",
         "ram.cpp",
         "sharing.cpp",
+        "telemetry.cpp",
         "vmm_alloc.cpp",
     ],
     "vmm_alloc/torch": [
@@ -99,7 +107,7 @@ LIBRARIES = {
         "linkopts": ["-pthread"],
     },
     "vmm_alloc": {
-        "folders": ["base", "vmm_alloc/driver", "vmm_alloc/sim", "vmm_alloc/core", "vmm_alloc/api"],
+        "folders": ["base", "vmm_alloc/driver", "vmm_alloc/sim", "vmm_alloc/core", "vmm_alloc/ledger", "vmm_alloc/api"],
         "copts": ["-std=c++17", "-fvisibility=hidden"],
         "linkopts": ["-ldl", "-pthread", "-Wl,-soname,libvmm_alloc.so"],
         "exports": "vmm_alloc/api/exports.lds",

@@ -22,7 +22,13 @@ MACHINES = ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 def environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
-    path = [str(ROOT / "python"), str(ROOT / "tests"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [
+        str(ROOT / "python"),
+        str(ROOT / "dashboard"),
+        str(ROOT / "tests"),
+        str(ROOT),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     return {**kept, "PYTHONPATH": os.pathsep.join(path), **{name: str(value) for name, value in extra.items()}}
 
 

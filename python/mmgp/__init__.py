@@ -3,7 +3,7 @@
 Importing this package imports no torch and starts nothing.
 """
 
-from mmgp import allocator, mapped, offload, pinned, runtime
+from mmgp import allocator, dashboard, mapped, offload, pinned, runtime
 from mmgp.allocator import plain_allocations
 from mmgp.allocator.moves import region, sleep, unspill, wake
 from mmgp.offload import profile_type
@@ -11,6 +11,7 @@ from mmgp.startup import install
 
 __all__ = [
     "allocator",
+    "dashboard",
     "install",
     "mapped",
     "offload",

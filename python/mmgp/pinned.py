@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mmgp.allocator import holdings
 from mmgp.allocator.aliases import storage_at, view_of
 from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.installation import INSTALLATION
@@ -66,11 +67,7 @@ def is_on_device(tensor: "torch.Tensor") -> bool:
 
 def by_owner() -> dict[str, Holding]:
     """What is pinned now. mmgp's own owners are "spill", "regions" and "mapped"."""
-    found: dict[str, Holding] = {}
-    visit = abi.OwnerVisitor(lambda owner, blocks, nbytes: found.update({owner.decode(): Holding(blocks, nbytes)}))
-    if INSTALLATION.has_a_core():
-        INSTALLATION.any_core().call("mmgp_list_owners", visit)
-    return found
+    return {owner: Holding(*figures) for owner, figures in INSTALLATION.pinned_by_owner().items()}
 
 
 def set_cap(size: int | str) -> None:
@@ -94,12 +91,14 @@ def _like(meta: "torch.Tensor", owner: str) -> "torch.Tensor":
     core.call("mmgp_pin", device, owner.encode(), size, block)
     buffer: Any = (ctypes.c_uint8 * size).from_address(block.on_host)
     _on_device[block.on_host] = block.on_device
+    holdings.note_pin(block.on_host, size, owner)
     weakref.finalize(buffer, _unpin, core, block.on_host, os.getpid()).atexit = False
     return view_of(torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage(), meta)
 
 
 def _unpin(core: Core, on_host: int, process: int) -> None:
     del _on_device[on_host]
+    holdings.note_unpin(on_host)
     if os.getpid() == process:
         core.call("mmgp_unpin", on_host, _may_wait())
 

@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Literal
 
-from mmgp import allocator
+from mmgp import agent, allocator
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.allocator.settings import parse_limit
 from mmgp.errors import UnavailableError
@@ -55,7 +55,7 @@ def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_li
         if vram_limit is not None:
             allocator.set_vram_limit(vram_limit)
         vram = Part("VRAM allocator", True, allocator.describe())
-    return Report((vram, _start_timeline(), _set_ram(ram)))
+    return Report((vram, _start_timeline(), _set_ram(ram), _start_agent()))
 
 
 def _set_ram(wanted: bool) -> Part:
@@ -70,7 +70,15 @@ def _set_ram(wanted: bool) -> Part:
     return Part("RAM allocator", wanted, allocator.ram.describe())
 
 
-def _skip(name: str, reason: UnavailableError, stacklevel: int) -> Part:
+def _start_agent() -> Part:
+    try:
+        agent.start()
+    except (OSError, UnavailableError) as reason:
+        return _skip("Agent", reason, stacklevel=4)
+    return Part("Agent", True, "`mmgp dashboard` or mmgp.dashboard.serve() shows this process.")
+
+
+def _skip(name: str, reason: Exception, stacklevel: int) -> Part:
     warnings.warn(f"mmgp's {name} is skipped. {reason}", RuntimeWarning, stacklevel=stacklevel)
     return Part(name, False, str(reason))
 

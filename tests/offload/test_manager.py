@@ -347,10 +347,12 @@ def test_it_says_what_it_does(machine, capsys, monkeypatch):
         manager = machine.offload(models, 4, verboseLevel=1)
         models["vae"](noise(machine))
         manager.release()
-        kinds = [event["kind"] for event in events.since(cursor)[0] if not event["kind"].startswith("ram")]
+        kinds = [
+            event["kind"] for event in events.since(cursor)[0] if not event["kind"].startswith(("ram", "pin", "unpin"))
+        ]
     finally:
         events.stop()
-    assert kinds == ["ring", "pin", "load", "release", "unload", "unpin", "released"]
+    assert kinds == ["ring", "load", "release", "unload", "released"]
     printed, bars = capsys.readouterr()
     assert "transformer has 780.00 KiB, of which 780.00 KiB is pinned. It streams through 192.00 KiB" in printed
     assert "Pinning" in bars

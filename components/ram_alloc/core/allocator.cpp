@@ -60,6 +60,8 @@ void* Allocator::allocate(Bytes size) noexcept {
     ++counters_.allocations;
     ++(placed->fresh == 0 ? counters_.hits : counters_.fresh);
     if (placed->moved > 0) ++counters_.remaps;
+    if (watcher_)
+      watcher_(watcher_context_, raw(placed->range.begin), static_cast<std::int64_t>(block.counted), counters_.live);
   });
   if (found) {
     trim();
@@ -88,9 +90,17 @@ void Allocator::free(void* pointer) noexcept {
   const Range range = Range::of(block.key(), block.mapped().size);
   in_blocks_ -= range.size();
   counters_.live -= block.mapped().counted;
+  if (watcher_)
+    watcher_(watcher_context_, raw(range.begin), -static_cast<std::int64_t>(block.mapped().counted), counters_.live);
   with_heap([&] { heap_.free(range); });
   if (!heap_is_sound_) system_.decommit(range);
   trim();
+}
+
+void Allocator::set_watcher(Watcher watcher, void* context) {
+  const std::lock_guard lock(mutex_);
+  watcher_ = watcher;
+  watcher_context_ = context;
 }
 
 Bytes Allocator::release() {

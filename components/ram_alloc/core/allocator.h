@@ -57,6 +57,10 @@ class Allocator {
   // Gives the cache back if RAM is short, as `allocate` and `free` do. It never waits for the lock.
   void check_pressure();
 
+  // Called under the lock. `change` is a block's size in whole pages, negated for a free.
+  using Watcher = void (*)(void* context, std::uint64_t address, std::int64_t change, Bytes live);
+  void set_watcher(Watcher watcher, void* context);
+
   Counters counters();
   void reset_peak();
   std::optional<Notice> take_notice();
@@ -93,6 +97,8 @@ class Allocator {
   Bytes in_blocks_ = 0;
   Counters counters_;
   Notices notices_;
+  Watcher watcher_ = nullptr;
+  void* watcher_context_ = nullptr;
   bool under_pressure_ = false;
   std::uint64_t allocations_at_look_ = 0;
   System::Time next_look_ = System::Time::min();

@@ -114,6 +114,8 @@ void mmgp_ram_get_stats(mmgp_ram_stats* stats) {
             now.allocations, now.hits, now.fresh,  now.remaps, now.trims,          now.releases, now.fallbacks};
 }
 
+void mmgp_ram_set_watcher(mmgp_ram_watcher watcher, void* context) { core->set_watcher(watcher, context); }
+
 int32_t mmgp_ram_take_notice(mmgp_ram_notice* notice) {
   const auto oldest = core->take_notice();
   if (!oldest) return 0;

@@ -4,8 +4,8 @@
 /* NOLINTBEGIN(modernize-*): this header is C. */
 #include <stdint.h>
 
-#define MMGP_RAM_VERSION "0.1.0"
-#define MMGP_RAM_ABI 1
+#define MMGP_RAM_VERSION "0.2.0"
+#define MMGP_RAM_ABI 2
 
 #ifdef _WIN32
 #define MMGP_RAM_API __declspec(dllexport)
@@ -48,6 +48,10 @@ MMGP_RAM_API uint64_t mmgp_ram_release(void);
 MMGP_RAM_API uint64_t mmgp_ram_release_for_pinning(void);
 MMGP_RAM_API void mmgp_ram_reset_peak(void);
 MMGP_RAM_API void mmgp_ram_get_stats(mmgp_ram_stats* stats);
+/* `watcher` hears of each block, with its size (negated for a free) and the bytes of all that are live, before another
+ * can have its address. Null unsets it. `context` must outlive the process's tensors. */
+typedef void (*mmgp_ram_watcher)(void* context, uint64_t address, int64_t change, uint64_t live);
+MMGP_RAM_API void mmgp_ram_set_watcher(mmgp_ram_watcher watcher, void* context);
 /* Takes the oldest. 0 if there is none. */
 MMGP_RAM_API int32_t mmgp_ram_take_notice(mmgp_ram_notice* notice);
 

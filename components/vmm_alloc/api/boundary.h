@@ -10,7 +10,33 @@
 #include "components/vmm_alloc/core/pinned.h"
 #include "components/vmm_alloc/core/sharing.h"
 #include "components/vmm_alloc/driver/os.h"
+#include "components/vmm_alloc/ledger/ledger.h"
+#include "components/vmm_alloc/ledger/trace.h"
 #include "components/vmm_alloc/sim/gpu.h"
+
+struct mmgp_ledger : mmgp::Ledger {};
+
+namespace mmgp::api {
+
+// All who want to hear of changes. The core has room for one.
+struct Watchers {
+  void operator()(const Change& change) const {
+    const int device = change.stream.device;
+    if (ledger && change.kind == Change::Kind::kAllocated) {
+      ledger->note_allocation(device, change.address, change.size, {change.allocated, change.reserved});
+    } else if (ledger && change.kind == Change::Kind::kFreeRequested) {
+      ledger->note_free(device, change.address, change.size, change.allocated);
+    }
+    if (trace) trace->note(change);
+    if (binding && change.kind <= Change::Kind::kUnmapped) binding(change);
+  }
+
+  Ledger* ledger = nullptr;
+  std::shared_ptr<Trace> trace;
+  Observer binding;
+};
+
+}  // namespace mmgp::api
 
 struct mmgp_allocator {
   mmgp_allocator(std::unique_ptr<mmgp::Driver> gpu, const mmgp::Policy& policy, std::shared_ptr<mmgp::Ram> ram)
@@ -23,11 +49,26 @@ struct mmgp_allocator {
   // Calls that destructors make then do nothing.
   bool winding_down() const { return orphaned() || (!simulated && mmgp::os::exiting()); }
 
+  mmgp::api::Watchers watchers() {
+    const std::lock_guard lock(watchers_mutex_);
+    return watchers_;
+  }
+  template <class Edit>
+  void change_watchers(Edit edit) {
+    const std::lock_guard lock(watchers_mutex_);
+    edit(watchers_);
+    core.set_observer(watchers_.ledger || watchers_.trace || watchers_.binding ? watchers_ : mmgp::Observer());
+  }
+
   std::unique_ptr<mmgp::Driver> driver;
   mmgp::sim::Gpu* simulated;
   mmgp::Allocator core;
   mmgp::Sharing sharing{core};
   mmgp::Pinned pinned{core};
+
+ private:
+  std::mutex watchers_mutex_;
+  mmgp::api::Watchers watchers_;
 };
 
 namespace mmgp::api {

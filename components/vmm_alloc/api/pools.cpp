@@ -140,5 +140,7 @@ mmgp_result mmgp_set_observer(mmgp_allocator* allocator, mmgp_observer observer,
     const mmgp_change change{raw(from.address), from.size, c_stream(from.stream), c_pool(from.pool), kind};
     observer(context, &change);
   };
-  return with_core(allocator, [&](Allocator& core) { core.set_observer(observer ? Observer(tell) : Observer()); });
+  return with_core(allocator, [&](Allocator&) {
+    allocator->change_watchers([&](Watchers& all) { all.binding = observer ? Observer(tell) : Observer(); });
+  });
 }

@@ -8,9 +8,9 @@
 /* NOLINTBEGIN(modernize-*): this header is C. */
 #include <stdint.h>
 
-#define MMGP_VMM_VERSION "0.3.0"
+#define MMGP_VMM_VERSION "0.4.0"
 /* Goes up whenever a caller built for the previous header would break. */
-#define MMGP_VMM_ABI 2
+#define MMGP_VMM_ABI 3
 
 #define MMGP_API __attribute__((visibility("default")))
 
@@ -157,6 +157,28 @@ typedef void (*mmgp_observer)(void* context, const mmgp_change* change);
 
 /* Called by the thread that is short, with no lock held. A positive answer asks for another try. */
 typedef int64_t (*mmgp_pressure_callback)(uint64_t size, int32_t device);
+
+/* An answer that stays valid until the thread's next one. */
+typedef struct {
+  const void* data;
+  uint64_t size;
+} mmgp_bytes;
+
+/* See ledger/ledger.h for these three, and ledger/python_stack.h for the fourth. */
+typedef struct mmgp_ledger mmgp_ledger;
+typedef struct {
+  uint64_t origin, count, bytes, largest;
+  double oldest, newest;
+} mmgp_group;
+typedef struct {
+  uint64_t origin, count, bytes, freed;
+  double lifetimes;
+} mmgp_totals;
+typedef struct {
+  const void *this_thread, *is_subtype, *line_at, *length_of, *character_at, *code_type, *module_type;
+  int64_t thread_frame, inner_frame, previous, code, first_local, instruction, first_instruction;
+  int64_t argument_count, file, name;
+} mmgp_python;
 
 MMGP_API int32_t mmgp_vmm_abi(void);
 MMGP_API const char* mmgp_vmm_version(void);
@@ -309,6 +331,35 @@ MMGP_API mmgp_result mmgp_grant_peer(mmgp_allocator* allocator, int32_t device, 
 /* Queues a copy on a stream of the source device, with or without peer access. Returns CUDA's own result code. */
 MMGP_API int32_t mmgp_copy(mmgp_allocator* allocator, int32_t to_device, uint64_t to, uint64_t from, uint64_t size,
                            mmgp_stream stream);
+
+/* A ledger notes nothing until it has a least size. Whatever reports to it must end first. */
+MMGP_API mmgp_result mmgp_open_ledger(mmgp_ledger** ledger);
+MMGP_API void mmgp_close_ledger(mmgp_ledger* ledger);
+MMGP_API mmgp_result mmgp_set_ledger(mmgp_allocator* allocator, mmgp_ledger* ledger);
+/* For another allocator, as device 0. `change` is a block's size, negated for a free. */
+MMGP_API void mmgp_note_in_ledger(void* ledger, uint64_t address, int64_t change, uint64_t total);
+/* These two concern all ledgers. Null stops the reading of stacks, and calls must not overlap. A tag is its thread's.
+ */
+MMGP_API mmgp_result mmgp_set_python(const mmgp_python* python);
+MMGP_API uint64_t mmgp_swap_tag(uint64_t tag);
+MMGP_API mmgp_result mmgp_set_least(mmgp_ledger* ledger, uint64_t least);
+MMGP_API mmgp_result mmgp_begin_phase(mmgp_ledger* ledger);
+MMGP_API mmgp_result mmgp_reset_origin_totals(mmgp_ledger* ledger);
+MMGP_API mmgp_result mmgp_take_peaks(mmgp_ledger* ledger, int32_t device, uint64_t* allocated, uint64_t* reserved);
+/* These give arrays: of int32_t, of mmgp_group twice, and of mmgp_totals. The last one's is in ledger/origins.h. */
+MMGP_API mmgp_result mmgp_list_devices(mmgp_ledger* ledger, mmgp_bytes* devices);
+MMGP_API mmgp_result mmgp_list_groups(mmgp_ledger* ledger, int32_t device, int32_t at_peak, uint64_t least,
+                                      uint64_t* total, double* seconds_ago, mmgp_bytes* groups);
+MMGP_API mmgp_result mmgp_list_largest(mmgp_ledger* ledger, int32_t device, uint64_t least, uint64_t most,
+                                       mmgp_bytes* groups);
+MMGP_API mmgp_result mmgp_list_totals(mmgp_ledger* ledger, mmgp_bytes* totals);
+MMGP_API mmgp_result mmgp_describe_origin(mmgp_ledger* ledger, uint32_t origin, mmgp_bytes* fields);
+
+/* See ledger/trace.h and ledger/page_map.h. */
+MMGP_API mmgp_result mmgp_set_tracing(mmgp_allocator* allocator, int32_t on);
+MMGP_API mmgp_result mmgp_take_trace(mmgp_allocator* allocator, mmgp_bytes* lines);
+MMGP_API mmgp_result mmgp_map_pages(mmgp_allocator* allocator, int32_t device, uint64_t most_cells, uint64_t* cell_size,
+                                    mmgp_bytes* cells);
 
 /* For a simulated allocator only: a new stream, and the count and price of the driver calls so far. */
 MMGP_API mmgp_result mmgp_simulated_stream(mmgp_allocator* allocator, mmgp_stream* stream);

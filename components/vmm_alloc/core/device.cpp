@@ -108,6 +108,7 @@ void Device::record_stream(Address address, StreamRef stream) {
   auto& others = block.other_streams;
   if (timeline != &block.arena->timeline && std::count(others.begin(), others.end(), timeline) == 0) {
     others.push_back(timeline);
+    if (observer_) observer_({Change::Kind::kStreamRecorded, address, block.requested, stream, block.pool->id});
   }
 }
 
@@ -286,7 +287,9 @@ bool Device::synchronize() {
 }
 
 void Device::tell(Change::Kind kind, const Block& block) const {
-  if (observer_) observer_({kind, block.address(), block.requested, block.arena->timeline.stream(), block.pool->id});
+  if (!observer_) return;
+  observer_({kind, block.address(), block.requested, block.arena->timeline.stream(), block.pool->id,
+             counters_.allocated_bytes.all.current, resources_.reserved()});
 }
 
 // `changed` is the one pool that may have changed, if the caller knows.

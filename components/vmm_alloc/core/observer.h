@@ -24,13 +24,25 @@ constexpr bool is_region(PoolId id) { return id.first == region_pool(0).first; }
 constexpr bool is_built_in(PoolId id) { return id == kMainPool || id.first == kPlainPool.first || is_region(id); }
 
 struct Change {
-  enum class Kind { kAllocated, kFreeRequested, kFreeCompleted, kSegmentAdded, kSegmentRemoved, kMapped, kUnmapped };
+  enum class Kind {
+    kAllocated,
+    kFreeRequested,
+    kFreeCompleted,
+    kSegmentAdded,
+    kSegmentRemoved,
+    kMapped,
+    kUnmapped,
+    kStreamRecorded,
+    kPoolReleased,  // By its last user.
+  };
 
   Kind kind;
   Address address;
   Bytes size;  // For a block, as it was requested.
   StreamRef stream;
   PoolId pool;
+  Bytes allocated = 0;  // For a block: the device's totals just after the change.
+  Bytes reserved = 0;
 };
 
 // Called under the device's lock, by the thread that made the change.
@@ -49,6 +61,15 @@ struct Piece {
   Container container = Container::kPages;
   Range whole;               // The slab or segment.
   std::uint64_t serial = 0;  // Segments are numbered in the order of their allocation.
+};
+
+// A page or a segment.
+struct PageUse {
+  enum class Kind { kOrdinary, kGraph, kAsleep, kInRam };
+
+  Bytes size;
+  Bytes used;
+  Kind kind;
 };
 
 }  // namespace mmgp

@@ -57,6 +57,13 @@ class Pages {
       range.begin = entry.home.end;
     }
   }
+  // Calls `visit(home, in_ram)` for each page that is not borrowed.
+  template <class Visit>
+  void for_each_own(Visit visit) const {
+    for (const Entry& entry : entries_) {
+      if (!entry.page->is_borrowed()) visit(entry.home, entry.in_ram);
+    }
+  }
   std::vector<Range> in_ram() const;
   bool asleep() const { return asleep_; }
   bool has_standby() const;

@@ -87,6 +87,32 @@ void Pool::list_free(std::vector<Piece>& pieces) const {
   });
 }
 
+void Pool::list_pages(std::vector<PageUse>& uses) const {
+  using Kind = PageUse::Kind;
+  const Kind usual = heap.pages().asleep() ? Kind::kAsleep : is_built_in(id) ? Kind::kOrdinary : Kind::kGraph;
+  std::vector<Range> free;
+  const auto add = [&](Run run) {
+    free.push_back(run.range);
+    return true;
+  };
+  for (const auto& arena : heap.arenas()) {
+    arena->free.largest_first(add);
+    arena->free_in_ram.largest_first(add);
+  }
+  std::sort(free.begin(), free.end(), [](Range one, Range other) { return one.begin < other.begin; });
+  auto first = free.begin();
+  heap.pages().for_each_own([&](Range home, bool in_ram) {
+    while (first != free.end() && first->end <= home.begin) ++first;
+    Bytes used = home.size();
+    for (auto run = first; run != free.end() && run->begin < home.end; ++run) used -= run->clip(home).size();
+    uses.push_back({home.size(), used, in_ram ? Kind::kInRam : usual});
+  });
+  if (!segments) return;
+  segments->for_each([&](const Segments::Segment& each) {
+    uses.push_back({each.range.size(), each.range.size() - each.free.total(), spills_whole() ? Kind::kInRam : usual});
+  });
+}
+
 void Pool::validate(const std::vector<Extent>& extents) const {
   MMGP_CHECK(holds >= extents.size());
   if (!segments) return heap.validate(extents);

@@ -44,6 +44,8 @@ struct Pool {
 
   Piece piece_of(const Block& block, Piece::State state) const;
   void list_free(std::vector<Piece>& pieces) const;
+  // By address. A slab counts as used.
+  void list_pages(std::vector<PageUse>& uses) const;
   void validate(const std::vector<Extent>& extents) const;
 
   const PoolId id;

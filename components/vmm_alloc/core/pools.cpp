@@ -60,6 +60,7 @@ void Pools::release(PoolId id) {
   if (--pool.users > 0) return;
   pool.lends = false;
   pool.heap.close_loans();
+  if (observer_) observer_({Change::Kind::kPoolReleased, {}, 0, {resources_.device()}, id});
 }
 
 void Pools::forbid_splitting(PoolId id) {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from mmgp.allocator import events, ram, settings, sharing
+from mmgp.allocator import debug, events, ram, ram_debug, settings, sharing
 from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.graphs.lending import end_lifetime, lifetime_available, lifetime_view
 from mmgp.allocator.graphs.output_plan import OutputPlan
@@ -30,6 +30,7 @@ __all__ = [
     "STATS",
     "OutputPlan",
     "active",
+    "debug",
     "describe",
     "end_lifetime",
     "events",
@@ -49,6 +50,7 @@ __all__ = [
     "pool_live",
     "prepare_reuse",
     "ram",
+    "ram_debug",
     "room",
     "same_graph_storage",
     "set_pressure_callback",

@@ -10,6 +10,32 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from mmgp.allocator import holdings
+from mmgp.allocator.holdings import owner_files, pinned_by_owner, pooled_by_owner, registrations, releases, sources
+from mmgp.allocator.timeline import as_json, timeline_json
+
+__all__ = [
+    "CAPACITY",
+    "Event",
+    "add_feed",
+    "as_json",
+    "cursor",
+    "dropped",
+    "events",
+    "owner_files",
+    "pinned_by_owner",
+    "pooled_by_owner",
+    "process_ram",
+    "record",
+    "registrations",
+    "releases",
+    "since",
+    "sources",
+    "start",
+    "stop",
+    "timeline_json",
+]
+
 CAPACITY = 100_000
 
 Event = dict[str, Any]
@@ -23,7 +49,7 @@ class _Log(Sequence[Event]):
         self._users = 0
         self._recorded = 0
         self._entries: deque[Event] = deque(maxlen=CAPACITY)
-        self._feeds: list[Feed] = []
+        self._feeds: list[Feed] = [holdings.take_batches]
         self._new_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._new_lock)
@@ -44,11 +70,18 @@ class _Log(Sequence[Event]):
 
     def _catch_up(self) -> None:
         with self._lock:
-            late = [event for feed in self._feeds for event in feed()]
-            memory = {**_ram(), **_vram()} if late and self._users else {}
+            late = [event for feed in tuple(self._feeds) for event in self._read(feed)]
+            memory = {**process_ram(), **_vram()} if late and self._users else {}
             for event in sorted(late, key=lambda each: each["t"]) if self._users else ():
                 earliest = self._entries[-1]["t"] if self._entries else 0.0
                 self._keep({**event, "t": max(event["t"], earliest), **memory})
+
+    def _read(self, feed: Feed) -> list[Event]:
+        try:
+            return [{**event, "t": float(event["t"])} for event in feed()]
+        except Exception as error:
+            self._feeds.remove(feed)
+            return [{"t": time.perf_counter(), "kind": "mark", "text": f"A feed has failed, and is off: {error!r}"}]
 
     def _keep(self, event: Event) -> None:
         self._entries.append(event)
@@ -88,7 +121,7 @@ def stop() -> None:
 def record(kind: str, text: str, **values: object) -> None:
     """Notes an event, with the time and the process's memory. It costs nothing while stopped."""
     if events._users:
-        events._append({"t": 0.0, "kind": kind, "text": text, **_ram(), **_vram(), **values})
+        events._append({"t": 0.0, "kind": kind, "text": text, **process_ram(), **_vram(), **values})
 
 
 def add_feed(feed: Feed) -> None:
@@ -104,7 +137,18 @@ def since(cursor: int = 0) -> tuple[list[Event], int]:
     return events._since(cursor)
 
 
-def _ram() -> dict[str, int]:
+def cursor() -> int:
+    """The one that `since` would return now."""
+    events._catch_up()
+    return events._recorded
+
+
+def dropped() -> int:
+    """How many old events have made room for new ones."""
+    return max(cursor() - CAPACITY, 0)
+
+
+def process_ram() -> dict[str, int]:
     try:
         with open("/proc/self/statm", encoding="ascii") as file:
             resident, shared = map(int, file.read().split()[1:3])
@@ -120,5 +164,5 @@ def _vram() -> dict[str, int]:
             return {}
         stats = cuda.memory_stats_as_nested_dict()
         return {f"vram_{name}": stats[f"{name}_bytes"]["all"]["current"] for name in ("allocated", "reserved")}
-    except (KeyError, AttributeError, RuntimeError):  # No torch, half-imported torch, or an allocator without figures.
+    except Exception:  # No torch, half-imported torch, or an allocator without figures.
         return {}

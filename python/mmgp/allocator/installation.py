@@ -8,6 +8,7 @@ import warnings
 from typing import Literal
 
 from mmgp.allocator import binding, plugin, requirements, torch_settings
+from mmgp.allocator.attribution.recorder import VRAM
 from mmgp.allocator.devices import Device, Nvml, index_of
 from mmgp.allocator.notices import Notices
 from mmgp.allocator.pressure import Pressure
@@ -84,6 +85,17 @@ class Installation:
             self._spare_core = self._spare_core or self._open(Library())
             return self._spare_core
 
+    def pinned_by_owner(self) -> dict[str, tuple[int, int]]:
+        """Blocks and bytes."""
+        found: dict[str, tuple[int, int]] = {}
+        visit = abi.OwnerVisitor(lambda owner, blocks, nbytes: found.update({owner.decode(): (blocks, nbytes)}))
+        if self.has_a_core():
+            self.any_core().call("mmgp_list_owners", visit)
+        return found
+
+    def free_by_nvml(self, index: int) -> int | None:
+        return self._nvml.free(index)
+
     def memory(self, device: Device) -> tuple[int, int]:
         """The room on a GPU, and its size. This starts CUDA."""
         import torch
@@ -114,6 +126,8 @@ class Installation:
         self.set_limit(self.limit)
         self.pressure.attach(core)
         self._notices = Notices(core)
+        if VRAM.is_debugging or VRAM.on_failure:  # The debug mode or the agent came first.
+            VRAM.watch(core)
         self._wrap_mem_get_info()
 
     def _wrap_mem_get_info(self) -> None:

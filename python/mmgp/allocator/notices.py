@@ -5,6 +5,7 @@ import contextlib
 import itertools
 
 from mmgp.allocator import callbacks, events
+from mmgp.allocator.attribution.recorder import VRAM
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import in_words
@@ -28,6 +29,7 @@ class Notices:
         with callbacks.contained("Recording an event"):
             if notice == abi.NOTICE_OUT_OF_MEMORY:
                 events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
+                VRAM.note_failure(device, size)
                 return
             events.record("vram spill", f"{in_words(size)} more of RAM for GPU {device}", size=size, device=device)
             if next(self._spills) == 0:

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from mmgp.allocator import events
+from mmgp.allocator.attribution.recorder import RAM
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.errors import UnavailableError
 from mmgp.native import ram_alloc
 from mmgp.native.pytorch import Torch
 from mmgp.native.ram_alloc import STATS
+from mmgp.native.vmm_alloc import Library
 from mmgp.sizes import GIB, LARGEST, MIB, in_words
 
 __all__ = ["STATS", "active", "describe", "install", "release", "reset_peak", "set_enabled", "stats"]
@@ -60,6 +62,13 @@ def install(min_mb: float = 1, cache_gb: float | None = None, pressure_gb: float
             _library = library
             events.add_feed(_notices)
             INSTALLATION.set_ram_relief(library.mmgp_ram_release_for_pinning)
+
+
+def keep_ledger() -> None:
+    """From now on its tensors have origins."""
+    if _library is not None and RAM.ledger is None:
+        ledger = RAM.open(Library())
+        _library.mmgp_ram_set_watcher(ledger.watcher, ledger.handle)
 
 
 def set_enabled(flag: bool) -> None:

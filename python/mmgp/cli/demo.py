@@ -1,16 +1,19 @@
 """Train a real model with varying shapes under PyTorch's allocators and mmgp's, and compare them."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
 import subprocess
 import sys
 
+import mmgp
 from mmgp.allocator import driver_probe, requirements
-from mmgp.cli import replay
+from mmgp.cli import demo_live, replay
 from mmgp.errors import UnavailableError
 from mmgp.native.pytorch import Torch
+from mmgp.native.vmm_alloc import Library
 from mmgp.replay import bundled_traces, read_trace, simulate
 from mmgp.sizes import in_words
 
@@ -24,6 +27,9 @@ _SETTINGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With no GPU, it replays a bundled trace on the simulated one."
+    parser.add_argument(
+        "--dashboard", action="store_true", help="run under mmgp until Ctrl-C, and show it in a browser"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -31,7 +37,9 @@ def execute(arguments: argparse.Namespace) -> int:
         _check_machine()
     except UnavailableError as reason:
         print(f"The demo cannot run on a real GPU. {reason}\n")
-        return _replay_instead()
+        return _show_live(arguments, is_real=False) if arguments.dashboard else _replay_instead()
+    if arguments.dashboard:
+        return _show_live(arguments, is_real=True)
     print("Training GPT-2 (124M parameters, random weights), with another sequence length at each step.\n")
     print(f"{'allocator':<20}{'tensors':>10}{'VRAM taken':>12}{'ratio':>8}{'seconds':>9}{'last loss':>11}", flush=True)
     completed = {name: _show_run(name) for name in _SETTINGS}
@@ -45,6 +53,24 @@ def _check_machine() -> None:
     torch.require_cuda()
     if importlib.util.find_spec("transformers") is None:
         raise UnavailableError("Its model needs the package transformers.")
+
+
+def _show_live(arguments: argparse.Namespace, is_real: bool) -> int:
+    try:
+        Library()
+        with contextlib.suppress(UnavailableError):
+            mmgp.allocator.ram.install()
+        if is_real:
+            mmgp.install()
+        with mmgp.dashboard.serve():
+            what = "Training GPT-2" if is_real else "Playing the bundled traces on a simulated GPU. The RAM is real"
+            print(f"{what}. Ctrl-C ends it.", flush=True)
+            demo_live.train() if is_real else demo_live.simulate()
+    except (UnavailableError, OSError) as error:
+        arguments.parser.exit(2, f"mmgp demo: {error}\n")
+    except KeyboardInterrupt:
+        pass
+    return 0
 
 
 def _replay_instead() -> int:

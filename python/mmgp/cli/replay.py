@@ -14,7 +14,9 @@ CONTEXT_NOTE = "These figures are for tensors alone. A CUDA context needs more o
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 if the job fits, 1 if it does not, 2 if there is no answer."
-    parser.add_argument("trace", metavar="TRACE", help=f"a file, or one of: {', '.join(bundled_traces())}")
+    parser.add_argument(
+        "trace", metavar="TRACE", help=f"a trace, a snapshot of PyTorch's, or one of: {', '.join(bundled_traces())}"
+    )
     parser.add_argument("--vram", metavar="SIZE", help="what is free for tensors: 12GiB, or 102%% of the live peak")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

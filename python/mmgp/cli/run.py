@@ -2,6 +2,7 @@
 
 import argparse
 import builtins
+import contextlib
 import importlib.util
 import os
 import sys
@@ -11,12 +12,19 @@ from pathlib import Path
 from types import ModuleType
 
 import mmgp
+from mmgp.allocator.installation import INSTALLATION
+from mmgp.errors import UnavailableError
+from mmgp.replay.recording import Recording, path_for_this_rank
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "mmgp run [--spill] [--vram-limit SIZE] SCRIPT | -m MODULE [ARGS]"
+    parser.usage = "mmgp run [--spill] [--vram-limit SIZE] [--dashboard] [--record FILE] SCRIPT | -m MODULE [ARGS]"
     parser.add_argument("--spill", action="store_true", help="put what does not fit in RAM, instead of failing")
     parser.add_argument("--vram-limit", metavar="SIZE", help="the most VRAM to take on each GPU, as 12GiB or 80%%")
+    parser.add_argument("--dashboard", action="store_true", help="show the job's memory in a browser")
+    parser.add_argument(
+        "--record", type=Path, metavar="FILE", help="write a trace for `mmgp replay`; .gz compresses it"
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
 
@@ -30,12 +38,22 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.module and not os.path.isfile(target):
         parser.error(f"there is no file {target}")
 
-    try:
-        mmgp.install(spill=arguments.spill or "auto", vram_limit=arguments.vram_limit)
-    except ValueError as error:
-        parser.error(str(error))
+    if arguments.record and arguments.record.exists() and os.path.isfile(target) and arguments.record.samefile(target):
+        parser.error(f"--record would overwrite {target}")
 
     sys.argv = command
+    try:
+        mmgp.install(spill=arguments.spill or "auto", vram_limit=arguments.vram_limit)
+        if arguments.record:
+            if INSTALLATION.core is None:
+                parser.error("--record needs mmgp's VRAM allocator, which this machine cannot have")
+            Recording(INSTALLATION.core, path_for_this_rank(arguments.record))
+        if arguments.dashboard:
+            with contextlib.redirect_stdout(sys.stderr):  # The other belongs to the program.
+                mmgp.dashboard.serve()
+    except (ValueError, OSError, UnavailableError) as error:
+        parser.error(str(error))
+
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
     if arguments.module:

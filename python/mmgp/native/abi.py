@@ -1,9 +1,21 @@
 """components/vmm_alloc/api/vmm_alloc.h, as far as Python calls it."""
 
-from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_int64,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    string_at,
+)
 from typing import Any
 
-NUMBER = 2
+NUMBER = 3
 OK, OUT_OF_MEMORY, INVALID_ARGUMENT, OUT_OF_RAM = 0, 1, 2, 4
 SPILL_OFF, SPILL_WHOLE, SPILL_SHORTFALL, SPILL_AHEAD = 0, 1, 2, 3
 NOTICE_SPILL, NOTICE_OUT_OF_MEMORY = 0, 1
@@ -71,6 +83,29 @@ class Pinned(Structure):
     _fields_ = _fields(c_uint64, "on_host on_device")
 
 
+class Answer(Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(c_uint64, "size")
+
+    def read(self) -> bytes:
+        return string_at(self.data, self.size) if self.size else b""
+
+
+class Python(Structure):
+    _fields_ = (
+        _fields(c_void_p, "this_thread is_subtype line_at length_of character_at code_type module_type")
+        + _fields(c_int64, "thread_frame inner_frame previous code first_local instruction first_instruction")
+        + _fields(c_int64, "argument_count file name")
+    )
+
+
+Takes = CFUNCTYPE(c_int32, c_void_p, c_uint64)
+Drop = CFUNCTYPE(None, c_void_p)
+
+
+class Route(Structure):
+    _fields_ = (("context", c_void_p), ("takes", Takes), ("drop", Drop), ("for_capture", c_int32), ("stream", Stream))
+
+
 PressureCallback = CFUNCTYPE(c_int64, c_uint64, c_int32)
 Listener = CFUNCTYPE(None, c_int32, c_int32, c_uint64)
 OwnerVisitor = CFUNCTYPE(None, c_char_p, c_uint64, c_uint64)
@@ -124,6 +159,30 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_set_ram_relief": (c_void_p, c_void_p),
     "mmgp_list_owners": (c_void_p, OwnerVisitor),
     "mmgp_get_ram_total": (c_void_p, POINTER(c_uint64)),
+    "mmgp_record_stream": (c_void_p, c_uint64, Stream),
+    "mmgp_open_route": (c_void_p, c_int32, Pool, Route),
+    "mmgp_close_route": (c_void_p, c_int32, Pool),
+    "mmgp_retain_pool": (c_void_p, c_int32, Pool, c_void_p),
+    "mmgp_release_pool": (c_void_p, c_int32, Pool),
+    "mmgp_set_ledger": (c_void_p, c_void_p),
+    "mmgp_set_tracing": (c_void_p, c_int32),
+    "mmgp_take_trace": (c_void_p, POINTER(Answer)),
+    "mmgp_map_pages": (c_void_p, c_int32, c_uint64, POINTER(c_uint64), POINTER(Answer)),
     "mmgp_simulated_stream": (c_void_p, POINTER(Stream)),
     "mmgp_simulated_usage": (c_void_p, POINTER(DriverUsage)),
+}
+
+# The same for ledgers.
+LEDGER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "mmgp_open_ledger": (POINTER(c_void_p),),
+    "mmgp_set_python": (POINTER(Python),),
+    "mmgp_set_least": (c_void_p, c_uint64),
+    "mmgp_begin_phase": (c_void_p,),
+    "mmgp_reset_origin_totals": (c_void_p,),
+    "mmgp_take_peaks": (c_void_p, c_int32, POINTER(c_uint64), POINTER(c_uint64)),
+    "mmgp_list_devices": (c_void_p, POINTER(Answer)),
+    "mmgp_list_groups": (c_void_p, c_int32, c_int32, c_uint64, POINTER(c_uint64), POINTER(c_double), POINTER(Answer)),
+    "mmgp_list_largest": (c_void_p, c_int32, c_uint64, c_uint64, POINTER(Answer)),
+    "mmgp_list_totals": (c_void_p, POINTER(Answer)),
+    "mmgp_describe_origin": (c_void_p, c_uint32, POINTER(Answer)),
 }

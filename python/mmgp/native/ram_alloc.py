@@ -2,14 +2,14 @@
 
 import ctypes
 import sys
-from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint64
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
 from pathlib import Path
 
 from mmgp.errors import UnavailableError
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import open_library
 
-ABI = 1
+ABI = 2
 OLDEST_TORCH = (2, 6)
 CAP, PRESSURE, PINNING, DISABLED, FALLBACK = range(5)
 STATS = (
@@ -33,6 +33,7 @@ _FUNCTIONS = {  # The result, and then the parameters.
     "mmgp_ram_release": (c_uint64,),
     "mmgp_ram_reset_peak": (None,),
     "mmgp_ram_get_stats": (None, POINTER(RamStats)),
+    "mmgp_ram_set_watcher": (None, c_void_p, c_void_p),
     "mmgp_ram_take_notice": (c_int32, POINTER(RamNotice)),
 }
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mmgp import pinned, wrappers
+from mmgp.allocator import holdings
 from mmgp.errors import RamShortError
 from mmgp.offload import convert, shards
 from mmgp.offload.progress import progress
@@ -43,7 +44,8 @@ def load_model_data(
     convert.check_dtype("default_dtype", default_dtype)
     targets = _targets(model)
     with torch.inference_mode(False), torch.no_grad():
-        stored: Mapping[str, Tensor] = shards.read(file_path)
+        stored: Mapping[str, Tensor]
+        stored, files = shards.read(file_path)
         if preprocess_sd is not None:
             stored = preprocess_sd(dict(stored))
             if not isinstance(stored, Mapping) or not all(isinstance(each, torch.Tensor) for each in stored.values()):
@@ -70,6 +72,7 @@ def load_model_data(
         computed = _computed_buffers(model)
         for names, value in [*values, *(([name], value) for name, value in computed.items())]:
             _put(model, names, value)
+    holdings.note_files(model, files)
 
 
 def _targets(model: "nn.Module") -> dict[str, "Tensor"]:

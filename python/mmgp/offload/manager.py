@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mmgp import allocator, mapped, pinned
-from mmgp.allocator import events
+from mmgp.allocator import debug, events, holdings
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.offload import convert, custody, hooks, options, packing, pinning, survey
 from mmgp.offload.gpu import Gpu
@@ -87,6 +87,8 @@ class Manager:
     def _set_up(self) -> None:
         gpu, stage, settings = self._transport.gpu, self._stage, self._options
         cap = int(settings.ram_share * gpu.total_ram())
+        debug.name_models(self.models)
+        holdings.note_owners(self.models)
         self._modules = custody.modules_of(self.models)
         mapped.map_parameters(self.models, max(cap, 1), int(settings.is_verbose))
         staying = custody.take(self._modules, gpu, stage)
@@ -110,6 +112,7 @@ class Manager:
         """It can be repeated after an interruption."""
         names = list(self._options.models)
         events.record("release", ", ".join(names), models=names)
+        holdings.note_release(self.models)
         self._stage.unload(self._stage.tenants)
         INSTALLATION.pressure.remove_cache(self._stage.relieve)
         self._transport.staging = None
@@ -124,4 +127,6 @@ class Manager:
         self._is_released = True
         self._transport.gpu.empty_cache()
         left = sum(each.nbytes for each in pinned.by_owner().values())
-        events.record("released", f"{in_words(left)} is still pinned", models=names, pinned=left)
+        alive = [name for name, entry in events.releases[-1]["models"].items() if entry["ref"]() is not None]
+        text = f"{', '.join(alive) or 'no model'} still alive, {in_words(left)} still pinned"
+        events.record("released", text, models=alive, pinned=left)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 
 from mmgp import pinned
-from mmgp.allocator import events, ram
+from mmgp.allocator import events, holdings, ram
 from mmgp.errors import RamShortError
 from mmgp.offload import plan, staging
 from mmgp.offload.gpu import Gpu
@@ -22,7 +22,6 @@ from mmgp.sizes import MIB, in_words
 
 _LARGEST_CHUNK = 256 * MIB
 _LEAST_CHUNKS = 16
-_RING = "ring"
 
 
 def pin(transport: Transport, weights: Mapping[str, Weights], options: Options, cap: int) -> None:
@@ -53,13 +52,11 @@ def pin(transport: Transport, weights: Mapping[str, Weights], options: Options, 
 def unpin(name: str, weights: Weights, is_verbose: bool) -> None:
     parcels = (*weights.tiny, *weights.layers)
     spans = [span for parcel in parcels for span in parcel.spans if span.home.is_pinned]
-    nbytes, blocks = sum(span.nbytes for span in spans), len({id(span.home.ram) for span in spans})
+    nbytes = sum(span.nbytes for span in spans)
     with progress(f"Unpinning {name}", nbytes, is_verbose) as bar:
         for span in spans:
             span.home = span.pageable_copy()
             bar.update(span.nbytes)
-    if spans:
-        events.record("unpin", f"{in_words(nbytes)} of {name}", owner=name, size=nbytes, blocks=blocks)
 
 
 def put_in_order(transport: Transport, layers: Sequence[Parcel], first_uses: Mapping[Parcel, int]) -> None:
@@ -108,18 +105,13 @@ def _choose(
 
 def _pin_model(gpu: Gpu, name: str, parcels: Sequence[Parcel], advance: Callable[[int], object]) -> None:
     limit = min(_LARGEST_CHUNK, max(_bytes(parcels) // _LEAST_CHUNKS, LARGEST_BATCH))
-    done = 0
-    try:
-        for run in plan.runs([parcel.nbytes for parcel in parcels], limit):
-            row = parcels[run.start : run.stop]
-            chunk = gpu.pin(_bytes(row), name)
-            _lay_out(row, chunk, 0)
-            _return_freed_ram()
-            advance(len(chunk))
-            done += len(chunk)
-    finally:
-        if done:
-            events.record("pin", f"{in_words(done)} of {name}", owner=name, size=done)
+    for run in plan.runs([parcel.nbytes for parcel in parcels], limit):
+        row = parcels[run.start : run.stop]
+        chunk = gpu.pin(_bytes(row), name)
+        holdings.note_pooled(chunk.data_ptr())
+        _lay_out(row, chunk, 0)
+        _return_freed_ram()
+        advance(len(chunk))
 
 
 def _lay_out(parcels: Iterable[Parcel], chunk: torch.Tensor, start: int) -> None:
@@ -135,8 +127,8 @@ def _make_ring(transport: Transport, pageable: Iterable[Parcel], room: int) -> i
     nbytes = slot // MIB * MIB * staging.SLOTS
     if nbytes > 0:
         with contextlib.suppress(RamShortError):
-            transport.staging = staging.Staging(transport.gpu, transport.gpu.pin(nbytes, _RING))
-            events.record("ring", f"{in_words(nbytes)} stages what is not pinned", owner=_RING, size=nbytes)
+            transport.staging = staging.Staging(transport.gpu, transport.gpu.pin(nbytes, holdings.RING))
+            events.record("ring", f"{in_words(nbytes)} stages what is not pinned", owner=holdings.RING, size=nbytes)
             return nbytes
     return 0
 

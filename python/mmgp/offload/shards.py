@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def read(paths: Paths) -> dict[str, "Tensor"]:
-    """The tensors are the files themselves, mapped. Writing to one changes only this process's page."""
+def read(paths: Paths) -> tuple[dict[str, "Tensor"], list[str]]:
+    """The tensors, and their files' names. They are the files, mapped: a write changes only this process's page."""
     tensors: dict[str, Tensor] = {}
     origins: dict[str, Path] = {}
     for given in _listed(paths):
@@ -26,7 +26,7 @@ def read(paths: Paths) -> dict[str, "Tensor"]:
                 if name in origins:
                     raise ValueError(f"{name} is in both {origins[name]} and {path}")
                 tensors[name], origins[name] = tensor, path
-    return tensors
+    return tensors, [path.name for path in dict.fromkeys(origins.values())]
 
 
 def describe(paths: Paths) -> str:

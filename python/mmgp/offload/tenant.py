@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 import torch
 
 from mmgp.allocator import events
+from mmgp.allocator.attribution import recorder
 from mmgp.offload import pinning, plan
 from mmgp.offload.copies import Copy
 from mmgp.offload.gpu import Event
@@ -74,6 +75,7 @@ class Tenant:
 
     def load(self, held_by_others: int) -> None:
         placement = self._placement(held_by_others)
+        recorder.begin_phase(self.name)
         self._steps = 0
         self._keep(
             [*self.weights.tiny, *(self.weights.layers[each] for each in sorted(placement.resident))], self.fixed

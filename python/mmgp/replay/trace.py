@@ -1,16 +1,30 @@
-"""Reads traces: text with one event a line, `a ID BYTES STREAM` for an allocation and `f ID` for a free."""
+"""Reads traces: text with one event a line, or one of PyTorch's snapshots. docs/commands.md gives the format."""
 
 import codecs
 import gzip
+import heapq
 import io
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from mmgp.replay import snapshot
 from mmgp.sizes import LARGEST
 
+HEADER, VERSION = "mmgp-trace", 2
+
+# By version: each kind of line's fields, and how many of them it needs.
+_FIELDS = {1: {"a": (("id", "size", "stream"), 3), "f": (("id",), 1)}}
+_FIELDS[2] = {
+    "a": (("id", "size", "stream", "pool"), 3),
+    "f": (("id",), 1),
+    "r": (("id", "stream"), 2),
+    "p": (("pool",), 1),
+    "s": (("stream", "device"), 2),
+}
 _GZIP_MAGIC = b"\x1f\x8b"
 _LONGEST_LINE = 4096
 _CHARACTERS_SHOWN = 60
@@ -27,10 +41,32 @@ class Event(NamedTuple):
     stream: int = 0
 
 
+class StreamUse(NamedTuple):
+    """A `record_stream`."""
+
+    line: int
+    id: int
+    stream: int
+
+
+class PoolRelease(NamedTuple):
+    line: int
+    pool: int
+
+
+Step = Event | StreamUse | PoolRelease
+
+
 @dataclass
 class Trace:
     events: list[Event] = field(default_factory=list)
-    peak_live: int = 0  # Requested bytes.
+    peak_live: int = 0  # Requested bytes, on the GPU that has the most.
+    other_steps: list[StreamUse | PoolRelease] = field(default_factory=list)
+    pools: dict[int, int] = field(default_factory=dict)  # By an allocation's line. The main pool is 0.
+    devices: dict[int, int] = field(default_factory=dict)  # By stream. The default is 0.
+
+    def steps(self) -> Iterable[Step]:
+        return heapq.merge(self.events, self.other_steps, key=lambda step: step.line)
 
 
 def bundled_traces() -> dict[str, Path]:
@@ -39,36 +75,58 @@ def bundled_traces() -> dict[str, Path]:
 
 def read_trace(path: Path) -> Trace:
     """Raises TraceError, with the line, for anything that is not a possible history; OSError if there is no file."""
-    trace = Trace()
-    sizes: dict[int, int] = {}
-    live = 0
-    for number, line in _lines(path):
+    trace, version = Trace(), 1
+    allocations: dict[int, tuple[int, int]] = {}  # The device and the size.
+    live: Counter[int] = Counter()  # By device.
+    for index, (number, line) in enumerate(_lines(path)):
         try:
-            event = _parse(number, line)
-            if (event.size is None) != (event.id in sizes):
-                raise ValueError(f"allocation {event.id} is {'not' if event.size is None else 'already'} live")
+            if index == 0 and line.split()[0] == HEADER:
+                version = _version(line)
+                continue
+            kind, fields = _parse(line, version)
+            if "id" in fields and (kind == "a") == (fields["id"] in allocations):
+                raise ValueError(f"allocation {fields['id']} is {'already' if kind == 'a' else 'not'} live")
         except ValueError as error:
             raise TraceError(f"{path}, line {number}: {error}: {line.strip()[:_CHARACTERS_SHOWN]!r}") from None
-        if event.size is None:
-            live -= sizes.pop(event.id)
+        if kind == "a":
+            trace.events.append(Event(number, fields["id"], fields["size"], fields["stream"]))
+            if fields.get("pool"):
+                trace.pools[number] = fields["pool"]
+            device, size = allocations[fields["id"]] = trace.devices.get(fields["stream"], 0), fields["size"]
+            live[device] += size
+            trace.peak_live = max(trace.peak_live, live[device])
+        elif kind == "f":
+            trace.events.append(Event(number, fields["id"]))
+            device, size = allocations.pop(fields["id"])
+            live[device] -= size
+        elif kind == "s":
+            trace.devices[fields["stream"]] = fields["device"]
         else:
-            sizes[event.id] = event.size
-            live += event.size
-            trace.peak_live = max(trace.peak_live, live)
-        trace.events.append(event)
+            trace.other_steps.append(StreamUse(number, **fields) if kind == "r" else PoolRelease(number, **fields))
     return trace
 
 
-def _parse(number: int, line: str) -> Event:
+def _version(line: str) -> int:
+    known = {f"{HEADER} {version}": version for version in _FIELDS}
+    if (header := " ".join(line.split())) not in known:
+        raise ValueError(f"this mmgp reads traces up to version {VERSION}")
+    return known[header]
+
+
+def _parse(line: str, version: int) -> tuple[str, dict[str, int]]:
     kind, *words = line.split()
-    if (kind, len(words)) not in (("a", 3), ("f", 1)) or len(line) >= _LONGEST_LINE:
-        raise ValueError("expected `a ID BYTES STREAM` or `f ID`")
+    if kind == "cut" and version > 1:
+        raise ValueError("the recording could not keep up with the job. Remove this line to replay what came before")
+    names, needed = _FIELDS[version].get(kind, ((), 1))
+    if not needed <= len(words) <= len(names) or len(line) >= _LONGEST_LINE:
+        others = ", `r ID STREAM`, `p POOL`, `s STREAM DEVICE`" if version > 1 else ""
+        raise ValueError(f"expected `a ID BYTES STREAM`{others} or `f ID`")
     if not all(word.isascii() and word.isdigit() for word in words):
         raise ValueError("expected whole numbers from 0 up")
-    event = Event(number, *map(int, words))
-    if (event.size or 0) > LARGEST:
+    fields = dict(zip(names, map(int, words), strict=False))
+    if fields.get("size", 0) > LARGEST:
         raise ValueError("the size is too large")
-    return event
+    return kind, fields
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -77,6 +135,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with path.open("rb") as file:
         try:
             data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            if data.peek(1).startswith(snapshot.MAGIC):
+                yield from enumerate(_from_a_snapshot(path, data))
+                return
             wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             with io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", errors="replace") as text:
                 for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
@@ -84,3 +145,10 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                         yield number, line
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise TraceError(f"{path}, line {number + 1}: the gzip data is damaged or cut short ({error})") from None
+
+
+def _from_a_snapshot(path: Path, data: Any) -> list[str]:
+    try:
+        return [f"{HEADER} {VERSION}", *snapshot.lines_of(data)]
+    except ValueError as error:
+        raise TraceError(f"{path}: {error}") from None

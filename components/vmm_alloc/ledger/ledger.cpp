@@ -1,0 +1,177 @@
+#include "components/vmm_alloc/ledger/ledger.h"
+
+namespace mmgp {
+namespace {
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
+void raise_to(std::atomic<Bytes>& peak, Bytes level) {
+  if (level > peak.load(kRelaxed)) peak.store(level, kRelaxed);
+}
+
+template <class Duration>
+double in_seconds(Duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+}  // namespace
+
+void Ledger::set_least(Bytes least) {
+  const std::lock_guard lock(mutex_);
+  least_ = least;
+  for (const auto& [device, book] : books_) {
+    for (const auto& [address, entry] : book.live) least = std::min(least, entry.size);
+  }
+  least_live_ = least;
+}
+
+void Ledger::note_allocation(int device, Address address, Bytes size, Peaks now) noexcept try {
+  Gauges& gauges = gauges_[static_cast<std::size_t>(device)];
+  gauges.used.store(true, kRelaxed);
+  gauges.allocated.store(now.allocated, kRelaxed);
+  raise_to(gauges.recent_allocated, now.allocated);
+  raise_to(gauges.recent_reserved, now.reserved);
+  const bool is_large = size >= least_.load(kRelaxed);
+  if (!is_large && now.allocated <= gauges.phase_peak.load(kRelaxed)) return;
+  const std::uint64_t key = is_large ? Origins::key_of_caller() : 0;
+  const std::lock_guard lock(mutex_);
+  const auto time = Clock::now();
+  if (is_large && size >= least_) {
+    const OriginId origin = origins_.find_or_add(key);
+    if (origin >= totals_.size()) totals_.resize(origin + 1);
+    books_[device].live[address] = {size, ++serial_, time, origin};
+    ++totals_[origin].count;
+    totals_[origin].bytes += size;
+  }
+  if (now.allocated > gauges.phase_peak) note_peak(device, now.allocated, time);
+} catch (const std::exception&) {
+  return;
+}
+
+void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated) noexcept try {
+  gauges_[static_cast<std::size_t>(device)].allocated.store(allocated, kRelaxed);
+  if (size < least_live_.load(kRelaxed)) return;
+  const std::lock_guard lock(mutex_);
+  Book& book = books_[device];
+  const auto found = book.live.find(address);
+  if (found == book.live.end()) return;
+  const Entry entry = found->second;
+  book.live.erase(found);
+  if (entry.serial > totals_from_) {
+    ++totals_[entry.origin].freed;
+    totals_[entry.origin].lifetimes += in_seconds(Clock::now() - entry.born);
+  }
+  if (entry.serial <= book.peak_serial) book.freed_since_peak.push_back(entry);
+} catch (const std::exception&) {
+  return;
+}
+
+std::vector<int> Ledger::devices() const {
+  std::vector<int> used;
+  for (std::size_t device = 0; device < gauges_.size(); ++device) {
+    if (gauges_[device].used) used.push_back(static_cast<int>(device));
+  }
+  return used;
+}
+
+Ledger::Peaks Ledger::take_peaks(int device) {
+  Gauges& gauges = gauges_.at(static_cast<std::size_t>(device));
+  return {gauges.recent_allocated.exchange(0), gauges.recent_reserved.exchange(0)};
+}
+
+void Ledger::begin_phase() {
+  const std::lock_guard lock(mutex_);
+  for (const int device : devices())
+    note_peak(device, gauges_[static_cast<std::size_t>(device)].allocated, Clock::now());
+}
+
+Ledger::Moment Ledger::now(int device, Bytes least) {
+  const std::lock_guard lock(mutex_);
+  const Bytes total = gauges_.at(static_cast<std::size_t>(device)).allocated;
+  Moment moment = gather(books_[device], least, false, Clock::now());
+  moment.total = total;
+  return moment;
+}
+
+Ledger::Moment Ledger::at_peak(int device, Bytes least) {
+  const std::lock_guard lock(mutex_);
+  const Bytes total = gauges_.at(static_cast<std::size_t>(device)).phase_peak;
+  const Book& book = books_[device];
+  Moment moment = gather(book, least, true, book.peak_time);
+  moment.total = total;
+  return moment;
+}
+
+std::vector<Ledger::Group> Ledger::largest(int device, Bytes least, std::size_t most) {
+  std::vector<Group> all;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto time = Clock::now();
+    for (const auto& [address, entry] : books_[device].live) {
+      const double age = in_seconds(time - entry.born);
+      if (entry.size >= least) all.push_back({entry.origin, 1, entry.size, entry.size, age, age});
+    }
+  }
+  const auto end = all.begin() + static_cast<std::ptrdiff_t>(std::min(most, all.size()));
+  std::partial_sort(all.begin(), end, all.end(), [](const Group& one, const Group& other) {
+    return std::pair(one.bytes, one.oldest) > std::pair(other.bytes, other.oldest);
+  });
+  all.erase(end, all.end());
+  return all;
+}
+
+std::vector<Ledger::Totals> Ledger::totals() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Totals> used;
+  for (std::size_t origin = 0; origin < totals_.size(); ++origin) {
+    if (totals_[origin].count > 0) used.emplace_back(totals_[origin]).origin = origin;
+  }
+  return used;
+}
+
+void Ledger::reset_totals() {
+  const std::lock_guard lock(mutex_);
+  std::fill(totals_.begin(), totals_.end(), Totals{});
+  totals_from_ = serial_;
+}
+
+std::string Ledger::describe(OriginId origin) {
+  const std::lock_guard lock(mutex_);
+  return origins_.describe(origin);
+}
+
+void Ledger::note_peak(int device, Bytes allocated, Clock::time_point time) {
+  Book& book = books_[device];
+  book.freed_since_peak.clear();
+  book.peak_serial = serial_;
+  book.peak_time = time;
+  gauges_[static_cast<std::size_t>(device)].phase_peak = allocated;
+}
+
+// The largest group comes first.
+Ledger::Moment Ledger::gather(const Book& book, Bytes least, bool at_peak, Clock::time_point time) const {
+  Moment moment{0, in_seconds(Clock::now() - time), {}};
+  std::vector<std::uint32_t> places(totals_.size());  // One more than each origin's index in the groups.
+  const auto add = [&](const Entry& entry) {
+    if (entry.size < least || (at_peak && entry.serial > book.peak_serial)) return;
+    const double age = in_seconds(time - entry.born);
+    if (places[entry.origin] == 0) {
+      moment.groups.push_back({entry.origin, 0, 0, 0, age, age});
+      places[entry.origin] = static_cast<std::uint32_t>(moment.groups.size());
+    }
+    Group& group = moment.groups[places[entry.origin] - 1];
+    ++group.count;
+    group.bytes += entry.size;
+    group.largest = std::max(group.largest, entry.size);
+    group.oldest = std::max(group.oldest, age);
+    group.newest = std::min(group.newest, age);
+  };
+  for (const auto& [address, entry] : book.live) add(entry);
+  if (at_peak) std::for_each(book.freed_since_peak.begin(), book.freed_since_peak.end(), add);
+  std::sort(moment.groups.begin(), moment.groups.end(), [](const Group& one, const Group& other) {
+    return std::pair(other.bytes, one.origin) < std::pair(one.bytes, other.origin);
+  });
+  return moment;
+}
+
+}  // namespace mmgp

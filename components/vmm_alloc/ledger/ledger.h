@@ -1,0 +1,92 @@
+// Who holds each large allocation, now and at the peak of the present phase.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <map>
+#include <mutex>
+
+#include "components/vmm_alloc/driver/driver.h"
+#include "components/vmm_alloc/ledger/origins.h"
+
+namespace mmgp {
+
+// Any thread may call any method, also under a device's lock.
+class Ledger {
+ public:
+  // Allocations of one origin, with their ages in seconds.
+  struct Group {
+    std::uint64_t origin, count;
+    Bytes bytes, largest;
+    double oldest, newest;
+  };
+  struct Moment {
+    Bytes total = 0;  // The small ones too.
+    double seconds_ago = 0;
+    std::vector<Group> groups;
+  };
+  struct Totals {
+    std::uint64_t origin, count;
+    Bytes bytes;
+    std::uint64_t freed;
+    double lifetimes;  // Of those that were freed.
+  };
+  struct Peaks {
+    Bytes allocated, reserved;
+  };
+
+  void set_least(Bytes least);
+
+  // `now` is the device's state just after it. A failure in here loses the entry, and nothing else.
+  void note_allocation(int device, Address address, Bytes size, Peaks now) noexcept;
+  void note_free(int device, Address address, Bytes size, Bytes allocated) noexcept;
+
+  std::vector<int> devices() const;
+  // The highest since the last call.
+  Peaks take_peaks(int device);
+  void begin_phase();
+  Moment now(int device, Bytes least);
+  Moment at_peak(int device, Bytes least);
+  // Single allocations, the largest first.
+  std::vector<Group> largest(int device, Bytes least, std::size_t most);
+  std::vector<Totals> totals();
+  void reset_totals();
+  std::string describe(OriginId origin);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Entry {
+    Bytes size;
+    std::uint64_t serial;
+    Clock::time_point born;
+    OriginId origin;
+  };
+  // What was live at the peak is what is older than it and still live, and what has been freed of that since.
+  struct Book {
+    std::unordered_map<Address, Entry> live;
+    std::vector<Entry> freed_since_peak;
+    std::uint64_t peak_serial = 0;
+    Clock::time_point peak_time;
+  };
+  // Small allocations touch only these, and take no lock.
+  struct Gauges {
+    std::atomic<bool> used{false};
+    std::atomic<Bytes> allocated{0}, phase_peak{0}, recent_allocated{0}, recent_reserved{0};
+  };
+
+  void note_peak(int device, Bytes allocated, Clock::time_point time);
+  Moment gather(const Book& book, Bytes least, bool at_peak, Clock::time_point time) const;
+
+  std::atomic<Bytes> least_{~Bytes{0}};
+  std::atomic<Bytes> least_live_{~Bytes{0}};  // No live entry is smaller.
+  std::array<Gauges, kMaxDevices> gauges_;
+  std::mutex mutex_;  // Guards what follows.
+  std::map<int, Book> books_;
+  Origins origins_;
+  std::vector<Totals> totals_;  // By origin.
+  std::uint64_t serial_ = 0;
+  std::uint64_t totals_from_ = 0;
+};
+
+}  // namespace mmgp

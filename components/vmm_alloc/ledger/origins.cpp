@@ -1,0 +1,74 @@
+#include "components/vmm_alloc/ledger/origins.h"
+
+namespace mmgp {
+namespace {
+
+constexpr int kMostFramesRead = 512;
+constexpr std::size_t kMostFramesKept = 96;
+
+}  // namespace
+
+std::uint64_t Origins::key_of_caller() {
+  std::uint64_t key = python::mix(0, tag);
+  const python::Layout* known = layout.load(std::memory_order_acquire);
+  if (!known) return key;
+  python::Walk walk(*known);
+  python::Frame frame{};
+  for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
+    key = python::mix(key, walk.fingerprint(frame));
+    if (frame.module)
+      key = python::mix(key, python::number(frame.module) + python::number(python::type_of(frame.module)));
+  }
+  return key;
+}
+
+OriginId Origins::find_or_add(std::uint64_t key) {
+  if (const auto found = by_key_.find(key); found != by_key_.end()) return found->second;
+  if (origins_.size() == kCapacity) return kOverflow;
+  origins_.push_back(of_caller());
+  return by_key_[key] = static_cast<OriginId>(origins_.size() - 1);
+}
+
+std::string Origins::describe(OriginId id) const {
+  const Origin& origin = origins_.at(id);
+  std::string fields = std::to_string(origin.tag) + '\0';
+  for (const Module& module : {origin.inner, origin.outer}) {
+    fields += std::to_string(module.address) + '\0' + std::to_string(module.type) + '\0' + texts_[module.name] + '\0';
+  }
+  for (const std::uint32_t frame : origin.frames) fields += texts_[frame] + '\0';
+  return fields;
+}
+
+Origins::Origin Origins::of_caller() {
+  Origin origin;
+  origin.tag = tag;
+  const python::Layout* known = layout.load(std::memory_order_acquire);
+  if (!known) return origin;
+  const auto text_for = [&](std::uint64_t key, const auto& make) {
+    const auto found = known_texts_.find(key);
+    return found != known_texts_.end() ? found->second : known_texts_[key] = keep(make());
+  };
+  python::Walk walk(*known);
+  python::Frame frame{};
+  for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
+    if (origin.frames.size() < kMostFramesKept) {
+      origin.frames.push_back(text_for(walk.fingerprint(frame), [&] {
+        return walk.file_of(frame) + '\0' + walk.name_of(frame) + '\0' + std::to_string(walk.line_of(frame));
+      }));
+    }
+    if (!frame.module) continue;
+    const python::Object type = python::type_of(frame.module);
+    const std::string name = python::name_of_type(type);
+    origin.outer = {python::number(frame.module), python::number(type),
+                    text_for(std::hash<std::string>{}(name), [&] { return std::string(name); })};
+    if (origin.inner.address == 0) origin.inner = origin.outer;
+  }
+  return origin;
+}
+
+std::uint32_t Origins::keep(std::string text) {
+  texts_.push_back(std::move(text));
+  return static_cast<std::uint32_t>(texts_.size() - 1);
+}
+
+}  // namespace mmgp

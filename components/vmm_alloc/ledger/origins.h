@@ -1,0 +1,54 @@
+// Where allocations come from: a Python stack, the modules that run in it, and the thread's tag.
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "components/vmm_alloc/ledger/python_stack.h"
+
+namespace mmgp {
+
+using OriginId = std::uint32_t;
+
+// It needs its owner's lock, except where it says otherwise.
+class Origins {
+ public:
+  static constexpr OriginId kOverflow = 0;  // For all that come after the table is full.
+  static constexpr std::size_t kCapacity = 1 << 17;
+
+  // Null, the default, reads no stack. A layout must never be freed.
+  static inline std::atomic<const python::Layout*> layout{nullptr};
+  static inline thread_local std::uint64_t tag = 0;
+
+  // It stands for the calling thread's origin. It needs no lock.
+  static std::uint64_t key_of_caller();
+  OriginId find_or_add(std::uint64_t key);
+
+  // Fields that each end in a null: the tag; the address, class's address and class's name of the innermost module,
+  // and then of the outermost; and each frame's file, function and line, from the innermost.
+  std::string describe(OriginId id) const;
+
+ private:
+  struct Module {
+    std::uint64_t address = 0;
+    std::uint64_t type = 0;
+    std::uint32_t name = 0;
+  };
+  struct Origin {
+    std::uint64_t tag = 0;
+    Module inner, outer;
+    std::vector<std::uint32_t> frames;
+  };
+
+  Origin of_caller();
+  std::uint32_t keep(std::string text);
+
+  std::unordered_map<std::uint64_t, OriginId> by_key_;
+  std::vector<Origin> origins_{1};
+  std::vector<std::string> texts_{1};                             // Frames and classes' names. The first is empty.
+  std::unordered_map<std::uint64_t, std::uint32_t> known_texts_;  // By fingerprint, or by the class.
+};
+
+}  // namespace mmgp

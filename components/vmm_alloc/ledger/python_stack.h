@@ -1,0 +1,66 @@
+// Reads the calling thread's Python frames without the GIL.
+//
+// Taking the GIL in an allocator can deadlock, and waits for every busy thread. It is not needed: while a thread is in
+// native code its own frames cannot change, and they keep their code and their first arguments alive.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace mmgp::python {
+
+using Object = const char*;
+
+// Where one release of CPython keeps things, as offsets in bytes. The package checks them before it hands them over.
+struct Layout {
+  Object (*this_thread)();
+  int (*is_subtype)(Object type, Object base);
+  int (*line_at)(Object code, int offset);
+  std::intptr_t (*length_of)(Object text);
+  std::uint32_t (*character_at)(Object text, std::intptr_t index);
+  Object code_type;
+  Object module_type;         // torch.nn.Module, or null.
+  std::int64_t thread_frame;  // In the thread's state.
+  std::int64_t inner_frame;   // In what that points to. Negative if that is the frame itself.
+  std::int64_t previous, code, first_local, instruction;  // In a frame.
+  std::int64_t first_instruction;           // In a code object. Negative if a frame counts instructions instead.
+  std::int64_t argument_count, file, name;  // In a code object.
+};
+
+struct Frame {
+  Object code;
+  int offset;     // Of its instruction.
+  Object module;  // Its first argument, if that is a torch.nn.Module.
+};
+
+// From the innermost frame outwards.
+class Walk {
+ public:
+  explicit Walk(const Layout& layout);
+
+  bool next(Frame* frame);
+  // It tells apart code that has had the same address, as a notebook's cells do.
+  std::uint64_t fingerprint(const Frame& frame) const;
+
+  std::string file_of(const Frame& frame) const;
+  std::string name_of(const Frame& frame) const;
+  int line_of(const Frame& frame) const { return layout_.line_at(frame.code, frame.offset); }
+
+ private:
+  std::string text_of(Object text) const;
+
+  const Layout& layout_;
+  Object frame_ = nullptr;
+};
+
+Object type_of(Object object);
+const char* name_of_type(Object type);
+
+constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
+  hash = (hash ^ value) * 0x9E3779B97F4A7C15U;
+  return hash ^ (hash >> 29);
+}
+
+inline std::uint64_t number(Object object) { return reinterpret_cast<std::uintptr_t>(object); }
+
+}  // namespace mmgp::python

@@ -1,0 +1,45 @@
+"""A thread that keeps the process's history of memory, and tells it to dashboards over a socket of the user's own."""
+
+import atexit
+import os
+import threading
+
+from mmgp.agent.service import Agent
+from mmgp.allocator import events, ram
+from mmgp.allocator.attribution.recorder import VRAM
+from mmgp.allocator.installation import INSTALLATION
+from mmgp.native.vmm_alloc import library_path
+
+_agent: Agent | None = None
+_starting = threading.Lock()
+
+
+def start() -> Agent:
+    """Starts it if need be, and has it watch whatever is installed by now. With no socket, it raises OSError."""
+    global _agent
+    with _starting:
+        if INSTALLATION.core is not None:
+            VRAM.watch(INSTALLATION.core)
+        if ram.active and library_path().is_file():  # In a checkout with no GPU, it is not worth compiling.
+            ram.keep_ledger()
+        if _agent is None:
+            _agent = Agent()
+            events.start()
+        return _agent
+
+
+def _at_exit() -> None:
+    if _agent is not None:
+        _agent.close()
+
+
+def _after_fork() -> None:
+    global _agent, _starting
+    if _agent is not None:
+        _agent.abandon()
+    _agent, _starting = None, threading.Lock()
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,42 @@
+"""One dashboard's connection. It never blocks."""
+
+import socket
+
+from mmgp import protocol
+from mmgp.protocol import Message
+
+
+class Link:
+    """Its methods raise OSError or ValueError when it is to be closed."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.connection = connection
+        self.cursor = 0  # In the timeline.
+        self.unsent = bytearray()
+        self._unread = b""
+
+    def send(self, message: Message) -> None:
+        if len(self.unsent) > protocol.LONGEST_MESSAGE // 4:
+            raise ConnectionError("the reader has stalled")
+        self.unsent += protocol.encode(message)
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self.unsent:
+                del self.unsent[: self.connection.send(self.unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
+        except BlockingIOError:
+            return
+
+    def receive(self) -> list[Message]:
+        try:
+            data = self.connection.recv(protocol.LONGEST_REQUEST)
+        except BlockingIOError:
+            return []
+        if not data:
+            raise ConnectionError("the reader has left")
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        if any(len(line) > protocol.LONGEST_REQUEST for line in (*lines, self._unread)):
+            raise ValueError(f"a request is longer than {protocol.LONGEST_REQUEST} bytes")
+        return [protocol.decode(line) for line in lines]

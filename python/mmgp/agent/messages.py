@@ -1,0 +1,114 @@
+"""What the agent says."""
+
+import ctypes
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmgp import protocol
+from mmgp.allocator import events
+from mmgp.allocator.attribution import modes, reports
+from mmgp.allocator.attribution.recorder import RAM, STARTED, VRAM, Failure, Recorder
+from mmgp.allocator.installation import INSTALLATION
+from mmgp.native import abi
+from mmgp.protocol import Message
+
+_MOST_GROUPS = 400
+_MOST_CELLS = 2048
+_MOST_EVENTS = 2000
+_LONGEST_COMMAND = 300
+_DEBUG_FROM_MB = 0
+
+
+def hello(name: str) -> Message:
+    rank = os.environ.get("RANK", "")
+    return {
+        "type": "hello",
+        "protocol": protocol.VERSION,
+        "id": name,
+        "pid": os.getpid(),
+        "command": _command()[:_LONGEST_COMMAND].encode(errors="replace").decode(),
+        "rank": int(rank) if rank.isdecimal() else None,
+        "started": time.time() - (time.perf_counter() - STARTED),
+    }
+
+
+def status() -> Message:
+    return {
+        "type": "status",
+        "allocator": "simulated" if VRAM.is_simulated else "mmgp" if INSTALLATION.core else "pytorch",
+        "debugging": VRAM.is_debugging or RAM.is_debugging,
+        "phase": VRAM.phase,
+        "events_dropped": events.dropped(),
+    }
+
+
+def events_since(cursor: int) -> tuple[Message, int]:
+    """A flood is cut to its latest events."""
+    start = max(cursor, events.cursor() - _MOST_EVENTS)
+    entries, end = events.since(start)
+    return {"type": "events", "events": events.as_json(entries, STARTED), "skipped": end - cursor - len(entries)}, end
+
+
+def holders() -> Message:
+    """For each device, what is live now and what was at the highest peak."""
+    views: list[dict[str, Any]] = []
+    for recorder in (VRAM, RAM):
+        peaks, moments = recorder.peaks(), []
+        for now in recorder.live():
+            moments.append({"when": "now", "phase": recorder.phase, **reports.moment_as_json(now, _MOST_GROUPS)})
+            own = [(phase, peak) for (phase, device), peak in peaks.items() if device == now.device]
+            if own:
+                phase, peak = max(own, key=lambda each: each[1].total)
+                moments.append({"when": "peak", "phase": phase, **reports.moment_as_json(peak, _MOST_GROUPS)})
+        views += _with_names(recorder, moments)
+    return {"type": "holders", "views": views}
+
+
+def failure(latest: Failure) -> Message:
+    (view,) = _with_names(VRAM, [{"when": "failure", **reports.failure_as_json(latest, _MOST_GROUPS)}])
+    return {"type": "failure", "view": view}
+
+
+def pages() -> Message:
+    maps = []
+    for device in VRAM.ledger.devices() if VRAM.ledger else ():
+        if VRAM.core is not None:
+            size, cells = ctypes.c_uint64(), abi.Answer()
+            VRAM.core.call("mmgp_map_pages", device, _MOST_CELLS, size, cells)
+            maps.append({"device": f"gpu{device}", "cell_size": size.value, "cells": cells.read().decode()})
+    return {"type": "pages", "maps": maps}
+
+
+def report(recorder: Recorder, as_at_stop: bool = False) -> Message:
+    """It leaves the user's own reports their events."""
+    entries, end = events.since(max(events.cursor() - _MOST_EVENTS, 0))
+    return {"type": "report", "report": reports.build(recorder, entries, end - len(entries), as_at_stop)}
+
+
+def set_debugging(on: bool) -> None:
+    for recorder in (VRAM, RAM):
+        if not on:
+            modes.stop(recorder)
+        elif not recorder.is_debugging:
+            modes.start(recorder, _DEBUG_FROM_MB, afresh=False)
+
+
+def _with_names(recorder: Recorder, moments: Sequence[dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    names = recorder.describe({group["origin"] for moment in moments for group in moment["groups"]})
+    for moment in moments:
+        for group in moment["groups"]:
+            group.update({key: value for key, value in names[group["origin"]].items() if key != "stack"})
+        yield {**moment, "device": f"gpu{moment['device']}" if recorder is VRAM else "ram"}
+
+
+def _command() -> str:
+    if "ipykernel" in sys.modules:
+        return "notebook"
+    program, *arguments = sys.argv or [""]
+    path = Path(program)
+    return shlex.join([path.parent.name if path.name == "__main__.py" else path.name or "python", *arguments])

@@ -1,0 +1,199 @@
+"""The agent's thread."""
+
+import contextlib
+import os
+import secrets
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from mmgp import protocol
+from mmgp.agent import messages
+from mmgp.agent.link import Link
+from mmgp.agent.sampler import Sampler
+from mmgp.allocator import callbacks, events
+from mmgp.allocator.attribution.recorder import RAM, VRAM, Failure
+from mmgp.protocol import Message
+from mmgp.protocol.history import History
+
+_DETAIL = 200
+_MOST_LINKS = 8
+# In seconds.
+_TICK = 0.08
+_SAMPLES_WATCHED, _SAMPLES_UNWATCHED = 0.25, 1.0
+_BETWEEN_POST_MORTEMS = 5
+_LAST_WORDS = 2
+_IDLE_PER_BUSY = 400  # After it has worked out the holders, it rests this many times as long.
+_LEAST_REST, _MOST_REST = 1, 10
+
+
+class Agent:
+    """If anything in it fails, it warns once and turns itself off."""
+
+    def __init__(self) -> None:
+        place = protocol.folder()
+        self.name = f"{os.getpid()}-{secrets.token_hex(3)}"
+        self._path = place / f"{self.name}{protocol.AGENT}"
+        self._listener = protocol.listen(self._path)
+        self._listener.setblocking(False)
+        self._bell, self._clapper = socket.socketpair()
+        self._links: list[Link] = []
+        self._history = History(_DETAIL)
+        self._sampler = Sampler()
+        self._hello = messages.hello(self.name)
+        self._status: Message = {}
+        self._told: Failure | None = None
+        self._buried: Failure | None = None
+        self._due = {"sample": 0.0, "holders": 0.0, "post-mortem": 0.0}
+        self._burying = threading.Lock()
+        self._is_closing = False
+        VRAM.on_failure = self._bury
+        self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._is_closing = True
+        with contextlib.suppress(OSError):
+            self._clapper.send(b".", getattr(socket, "MSG_NOSIGNAL", 0))
+        self._thread.join(2 * _LAST_WORDS)
+        self._path.unlink(missing_ok=True)
+
+    def abandon(self) -> None:
+        """For a forked child too, whose copies would keep the parent's connections open."""
+        VRAM.on_failure = None
+        for each in (self._listener, self._bell, self._clapper, *(link.connection for link in self._links)):
+            each.close()
+
+    def _run(self) -> None:
+        try:
+            protocol.tidy(self._path.parent)
+            while not self._is_closing:
+                self._tick()
+                self._wait(_TICK if self._links else _SAMPLES_UNWATCHED)
+            self._say_goodbye()
+        except Exception as error:
+            callbacks.warn(f"mmgp's agent has turned itself off, so no dashboard will see this process: {error!r}")
+        finally:
+            self._path.unlink(missing_ok=True)
+            self.abandon()
+
+    def _is_due(self, what: str) -> bool:
+        return time.monotonic() >= self._due[what]
+
+    def _tick(self) -> None:
+        if self._is_due("sample"):
+            self._due["sample"] = (
+                time.monotonic() + (_SAMPLES_WATCHED if self._links else _SAMPLES_UNWATCHED) - _TICK / 2
+            )
+            self._history.add(sample := self._sampler.sample())
+            self._to_all([{"type": "samples", "samples": [sample]}])
+            if self._links and (status := messages.status()) != self._status:
+                self._to_all([status])
+                self._status = status
+        if self._links:
+            cursor = events.cursor()
+            for link in [each for each in self._links if each.cursor != cursor]:
+                message, link.cursor = messages.events_since(link.cursor)
+                self._guarded(link, link.send, message)
+        if VRAM.failures and (latest := VRAM.failures[-1]) is not self._told and self._links:
+            self._told = latest
+            self._to_all([messages.failure(latest)])
+        self._bury()
+
+    def _wait(self, seconds: float) -> None:
+        with selectors.PollSelector() as selector:  # It has no descriptor for a fork to share.
+            for each in (self._listener, self._bell):
+                selector.register(each, selectors.EVENT_READ)
+            for link in self._links:
+                selector.register(
+                    link.connection, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(link.unsent), link
+                )
+            for key, _ in selector.select(seconds):
+                if key.fileobj is self._listener:
+                    self._accept()
+                elif key.data is not None:
+                    self._guarded(key.data, self._serve, key.data)
+
+    def _accept(self) -> None:
+        try:
+            link = Link(self._listener.accept()[0])
+        except OSError:  # As when the job has used up its descriptors.
+            time.sleep(_SAMPLES_UNWATCHED)
+            return
+        self._links.append(link)
+        self._guarded(link, self._greet, link)
+
+    def _greet(self, link: Link) -> None:
+        if len(self._links) > _MOST_LINKS:
+            raise ValueError(f"{_MOST_LINKS} readers are connected already")
+        for message in (self._hello, messages.status(), {"type": "samples", "samples": self._history.samples}):
+            link.send(message)
+        self._told = None
+
+    def _serve(self, link: Link) -> None:
+        link.flush()
+        for request in link.receive():
+            if request["type"] == "holders":
+                self._tell_holders()
+            elif request["type"] == "report" and request.get("kind") in ("vram", "ram"):
+                link.send(messages.report(VRAM if request["kind"] == "vram" else RAM))
+            elif request["type"] == "debug" and isinstance(request.get("on"), bool):
+                messages.set_debugging(request["on"])
+                self._due["sample"] = self._due["holders"] = 0
+            else:
+                raise ValueError("a request is of no known kind")
+
+    def _tell_holders(self) -> None:
+        if self._is_due("holders"):
+            start = time.thread_time()
+            self._to_all([messages.holders(), messages.pages()])
+            rest = (time.thread_time() - start) * _IDLE_PER_BUSY
+            self._due["holders"] = time.monotonic() + min(max(rest, _LEAST_REST), _MOST_REST)
+
+    def _to_all(self, news: Iterable[Message]) -> None:
+        for message in news:
+            for link in list(self._links):
+                self._guarded(link, link.send, message)
+
+    def _guarded(self, link: Link, action: Callable[..., None], *arguments: object) -> None:
+        """A reader's fault costs only its own connection."""
+        try:
+            action(*arguments)
+        except (OSError, ValueError) as error:
+            with contextlib.suppress(OSError):
+                link.send({"type": "error", "text": str(error)})
+            link.connection.close()
+            self._links = [each for each in self._links if each is not link]
+
+    def _bury(self) -> None:
+        """Leaves a failure in a file. The failing thread calls it too, as the process may be dead a moment later."""
+        if VRAM.failures and self._is_due("post-mortem") and self._burying.acquire(blocking=False):
+            try:
+                if (latest := VRAM.failures[-1]) is not self._buried:
+                    self._buried = latest
+                    samples = {"type": "samples", "samples": list(self._history.samples)}
+                    story = [self._hello, messages.status(), samples, messages.events_since(0)[0], messages.holders()]
+                    story += [messages.pages(), messages.failure(latest), messages.report(VRAM)]
+                    draft = self._path.with_suffix(".draft")
+                    with contextlib.suppress(OSError):
+                        draft.write_bytes(b"".join(map(protocol.encode, story)))
+                        draft.replace(self._path.with_suffix(protocol.POST_MORTEM))
+                    self._due["post-mortem"] = time.monotonic() + _BETWEEN_POST_MORTEMS
+            finally:
+                self._burying.release()
+
+    def _say_goodbye(self) -> None:
+        if self._links or VRAM.failures:
+            self._due = dict.fromkeys(self._due, 0.0)
+            self._tick()
+        if self._links:
+            self._to_all(
+                [messages.holders(), messages.pages(), messages.report(VRAM), messages.report(RAM), {"type": "bye"}]
+            )
+        deadline = time.monotonic() + _LAST_WORDS
+        while (slow := [link for link in self._links if link.unsent]) and time.monotonic() < deadline:
+            time.sleep(0.01)
+            for link in slow:
+                self._guarded(link, link.flush)

@@ -1,0 +1,1 @@
+"""Who holds memory: the native ledgers, the names for what they note, and the reports."""

@@ -1,0 +1,34 @@
+"""What the two debug modes have in common."""
+
+from mmgp.allocator import events
+from mmgp.allocator.attribution import reports
+from mmgp.allocator.attribution.recorder import Recorder
+
+
+def start(recorder: Recorder, min_mb: float, afresh: bool = True) -> None:
+    was_on = recorder.is_debugging
+    recorder.start(min_mb, afresh)
+    if not was_on:
+        events.start()
+
+
+def stop(recorder: Recorder) -> None:
+    if recorder.is_debugging:
+        recorder.stop()
+        events.stop()
+
+
+def reset(recorder: Recorder) -> None:
+    recorder.reset()
+    reports.skip_events(recorder)
+
+
+def mark(recorder: Recorder, name: str) -> None:
+    recorder.begin_phase(check_name("a phase", name))
+    events.record("mark", name)
+
+
+def check_name(what: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"the name of {what} must be text, not {name!r}")
+    return name

@@ -1,0 +1,38 @@
+"""Where the process's RAM is."""
+
+from typing import Any
+
+from mmgp.allocator import events, ram
+from mmgp.allocator.installation import INSTALLATION
+
+_SPILL = "spill"
+_MADE_BY_THE_DRIVER = (_SPILL, "regions")  # Their pages are not in the process's resident size.
+
+
+def ram_split() -> dict[str, Any]:
+    """Bytes. `tensors` are the RAM allocator's: smaller ones are in the rest."""
+    process, tensors = events.process_ram(), ram.stats()
+    pinned = {owner: nbytes for owner, (_, nbytes) in INSTALLATION.pinned_by_owner().items()}
+    known = (
+        tensors["live"] + tensors["cached"] + sum(v for owner, v in pinned.items() if owner not in _MADE_BY_THE_DRIVER)
+    )
+    return {
+        "resident": process["ram_resident"],
+        "private": process["ram_private"],
+        "tensors": tensors["live"],
+        "cache": tensors["cached"],
+        "spill": pinned.pop(_SPILL, 0),
+        "pinned": pinned,
+        "rest": max(process["ram_resident"] - known, 0),
+    }
+
+
+def alive_after_release(t0: float) -> list[dict[str, Any]]:
+    """Each model once, with its latest release."""
+    alive = {}
+    for release in events.releases:
+        for name, entry in release["models"].items():
+            if (model := entry["ref"]()) is not None:
+                facts = {"id": name, "class": entry["class"], "files": list(entry["files"])}
+                alive[id(model)] = {**facts, "released_s": round(release["t"] - t0, 4)}
+    return list(alive.values())

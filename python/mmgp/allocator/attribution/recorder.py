@@ -1,0 +1,187 @@
+"""One kind of memory's ledger, with the peaks of the phases that are over and the latest failures."""
+
+import atexit
+import math
+import numbers
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mmgp.allocator import callbacks
+from mmgp.allocator.attribution.names import NAMES
+from mmgp.native.ledger import Group, Ledger, Moment, Totals
+from mmgp.native.vmm_alloc import Core, Library
+from mmgp.sizes import LARGEST, MIB
+
+ALWAYS_NOTED = 2 * MIB
+FIRST_PHASE = "start"
+_MOST_PHASES = 64
+_MOST_FAILURES = 4
+_MOST_LISTED = 1000
+_MOST_DESCRIBED = 20_000
+
+
+@dataclass(frozen=True)
+class Failure:
+    requested: int
+    phase: str
+    moment: Moment
+
+
+@dataclass(frozen=True)
+class Findings:
+    least: int
+    phases: Sequence[tuple[str, Moment]]
+    failures: Sequence[Failure]
+    live: Sequence[Moment]
+    largest: Sequence[tuple[int, Group]]  # With their devices.
+    totals: Sequence[Totals]
+
+
+class Recorder:
+    """Until it has a ledger, it knows nothing and does nothing."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.ledger: Ledger | None = None
+        self.core: Core | None = None
+        self.is_simulated = False
+        self.is_debugging = False
+        self.failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
+        self.on_failure: Callable[[], None] | None = None
+        self.phase = FIRST_PHASE
+        self._least = ALWAYS_NOTED
+        self._peaks: dict[tuple[str, int], Moment] = {}
+        self._at_stop: Findings | None = None
+        self._described: dict[int, dict[str, Any]] = {}
+        self._edition = 0
+        self._new_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._new_lock)
+
+    def _new_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def open(self, library: Library) -> Ledger:
+        if self.ledger is None:
+            ledger = Ledger(library)
+            ledger.set_least(self._least)
+            if not ledger.read_stacks(getattr(sys.modules.get("torch.nn"), "Module", None)):
+                callbacks.warn(
+                    "mmgp cannot read the stacks of this build of Python, so allocations have only their tags."
+                )
+            atexit.register(ledger.stop_reading_stacks)
+            self.ledger = ledger
+        return self.ledger
+
+    def watch(self, core: Core, is_simulated: bool = False) -> None:
+        if self.core is not core:
+            core.call("mmgp_set_ledger", self.open(core.library).handle)
+            self.core, self.is_simulated = core, is_simulated
+
+    def start(self, min_mb: float, afresh: bool) -> None:
+        """A second call changes only the size."""
+        if isinstance(min_mb, bool) or not isinstance(min_mb, numbers.Real) or not 0 <= min_mb < math.inf:
+            raise ValueError(f"min_mb must be a number from 0 up, not {min_mb!r}")
+        with self._lock:
+            self._set_least(math.ceil(min(float(min_mb) * MIB, LARGEST)))
+            if afresh and not self.is_debugging:
+                self.reset()
+            self.is_debugging, self._at_stop = True, None
+
+    def stop(self) -> None:
+        with self._lock:
+            if self.is_debugging:
+                self._at_stop, self.is_debugging = self.findings(), False
+                self._set_least(ALWAYS_NOTED)
+
+    def reset(self) -> None:
+        """What is live stays known."""
+        with self._lock:
+            self._peaks, self._at_stop = {}, None
+            self.failures.clear()
+            if self.ledger is not None:
+                self.ledger.reset_totals()
+                self.ledger.begin_phase()
+
+    def begin_phase(self, name: str) -> None:
+        """A name that comes again keeps the higher of its peaks."""
+        with self._lock:
+            if self.ledger is not None:
+                self._peaks = self.peaks()
+                if len(self._peaks) > _MOST_PHASES:
+                    del self._peaks[min(self._peaks, key=lambda key: self._peaks[key].total)]
+                self.ledger.begin_phase()
+            self.phase = name
+
+    def note_failure(self, device: int, requested: int) -> None:
+        if self.ledger is not None:
+            self.failures.append(Failure(requested, self.phase, self.ledger.moment(device, False, self._least)))
+            if (tell := self.on_failure) is not None:
+                tell()
+
+    def peaks(self) -> dict[tuple[str, int], Moment]:
+        """By phase and device."""
+        with self._lock:
+            peaks = dict(self._peaks)
+            for moment in self._moments(at_peak=True):
+                earlier = peaks.get((self.phase, moment.device))
+                if moment.total > (earlier.total if earlier else 0):
+                    peaks[self.phase, moment.device] = moment
+            return peaks
+
+    def live(self) -> list[Moment]:
+        return self._moments(at_peak=False)
+
+    def findings(self, as_at_stop: bool = True) -> Findings:
+        with self._lock:
+            if as_at_stop and self._at_stop is not None:
+                return self._at_stop
+            ledger, live = self.ledger, self.live()
+            devices = [moment.device for moment in live]
+            return Findings(
+                self._least,
+                [(name, moment) for (name, _), moment in self.peaks().items()],
+                list(self.failures),
+                live,
+                [(at, each) for at in devices for each in ledger.largest(at, self._least, _MOST_LISTED)]
+                if ledger
+                else [],
+                ledger.totals() if ledger else [],
+            )
+
+    def describe(self, origins: Iterable[int]) -> dict[int, dict[str, Any]]:
+        if self.ledger is None:
+            return {}
+        if self._edition != NAMES.edition or len(self._described) > _MOST_DESCRIBED:
+            self._edition, self._described = NAMES.edition, {}
+        described, wanted = self._described, list(origins)
+        fresh = {number: self.ledger.origin(number) for number in wanted if number not in described}
+        NAMES.discover(fresh.values())
+        described.update({number: NAMES.describe(origin) for number, origin in fresh.items()})
+        if 0 in fresh:
+            described[0]["line"] = "the table of origins was full"
+        return {number: described[number] for number in wanted}
+
+    def _moments(self, at_peak: bool) -> list[Moment]:
+        ledger = self.ledger
+        return [ledger.moment(device, at_peak, self._least) for device in ledger.devices()] if ledger else []
+
+    def _set_least(self, nbytes: int) -> None:
+        self._least = nbytes
+        if self.ledger is not None:
+            self.ledger.set_least(nbytes)
+
+
+VRAM, RAM = Recorder("vram"), Recorder("ram")
+STARTED = time.perf_counter()
+
+
+def begin_phase(name: str) -> None:
+    for recorder in (VRAM, RAM):
+        recorder.begin_phase(name)

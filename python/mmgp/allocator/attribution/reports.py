@@ -1,0 +1,91 @@
+"""Makes reports. docs/debugging.md gives their format."""
+
+import json
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from mmgp.allocator import events
+from mmgp.allocator.attribution import process, report_text
+from mmgp.allocator.attribution.recorder import STARTED, Failure, Recorder
+from mmgp.allocator.attribution.report_files import FORMAT, VERSION, Report
+from mmgp.native.ledger import Moment
+
+_cursors: dict[str, int] = {}  # Where each kind's last report ended in the timeline.
+
+
+def write(recorder: Recorder, path: str | os.PathLike[str]) -> Report:
+    """If the files cannot be written, the next report has this one's events too."""
+    target = Path(path)
+    if target.suffix.lower() == ".md":
+        raise ValueError(f"{target} is the name for the Markdown. Give that of the JSON, such as {target.stem}.json.")
+    cursor = _cursors.get(recorder.kind, 0)
+    entries, end = events.since(cursor)
+    report = build(recorder, entries, end - cursor - len(entries))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    beside = target.with_suffix(".md") if target.suffix.lower() == ".json" else target.with_name(f"{target.name}.md")
+    beside.write_text(report_text.full(report), encoding="utf-8")
+    _cursors[recorder.kind] = end
+    return report
+
+
+def skip_events(recorder: Recorder) -> None:
+    _cursors[recorder.kind] = events.cursor()
+
+
+def build(recorder: Recorder, entries: Iterable[events.Event], dropped: int, as_at_stop: bool = True) -> Report:
+    found = recorder.findings(as_at_stop)
+    phases = [{"name": name, **moment_as_json(moment)} for name, moment in found.phases]
+    failures, live = list(map(failure_as_json, found.failures)), list(map(moment_as_json, found.live))
+    totals = {each.origin: each for each in found.totals}
+    used = {group["origin"] for moment in (*phases, *failures, *live) for group in moment["groups"]}
+    origins = []
+    for number, names in recorder.describe(
+        sorted({*used, *totals, *(each.origin for _, each in found.largest)})
+    ).items():
+        total = totals.get(number)
+        mean = total.lifetimes / total.freed if total and total.freed else None
+        figures = {name: getattr(total, name, 0) for name in ("allocations", "bytes", "freed")}
+        origins.append({"id": number, **names, **figures, "mean_lifetime_s": mean})
+    report = {
+        "format": FORMAT,
+        "version": VERSION,
+        "kind": recorder.kind,
+        "simulated": recorder.is_simulated,
+        "created": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "min_bytes": found.least,
+        "phases": phases,
+        "failures": failures,
+        "live": live,
+        "largest_live": [
+            {"device": device, "origin": each.origin, "bytes": each.bytes, "age_s": round(each.oldest_s, 4)}
+            for device, each in found.largest
+        ],
+        "origins": origins,
+        "events": events.as_json(entries, STARTED),
+        "events_dropped": dropped,
+    }
+    if recorder.kind == "ram":
+        report |= {"process": process.ram_split(), "alive_after_release": process.alive_after_release(STARTED)}
+    return report
+
+
+def moment_as_json(moment: Moment, most: int | None = None) -> dict[str, Any]:
+    groups = [
+        group._replace(oldest_s=round(group.oldest_s, 4), newest_s=round(group.newest_s, 4))
+        for group in moment.groups(most)
+    ]
+    return {
+        "device": moment.device,
+        "time_s": round(moment.t - STARTED, 4),
+        "total": moment.total,
+        "unlisted": max(moment.total - sum(group.bytes for group in groups), 0),
+        "groups": [group._asdict() for group in groups],
+    }
+
+
+def failure_as_json(failure: Failure, most: int | None = None) -> dict[str, Any]:
+    return {"requested": failure.requested, "phase": failure.phase, **moment_as_json(failure.moment, most)}

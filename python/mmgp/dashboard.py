@@ -1,0 +1,171 @@
+"""Starts the dashboard's server, a process of its own that ends when the last one who asked for it has left."""
+
+import atexit
+import contextlib
+import errno
+import importlib.util
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import webbrowser
+from pathlib import Path
+
+from mmgp import agent, protocol
+from mmgp.errors import UnavailableError
+from mmgp.protocol import leases
+
+DEFAULT_PORT = 8742
+_NEEDS = {
+    "fastapi": "fastapi",
+    "uvicorn": "uvicorn",
+    "pydantic": "pydantic",
+    "plotly": "plotly",
+    "prometheus_client": "prometheus-client",
+}
+_SECONDS_TO_STOP = 15
+
+_open: list["Dashboard"] = []
+
+
+class Dashboard:
+    """A claim on the server. It ends with `stop`, at the end of a `with` block, or with the process."""
+
+    def __init__(self, url: str, lease: socket.socket) -> None:
+        self.url = url
+        self._lease = lease
+        _open.append(self)
+
+    def stop(self) -> None:
+        """If nobody else uses the server, its port is free when this returns."""
+        if self._leave(leases.BYE):
+            with contextlib.suppress(OSError):
+                self._lease.settimeout(_SECONDS_TO_STOP)
+                self._lease.recv(1)
+            self._lease.close()
+
+    def __enter__(self) -> "Dashboard":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *unused: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"mmgp dashboard at {self.url}"
+
+    def _leave(self, word: bytes) -> bool:
+        if self not in _open:
+            return False
+        _open.remove(self)
+        with contextlib.suppress(OSError):
+            self._lease.send(word, getattr(socket, "MSG_NOSIGNAL", 0))
+        return True
+
+
+def serve(port: int | None = None, open_browser: bool = False) -> Dashboard:
+    """Shows this process, and the user's others that have mmgp installed, in a page on this machine. It prints the URL.
+
+    A dashboard that is running is reused. Otherwise it takes a fixed port, or any if that one is taken.
+    """
+    handle = launch(port, open_browser)
+    try:
+        agent.start()
+    except BaseException:
+        handle.stop()
+        raise
+    return handle
+
+
+def launch(port: int | None, open_browser: bool) -> Dashboard:
+    """The same without this process in it."""
+    if port is not None and (isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535):
+        raise ValueError(f"port must be a number from 0 to 65535, or None, not {port!r}")
+    place = protocol.folder()
+    with leases.lock(place):
+        handle = _join(place, port) or _start(place, port)
+    print(handle, flush=True)
+    if open_browser:
+        threading.Thread(target=webbrowser.open, args=(handle.url,), daemon=True).start()
+    return handle
+
+
+def _join(place: Path, port: int | None) -> Dashboard | None:
+    for path in sorted(place.glob(f"{'*' if port is None else port}{leases.SOCKET}")):
+        if lease := protocol.connect(path):
+            return Dashboard(path.with_suffix(leases.URL).read_text(), lease)
+        path.with_suffix(leases.URL).unlink(missing_ok=True)
+    return None
+
+
+def _start(place: Path, port: int | None) -> Dashboard:
+    """Both sockets are opened here, so the URL is known at once, and early visitors wait in their queues."""
+    if missing := [package for module, package in _NEEDS.items() if importlib.util.find_spec(module) is None]:
+        raise UnavailableError(f"The dashboard needs more packages. Run: pip install {' '.join(missing)}")
+    spec = importlib.util.find_spec("mmgp_dashboard")
+    if spec is None or spec.origin is None:
+        raise UnavailableError("The package mmgp_dashboard is missing. Reinstall mmgp from its repository.")
+    with _bind(port) as web:
+        path = place / f"{web.getsockname()[1]}{leases.SOCKET}"
+        url = f"http://127.0.0.1:{web.getsockname()[1]}/?token={secrets.token_urlsafe(24)}"
+        path.with_suffix(leases.URL).touch(0o600)
+        path.with_suffix(leases.URL).write_text(url)
+        with protocol.listen(path) as door:
+            lease = socket.socket(socket.AF_UNIX)
+            lease.connect(str(path))
+            folders: list[str | Path] = [
+                Path(spec.origin).parents[1],
+                Path(__file__).parents[1],
+                *filter(None, sys.path),
+            ]
+            server = subprocess.Popen(
+                [sys.executable, "-m", "mmgp_dashboard", str(path), str(web.fileno()), str(door.fileno())],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(_packages_only(folders))},
+                cwd=place,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=(web.fileno(), door.fileno()),
+                start_new_session=True,  # A Ctrl-C in a notebook or a terminal is meant for the job.
+            )
+    threading.Thread(target=server.wait, name="mmgp dashboard", daemon=True).start()
+    return Dashboard(url, lease)
+
+
+def _packages_only(folders: list[str | Path]) -> list[str]:
+    """The script's own folder is left out, where a file may have the name of something that the server imports."""
+    ours = ("mmgp", "mmgp_dashboard", *_NEEDS)
+    useful = (
+        os.path.abspath(each) for each in folders if any(Path(each, name, "__init__.py").exists() for name in ours)
+    )
+    return list(dict.fromkeys(useful))
+
+
+def _bind(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", DEFAULT_PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return socket.create_server(("127.0.0.1", 0))
+        reason = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+        raise OSError(error.errno, f"Port {port} {reason}. Give another, or none to take a free one.") from None
+
+
+def _at_exit() -> None:
+    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    has_crashed = isinstance(getattr(sys, "last_value", None), Exception) and not is_interactive
+    if has_crashed and _open:
+        print(leases.stay_notice(_open[0].url), file=sys.stderr)
+    for handle in list(_open):
+        handle._leave(leases.CRASH if has_crashed else leases.BYE)
+        handle._lease.close()
+
+
+def _after_fork() -> None:
+    while _open:
+        _open.pop()._lease.close()
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

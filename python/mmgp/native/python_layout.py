@@ -1,0 +1,79 @@
+"""Tells the ledger where this CPython keeps its frames. See components/vmm_alloc/ledger/python_stack.h."""
+
+import ctypes
+import sys
+import sysconfig
+import types
+
+from mmgp.native import abi
+
+_FIELDS = ("thread_frame", "inner_frame", "previous", "code", "first_local", "instruction", "argument_count", "file")
+_OFFSETS = {
+    (3, 10): (24, -1, 24, 32, 352, 96, 16, 104),
+    (3, 11): (56, 8, 48, 32, 72, 56, 56, 112),
+    (3, 12): (56, 0, 8, 0, 72, 56, 52, 112),
+    (3, 13): (72, -1, 8, 0, 72, 56, 52, 112),
+    (3, 14): (72, -1, 8, 0, 80, 56, 52, 112),
+}
+_FUNCTIONS = {
+    "this_thread": "PyGILState_GetThisThreadState",
+    "is_subtype": "PyType_IsSubtype",
+    "line_at": "PyCode_Addr2Line",
+    "length_of": "PyUnicode_GetLength",
+    "character_at": "PyUnicode_ReadChar",
+}
+_DATA_IN_FRAME_OBJECT = 24
+_TAG_BITS = 3
+
+
+def find(module_type: type | None) -> abi.Python | None:
+    """None for an interpreter whose frames are not known to be readable."""
+    offsets = _OFFSETS.get(sys.version_info[:2])
+    is_special = any(map(sysconfig.get_config_var, ("Py_GIL_DISABLED", "Py_TRACE_REFS")))
+    if offsets is None or is_special or sys.implementation.name != "cpython" or sys.maxsize < 1 << 32:
+        return None
+    functions = {key: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for key, name in _FUNCTIONS.items()}
+    layout = abi.Python(**dict(zip(_FIELDS, offsets, strict=True)), **functions)
+    layout.name = layout.file + 8
+    layout.first_instruction = types.CodeType.__basicsize__ if sys.version_info >= (3, 11) else -1
+    layout.code_type, layout.module_type = id(types.CodeType), id(module_type) if module_type else None
+    return layout if _try_out(layout, None, None) else None
+
+
+def _try_out(layout: abi.Python, second: None, third: None) -> bool:
+    return _fits(layout)
+
+
+def _fits(layout: abi.Python) -> bool:
+    """Compares the layout with what Python says of its caller's frame."""
+    own = sys._getframe()
+    caller = sys._getframe(1)
+    frame, code = _address_of(caller), caller.f_code
+    if layout.first_instruction < 0:
+        offset = 2 * ctypes.c_int.from_address(frame + layout.instruction).value
+    else:
+        offset = ctypes.c_size_t.from_address(frame + layout.instruction).value - id(code) - layout.first_instruction
+    if (
+        offset != caller.f_lasti
+        or _word(_address_of(own) + layout.previous) != frame
+        or _word(frame + layout.code) != id(code)
+        or _word(frame + layout.first_local) != id(layout)
+        or ctypes.c_int.from_address(id(code) + layout.argument_count).value != code.co_argcount
+        or (_word(id(code) + layout.file), _word(id(code) + layout.name)) != (id(code.co_filename), id(code.co_name))
+    ):
+        return False
+    thread = ctypes.PYFUNCTYPE(ctypes.c_size_t)(layout.this_thread)()
+    innermost = ctypes.c_size_t.from_address(thread + layout.thread_frame).value
+    if layout.inner_frame >= 0:  # The only pointer that is followed unchecked, once all else has matched.
+        innermost = ctypes.c_size_t.from_address(innermost + layout.inner_frame).value
+    is_own = innermost == _address_of(own)
+    del own  # A frame that holds itself would wait for the collector.
+    return is_own
+
+
+def _address_of(frame: types.FrameType) -> int:
+    return _word(id(frame) + _DATA_IN_FRAME_OBJECT) if sys.version_info >= (3, 11) else id(frame)
+
+
+def _word(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value & ~_TAG_BITS

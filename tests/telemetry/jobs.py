@@ -1,0 +1,80 @@
+"""Real processes for a dashboard to watch, which do what they are told line by line."""
+
+import subprocess
+import sys
+import time
+
+import httpx
+import torch
+from torch import nn
+
+from isolation import environment_for
+from tensors import empty
+
+
+class Keeper(nn.Module):
+    def forward(self, mib, device="cuda"):
+        return empty(mib, device)
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Keeper(), Keeper()])
+
+    def forward(self, *sizes, device="cuda"):
+        return [block(mib, device) for block, mib in zip(self.blocks, sizes, strict=False)]
+
+
+class Job:
+    def __init__(self, machine="simulated", **variables):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.process = subprocess.Popen(
+            [sys.executable, __file__], env=environment_for(machine, **variables), text=True, **pipes
+        )
+
+    def run(self, code):
+        """Returns what it prints."""
+        print(code, file=self.process.stdin, flush=True)
+        lines = []
+        while (line := self.process.stdout.readline()) != "done\n":
+            assert line, self.process.stderr.read()
+            lines.append(line)
+        return "".join(lines).strip()
+
+    def serve(self):
+        return self.run("handle = mmgp.dashboard.serve(0)").split()[-1]
+
+    def end_with(self, code=""):
+        """Returns its standard error."""
+        return self.process.communicate(code + "\n" * bool(code), timeout=60)[1]
+
+
+def client(url):
+    base, token = url.split("/?token=")
+    return httpx.Client(base_url=base, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
+
+
+def eventually(look, seconds=40):
+    """The first true answer."""
+    end = time.monotonic() + seconds
+    while not (answer := look()):
+        assert time.monotonic() < end, "it did not happen"
+        time.sleep(0.05)
+    return answer
+
+
+def is_up(url):
+    try:
+        return client(url).get("/api/processes").is_success
+    except httpx.TransportError:
+        return False
+
+
+if __name__ == "__main__":
+    import mmgp
+
+    names = {**globals(), "mmgp": mmgp, "torch": torch, "debug": mmgp.allocator.debug, "events": mmgp.allocator.events}
+    for number, line in enumerate(sys.stdin, 1):
+        exec(compile(line, f"step{number}.py", "exec"), names)
+        print("done", flush=True)
