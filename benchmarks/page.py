@@ -48,7 +48,7 @@ def a_day() -> History:
 def measure() -> dict[str, Any]:
     for module in (messages, sampler, reports):  # The process began a day ago.
         vars(module)["STARTED"] = STARTED - DAY
-    core, sent = Core(Library(), simulated_vram=80 * GIB), {}
+    core, sent = Core(Library(), simulated_vram=80 * GIB), dict[str, float]()
     VRAM.watch(core, is_simulated=True)
     debug.start(min_mb=0)
     stream = core.simulated_stream()
@@ -76,7 +76,7 @@ def measure() -> dict[str, Any]:
         min(when for text, when in seen.items() if int(text.split()[1]) >= index) - at
         for index, at in enumerate(sent.values())
     ]
-    rows = [["from an event to the page", delays], ["between two frames", gaps]]
+    rows = [("from an event to the page", delays), ("between two frames", gaps)]
     print_table(
         f"Milliseconds, over {SECONDS} s at {len(gaps) / sum(gaps) * 1000:.0f} frames a second",
         ["", "median", "95th percentile", "longest"],

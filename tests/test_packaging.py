@@ -20,7 +20,7 @@ def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path, monk
     unoptimised = ["sh", "-c", 'exec "$@" -O0', "sh", *compiler.find_compiler()]  # It takes half as long.
     monkeypatch.setenv("CXX", shlex.join(unoptimised))
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("components", "python"):
+    for name in ("components", "dashboard", "python"):
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, source)
@@ -41,6 +41,8 @@ def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path, monk
     )
     assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
     assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
+    script = "import httpx, mmgp; print(httpx.get(mmgp.dashboard.serve(0).url, follow_redirects=True, timeout=60, trust_env=False).text)"
+    assert "Memory over time" in python("-c", script, env=env).stdout
 
 
 def test_the_spec_lists_every_source():

@@ -181,3 +181,8 @@ def test_a_bad_report_is_named(tmp_path, spoil, named):
     (tmp_path / "bad.json").write_text(spoil((STORED / "vram-1.json").read_text()))
     result = command("diff", STORED / "vram-1.json", tmp_path / "bad.json")
     assert (result.returncode, named in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+
+
+def test_stacks_are_read_as_python_sees_them():
+    result = python(Path(__file__).with_name("stacks.py"))
+    assert result.stdout == "The stacks are right.\n", result.stderr

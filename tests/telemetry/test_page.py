@@ -1,9 +1,13 @@
 """The page in Chromium, against real processes."""
 
+import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
+import threading
+from urllib.parse import urlsplit
 
 import pytest
 from jobs import Job, eventually
@@ -35,6 +39,38 @@ def page():
         assert faults == []
 
 
+class Tunnel:
+    """Forwards another port to the dashboard, as SSH does, unless it is cut."""
+
+    def __init__(self, url):
+        self.is_cut, self._open = False, []
+        self._listener, self._target = socket.create_server(("127.0.0.1", 0)), urlsplit(url).port
+        self.url = url.replace(f":{self._target}/", f":{self._listener.getsockname()[1]}/")
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self.is_cut = True
+        for each in self._open:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):  # The dashboard has ended.
+            while near := self._listener.accept()[0]:
+                if self.is_cut:
+                    near.close()
+                    continue
+                self._open += [near, far := socket.create_connection(("127.0.0.1", self._target))]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
@@ -47,7 +83,7 @@ def test_a_job_from_its_start_to_its_death(page, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     job = Job()
     with mmgp.dashboard.launch(0, open_browser=False) as dashboard:
-        page.goto(dashboard.url)
+        page.goto((tunnel := Tunnel(dashboard.url)).url)
         expect(page.get_by_text("No process yet")).to_be_visible()
         assert "token" not in page.url
 
@@ -89,10 +125,10 @@ def test_a_job_from_its_start_to_its_death(page, monkeypatch):
         press(page, "Resume")
         expect(page.locator("#events")).to_contain_text("while paused")
 
-        page.context.set_offline(True)
+        tunnel.cut()
         expect(page.locator("#notice")).to_contain_text("keeps trying")
         job.run("debug.mark('while away')")
-        page.context.set_offline(False)
+        tunnel.is_cut = False
         expect(page.locator("#events")).to_contain_text("while away")
         expect(page.locator("#notice")).to_be_hidden()
 

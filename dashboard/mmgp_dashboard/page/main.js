@@ -5,6 +5,7 @@ import { drawHolders } from "./holders.js";
 import { drawEvents, drawProcesses, drawTiles, gpusOf } from "./overview.js";
 import { drawPages } from "./pages.js";
 
+const NO_ANSWER = "The dashboard does not answer. This is its last state, and the page keeps trying.";
 const EVENTS_KEPT = 2000;
 const SPANS = [[60, "1 min"], [600, "10 min"], [3600, "1 hour"], [0, "All"]];
 const MS = { chart: 1000, holders: 1000, retry: 1000, silence: 8000, remark: 6000, switching: 1500 };
@@ -45,7 +46,11 @@ function listen() {
   stream = new EventSource(`api/stream?process=${encodeURIComponent(state.id)}`);
   const retryIn = (ms) => {
     clearTimeout(watchdog);
-    watchdog = setTimeout(listen, ms);
+    watchdog = setTimeout(() => {
+      state.trouble ||= NO_ANSWER;
+      drawOverview();
+      listen();
+    }, ms);
   };
   let isFirst = true;
   retryIn(MS.silence);
@@ -59,9 +64,7 @@ function listen() {
     stream.close();
     retryIn(MS.retry);
     const status = await fetch("api/processes").then((response) => response.status, () => 0);
-    state.trouble = status === 401
-      ? "The dashboard has been started anew. Open the URL that it has printed."
-      : "The dashboard does not answer. This is its last state, and the page keeps trying.";
+    state.trouble = status === 401 ? "The dashboard has been started anew. Open the URL that it has printed." : NO_ANSWER;
     drawOverview();
   };
 }

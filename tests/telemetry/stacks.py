@@ -1,0 +1,54 @@
+"""Checks that this Python's stacks are read right. It needs no package but mmgp, so any interpreter can run it."""
+
+import asyncio
+import sys
+import threading
+
+from mmgp.native.ledger import Ledger
+from mmgp.native.vmm_alloc import Core, Library
+
+core = Core(library := Library(), simulated_vram=1 << 30)
+ledger, stream = Ledger(library), core.simulated_stream()
+core.call("mmgp_set_ledger", ledger.handle)
+ledger.set_least(0)
+
+
+class Module:
+    def größe(self, depth):
+        return sorted([0], key=lambda _: check(self)) if depth == 0 else Inner().größe(depth - 1)
+
+    def generate(self):
+        yield check(self)
+
+    async def wait(self):
+        await asyncio.sleep(0)
+        check(self)
+
+
+class Inner(Module):
+    def größe(self, depth):
+        return check(self) if depth == 0 else Module.größe(self, depth)
+
+
+def check(module):
+    address, expected = core.allocate(512, stream), stack_of(sys._getframe())
+    origin = ledger.origin(ledger.moment(0, False, 0).groups()[0].origin)
+    core.free(address)
+    assert origin.frames[2:] == expected[:94], (origin.frames, expected)
+    assert (origin.inner.address, origin.inner.class_name) == (id(module), type(module).__name__)
+
+
+def stack_of(frame):
+    return [(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno), *stack_of(frame.f_back)] if frame else []
+
+
+assert ledger.read_stacks(Module)
+for _ in range(200):  # Until the interpreter has specialised the code.
+    Module().größe(0), Module().größe(3), list(Module().generate())
+Module().größe(100)
+asyncio.run(Module().wait())
+done = []
+thread = threading.Thread(target=lambda: done.append(Module().größe(2)))
+thread.start(), thread.join()
+assert done
+print("The stacks are right.")
