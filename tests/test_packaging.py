@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 import mmgp
+import mmgp_dashboard
 from isolation import ROOT, environment_for, python
 from mmgp.native import abi, compiler, ram_alloc
 from mmgp.native.oom_error import load_oom_error
@@ -41,7 +42,8 @@ def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path, monk
     )
     assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
     assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
-    script = "import httpx, mmgp; print(httpx.get(mmgp.dashboard.serve(0).url, follow_redirects=True, timeout=60, trust_env=False).text)"
+    fetch = "httpx.get(mmgp.dashboard.serve(0).url, follow_redirects=True, timeout=60, trust_env=False)"
+    script = f"import httpx, mmgp; print({fetch}.text)"
     assert "Memory over time" in python("-c", script, env=env).stdout
 
 
@@ -76,5 +78,5 @@ def test_each_changelog_starts_with_the_present_version():
     oom_error.restype = ctypes.c_char_p
     native = [(COMPONENTS / "vmm_alloc", Library().version), (COMPONENTS / "oom_error", oom_error().decode())]
     native.append((COMPONENTS / "ram_alloc", ram_alloc.load_ram_alloc(Torch.installed()).mmgp_ram_version().decode()))
-    for folder, version in [(ROOT, mmgp.__version__), *native]:
+    for folder, version in [(ROOT, mmgp.__version__), (ROOT / "dashboard", mmgp_dashboard.__version__), *native]:
         assert re.findall(r"^## (\S+)", (folder / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version

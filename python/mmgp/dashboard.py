@@ -50,6 +50,9 @@ class Dashboard:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *unused: object) -> None:
+        if kind is not None and issubclass(kind, Exception) and self._leave(leases.CRASH):
+            print(leases.stay_notice(self.url), file=sys.stderr)
+            self._lease.close()
         self.stop()
 
     def __repr__(self) -> str:
@@ -121,7 +124,7 @@ def _start(place: Path, port: int | None) -> Dashboard:
             ]
             server = subprocess.Popen(
                 [sys.executable, "-m", "mmgp_dashboard", str(path), str(web.fileno()), str(door.fileno())],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(_packages_only(folders))},
+                env={**os.environ, "OTEL_SDK_DISABLED": "true", "PYTHONPATH": os.pathsep.join(_packages_only(folders))},
                 cwd=place,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

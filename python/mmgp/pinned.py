@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mmgp.allocator import holdings
 from mmgp.allocator.aliases import storage_at, view_of
+from mmgp.allocator.attribution.recorder import RAM
 from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.installation import INSTALLATION
+from mmgp.errors import RamShortError
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import parse_size
@@ -88,7 +90,11 @@ def _like(meta: "torch.Tensor", owner: str) -> "torch.Tensor":
     device = torch.cuda.current_device()
     if _may_wait():
         core.call("mmgp_collect_pinned")
-    core.call("mmgp_pin", device, owner.encode(), size, block)
+    try:
+        core.call("mmgp_pin", device, owner.encode(), size, block)
+    except RamShortError:
+        RAM.note_failure(0, size)
+        raise
     buffer: Any = (ctypes.c_uint8 * size).from_address(block.on_host)
     _on_device[block.on_host] = block.on_device
     holdings.note_pin(block.on_host, size, owner)

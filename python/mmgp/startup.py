@@ -73,7 +73,7 @@ def _set_ram(wanted: bool) -> Part:
 def _start_agent() -> Part:
     try:
         agent.start()
-    except (OSError, UnavailableError) as reason:
+    except Exception as reason:  # The job can do without it.
         return _skip("Agent", reason, stacklevel=4)
     return Part("Agent", True, "`mmgp dashboard` or mmgp.dashboard.serve() shows this process.")
 

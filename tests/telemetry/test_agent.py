@@ -11,6 +11,7 @@ from jobs import eventually
 import mmgp
 from isolation import in_child
 from mmgp import agent, protocol
+from mmgp.agent import sampler, service
 from mmgp.allocator import events
 from mmgp.sizes import MIB
 from tensors import empty
@@ -99,9 +100,11 @@ def test_a_bad_or_stalled_reader_loses_only_its_own_connection():
 @in_child("any")
 def test_an_agent_that_fails_turns_itself_off():
     with pytest.warns(RuntimeWarning, match="turned itself off"):  # noqa: PT031
-        agent.start()._sampler = None
-        agent.start()._thread.join()
+        broken = agent.start()
+        broken._sampler = None
+        broken._thread.join()
     assert os.listdir(os.environ["MMGP_RUNTIME_DIR"]) == []
+    assert agent.start().is_running
 
 
 @in_child("any")
@@ -112,3 +115,23 @@ def test_a_forked_child_leaves_its_parents_agent_alone():
         os._exit(0)
     os.waitpid(child, 0)
     assert first(connect()[1], "hello")["id"] == name
+
+
+@in_child("gpu")
+def test_captures_and_backward_passes_survive_an_agent_that_never_rests():
+    mmgp.install()
+    service._SAMPLES_WATCHED = service._TICK = service._LEAST_REST = service._MOST_REST = 0.001
+    sampler._SECONDS_BETWEEN_ASKING_THE_DRIVER = 0
+    connection, messages = connect()
+    layer, x = torch.nn.Linear(1024, 1024).cuda(), torch.ones(2048, 1024, device="cuda")
+    layer(x).sum().backward()
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(50):
+            y = layer(x)
+            connection.sendall(b'{"type": "holders"}\n')
+            first(messages, "samples")
+    graph.replay()
+    assert torch.equal(y, layer(x))
+    connection.sendall(b'{"type": "report", "kind": "vram"}\n')
+    lines = [each["line"] for each in first(messages, "report")["report"]["origins"]]
+    assert any("backward()" in line for line in lines), lines

@@ -11,6 +11,7 @@ from jobs import Outer
 
 import mmgp
 from isolation import in_child, python
+from mmgp.agent import messages
 from mmgp.allocator import debug, ram_debug
 from mmgp.sizes import MIB
 from tensors import empty
@@ -84,6 +85,50 @@ def test_large_allocations_have_owners_unasked_and_stop_and_reset_hold():
     debug.reset()
     assert held(report := report_of(), report["phases"][0]) == [(30,), (4,)]
     assert not any(each["allocations"] for each in report["origins"])
+
+
+@in_child()
+def test_a_model_keeps_its_name_when_the_next_has_its_address():
+    mmgp.install()
+    for number in range(6):
+        model = Outer()
+        kept = model(4)
+        debug.name_models({f"m{number}": model})
+        debug.mark(os.fsdecode(b"\xe9%d" % number))
+        model(20)
+        del model, kept
+        debug.mark("between")
+    report = report_of()
+    phases = [each for each in report["phases"] if each["name"].startswith("?")]
+    assert [held(report, each, "model") for each in phases] == [[(20, f"m{n}"), (4, f"m{n}")] for n in range(6)]
+
+
+@in_child()
+def test_a_function_that_is_defined_again_has_its_new_line():
+    mmgp.install()
+    kept = []
+    for number in range(6):
+        exec("\n" * number + "def make(mib): return torch.empty(mib << 18, device='cuda')", names := {"torch": torch})
+        kept.append(names.pop("make")(20 - number))
+    lines = held(report := report_of(), report["live"][0], "line")
+    assert lines == [(20 - number, f"<string>:{number + 1} in make") for number in range(6)]
+
+
+@in_child("simulated")
+def test_a_dashboards_switch_and_a_fork_leave_the_programs_reports_alone():
+    mmgp.install()
+    debug.start()
+    messages.set_debugging(True), messages.set_debugging(False)
+    kept = [empty(30), empty(3), mmgp.pinned.empty(4)]
+    assert held(report := report_of(), report["live"][0]) == [(len(kept[0]) // MIB,)]
+    mmgp.pinned.set_cap(MIB)
+    with pytest.raises(mmgp.errors.RamShortError):
+        mmgp.pinned.empty(8 * MIB, torch.uint8)
+    assert report_of(ram_debug)["failures"][0]["requested"] == 8 * MIB
+    if (child := os.fork()) == 0:
+        debug.mark("child")
+        os._exit(bool(report_of()["live"] or report_of(ram_debug)["process"]["pinned"]))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @in_child()

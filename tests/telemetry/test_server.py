@@ -146,9 +146,10 @@ def test_after_a_crash_it_stays_as_long_as_it_says(end, state):
     eventually(lambda: not is_up(url))
 
 
-def test_the_command_shows_a_failure_of_a_process_that_died_unwatched():
+def test_the_command_shows_a_failure_of_a_process_that_died_unwatched(runtime_folder):
     job = Job()
-    job.run("mmgp.install(vram_limit='100MiB'); kept = Outer()(60)")
+    job.run("mmgp.install(vram_limit='100MiB'); exec('try: empty(200)\\nexcept RuntimeError: kept = Outer()(60)')")
+    eventually(lambda: any(b"mmgp-report" in each.read_bytes() for each in Path(runtime_folder).glob("*.post-mortem")))
     job.end_with("import os; exec('try: empty(70)\\nfinally: os._exit(1)')")
     command = subprocess.Popen(
         [sys.executable, "-m", "mmgp", "dashboard", "--port", "0"], env=environment(), stdout=subprocess.PIPE, text=True

@@ -52,6 +52,8 @@ mmgp_result mmgp_set_python(const mmgp_python* python) {
 
 uint64_t mmgp_swap_tag(uint64_t tag) { return std::exchange(Origins::tag, tag); }
 
+uint32_t mmgp_note_deaths(const uint64_t* modules, uint64_t count) { return Origins::note_deaths(modules, count); }
+
 mmgp_result mmgp_set_least(mmgp_ledger* ledger, uint64_t least) {
   return guarded([&] { ledger->set_least(least); });
 }

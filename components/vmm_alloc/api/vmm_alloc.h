@@ -177,7 +177,7 @@ typedef struct {
 typedef struct {
   const void *this_thread, *is_subtype, *line_at, *length_of, *character_at, *code_type, *module_type;
   int64_t thread_frame, inner_frame, previous, code, first_local, instruction, first_instruction;
-  int64_t argument_count, file, name;
+  int64_t argument_count, first_line, file, name;
 } mmgp_python;
 
 MMGP_API int32_t mmgp_vmm_abi(void);
@@ -338,10 +338,11 @@ MMGP_API void mmgp_close_ledger(mmgp_ledger* ledger);
 MMGP_API mmgp_result mmgp_set_ledger(mmgp_allocator* allocator, mmgp_ledger* ledger);
 /* For another allocator, as device 0. `change` is a block's size, negated for a free. */
 MMGP_API void mmgp_note_in_ledger(void* ledger, uint64_t address, int64_t change, uint64_t total);
-/* These two concern all ledgers. Null stops the reading of stacks, and calls must not overlap. A tag is its thread's.
+/* These three concern all ledgers. Null stops the reading of stacks, and calls must not overlap. A tag is its thread's.
  */
 MMGP_API mmgp_result mmgp_set_python(const mmgp_python* python);
 MMGP_API uint64_t mmgp_swap_tag(uint64_t tag);
+MMGP_API uint32_t mmgp_note_deaths(const uint64_t* modules, uint64_t count);
 MMGP_API mmgp_result mmgp_set_least(mmgp_ledger* ledger, uint64_t least);
 MMGP_API mmgp_result mmgp_begin_phase(mmgp_ledger* ledger);
 MMGP_API mmgp_result mmgp_reset_origin_totals(mmgp_ledger* ledger);

@@ -1,12 +1,28 @@
 #include "components/vmm_alloc/ledger/origins.h"
 
+#include <array>
+
 namespace mmgp {
 namespace {
 
 constexpr int kMostFramesRead = 512;
 constexpr std::size_t kMostFramesKept = 96;
 
+std::atomic<std::uint32_t> present_epoch{0};
+
+// When a module at this address last died. Addresses that share an entry only get their origins anew.
+std::atomic<std::uint32_t>& last_death(std::uint64_t module) {
+  static std::array<std::atomic<std::uint32_t>, 1 << 16> epochs;
+  return epochs[python::mix(0, module) % epochs.size()];
+}
+
 }  // namespace
+
+std::uint32_t Origins::note_deaths(const std::uint64_t* modules, std::size_t count) {
+  const std::uint32_t epoch = ++present_epoch;
+  for (std::size_t index = 0; index < count; ++index) last_death(modules[index]) = epoch;
+  return epoch;
+}
 
 std::uint64_t Origins::key_of_caller() {
   std::uint64_t key = python::mix(0, tag);
@@ -16,8 +32,9 @@ std::uint64_t Origins::key_of_caller() {
   python::Frame frame{};
   for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
     key = python::mix(key, walk.fingerprint(frame));
-    if (frame.module)
-      key = python::mix(key, python::number(frame.module) + python::number(python::type_of(frame.module)));
+    if (!frame.module) continue;
+    const std::uint64_t module = python::number(frame.module);
+    key = python::mix(python::mix(key, module + python::number(python::type_of(frame.module))), last_death(module));
   }
   return key;
 }
@@ -31,7 +48,7 @@ OriginId Origins::find_or_add(std::uint64_t key) {
 
 std::string Origins::describe(OriginId id) const {
   const Origin& origin = origins_.at(id);
-  std::string fields = std::to_string(origin.tag) + '\0';
+  std::string fields = std::to_string(origin.tag) + '\0' + std::to_string(origin.epoch) + '\0';
   for (const Module& module : {origin.inner, origin.outer}) {
     fields += std::to_string(module.address) + '\0' + std::to_string(module.type) + '\0' + texts_[module.name] + '\0';
   }
@@ -42,6 +59,7 @@ std::string Origins::describe(OriginId id) const {
 Origins::Origin Origins::of_caller() {
   Origin origin;
   origin.tag = tag;
+  origin.epoch = present_epoch;
   const python::Layout* known = layout.load(std::memory_order_acquire);
   if (!known) return origin;
   const auto text_for = [&](std::uint64_t key, const auto& make) {
@@ -51,7 +69,7 @@ Origins::Origin Origins::of_caller() {
   python::Walk walk(*known);
   python::Frame frame{};
   for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
-    if (origin.frames.size() < kMostFramesKept) {
+    if (origin.frames.size() < kMostFramesKept && walk.line_of(frame) > 0) {  // The interpreter's shims have none.
       origin.frames.push_back(text_for(walk.fingerprint(frame), [&] {
         return walk.file_of(frame) + '\0' + walk.name_of(frame) + '\0' + std::to_string(walk.line_of(frame));
       }));

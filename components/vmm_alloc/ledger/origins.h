@@ -22,12 +22,14 @@ class Origins {
   static inline std::atomic<const python::Layout*> layout{nullptr};
   static inline thread_local std::uint64_t tag = 0;
 
+  // These modules have died, so others may get their addresses. Returns the epoch that begins. It needs no lock.
+  static std::uint32_t note_deaths(const std::uint64_t* modules, std::size_t count);
   // It stands for the calling thread's origin. It needs no lock.
   static std::uint64_t key_of_caller();
   OriginId find_or_add(std::uint64_t key);
 
-  // Fields that each end in a null: the tag; the address, class's address and class's name of the innermost module,
-  // and then of the outermost; and each frame's file, function and line, from the innermost.
+  // Fields that each end in a null: the tag; the epoch; the address, class's address and class's name of the innermost
+  // module, and then of the outermost; and each frame's file, function and line, from the innermost.
   std::string describe(OriginId id) const;
 
  private:
@@ -38,6 +40,7 @@ class Origins {
   };
   struct Origin {
     std::uint64_t tag = 0;
+    std::uint32_t epoch = 0;
     Module inner, outer;
     std::vector<std::uint32_t> frames;
   };

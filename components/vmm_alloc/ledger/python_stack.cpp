@@ -64,6 +64,7 @@ std::uint64_t Walk::fingerprint(const Frame& frame) const {
   const auto file = field<Object>(frame.code, layout_.file);
   std::uint64_t hash = mix(number(frame.code), static_cast<std::uint64_t>(frame.offset));
   hash = mix(mix(hash, number(file)), number(field<Object>(frame.code, layout_.name)));
+  hash = mix(hash, field<std::uint32_t>(frame.code, layout_.first_line));
   if (field<int>(frame.code, layout_.argument_count) > 0) return hash;
   const std::intptr_t length = layout_.length_of(file);
   for (auto index = std::max<std::intptr_t>(length - kCharactersCompared, 0); index < length; ++index) {

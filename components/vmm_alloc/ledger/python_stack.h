@@ -23,8 +23,8 @@ struct Layout {
   std::int64_t thread_frame;  // In the thread's state.
   std::int64_t inner_frame;   // In what that points to. Negative if that is the frame itself.
   std::int64_t previous, code, first_local, instruction;  // In a frame.
-  std::int64_t first_instruction;           // In a code object. Negative if a frame counts instructions instead.
-  std::int64_t argument_count, file, name;  // In a code object.
+  std::int64_t first_instruction;  // In a code object. Negative if a frame counts instructions instead.
+  std::int64_t argument_count, first_line, file, name;  // In a code object.
 };
 
 struct Frame {

@@ -1,6 +1,7 @@
 """A thread that keeps the process's history of memory, and tells it to dashboards over a socket of the user's own."""
 
 import atexit
+import contextlib
 import os
 import threading
 
@@ -19,12 +20,14 @@ def start() -> Agent:
     global _agent
     with _starting:
         if INSTALLATION.core is not None:
-            VRAM.watch(INSTALLATION.core)
+            with contextlib.suppress(RuntimeError):  # In a forked child, which cannot use CUDA.
+                VRAM.watch(INSTALLATION.core)
         if ram.active and library_path().is_file():  # In a checkout with no GPU, it is not worth compiling.
             ram.keep_ledger()
-        if _agent is None:
-            _agent = Agent()
-            events.start()
+        if _agent is None or not _agent.is_running:
+            is_first, _agent = _agent is None, Agent()
+            if is_first:
+                events.start()
         return _agent
 
 

@@ -1,9 +1,12 @@
 """One dashboard's connection. It never blocks."""
 
 import socket
+import time
 
 from mmgp import protocol
 from mmgp.protocol import Message
+
+_SECONDS_OF_A_STALL = 2
 
 
 class Link:
@@ -15,9 +18,12 @@ class Link:
         self.cursor = 0  # In the timeline.
         self.unsent = bytearray()
         self._unread = b""
+        self._last_progress = time.monotonic()
 
     def send(self, message: Message) -> None:
-        if len(self.unsent) > protocol.LONGEST_MESSAGE // 4:
+        self.flush()
+        has_stalled = time.monotonic() - self._last_progress > _SECONDS_OF_A_STALL
+        if len(self.unsent) > protocol.LONGEST_MESSAGE // (4 if has_stalled else 1):
             raise ConnectionError("the reader has stalled")
         self.unsent += protocol.encode(message)
         self.flush()
@@ -26,6 +32,7 @@ class Link:
         try:
             while self.unsent:
                 del self.unsent[: self.connection.send(self.unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
+                self._last_progress = time.monotonic()
         except BlockingIOError:
             return
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from mmgp import protocol
 from mmgp.allocator import events
-from mmgp.allocator.attribution import modes, reports
+from mmgp.allocator.attribution import reports
 from mmgp.allocator.attribution.recorder import RAM, STARTED, VRAM, Failure, Recorder
 from mmgp.allocator.installation import INSTALLATION
+from mmgp.allocator.timeline import clean
 from mmgp.native import abi
 from mmgp.protocol import Message
 
@@ -21,7 +22,7 @@ _MOST_GROUPS = 400
 _MOST_CELLS = 2048
 _MOST_EVENTS = 2000
 _LONGEST_COMMAND = 300
-_DEBUG_FROM_MB = 0
+_SECONDS_OF_PATIENCE = {"failure": 5, "holders": 30}
 
 
 def hello(name: str) -> Message:
@@ -31,7 +32,7 @@ def hello(name: str) -> Message:
         "protocol": protocol.VERSION,
         "id": name,
         "pid": os.getpid(),
-        "command": _command()[:_LONGEST_COMMAND].encode(errors="replace").decode(),
+        "command": clean(_command()[:_LONGEST_COMMAND]),
         "rank": int(rank) if rank.isdecimal() else None,
         "started": time.time() - (time.perf_counter() - STARTED),
     }
@@ -41,7 +42,7 @@ def status() -> Message:
     return {
         "type": "status",
         "allocator": "simulated" if VRAM.is_simulated else "mmgp" if INSTALLATION.core else "pytorch",
-        "debugging": VRAM.is_debugging or RAM.is_debugging,
+        "debugging": VRAM.notes_all or VRAM.is_debugging or RAM.is_debugging,
         "phase": VRAM.phase,
         "events_dropped": events.dropped(),
     }
@@ -65,12 +66,12 @@ def holders() -> Message:
             if own:
                 phase, peak = max(own, key=lambda each: each[1].total)
                 moments.append({"when": "peak", "phase": phase, **reports.moment_as_json(peak, _MOST_GROUPS)})
-        views += _with_names(recorder, moments)
+        views += _with_names(recorder, moments, "holders")
     return {"type": "holders", "views": views}
 
 
 def failure(latest: Failure) -> Message:
-    (view,) = _with_names(VRAM, [{"when": "failure", **reports.failure_as_json(latest, _MOST_GROUPS)}])
+    (view,) = _with_names(VRAM, [{"when": "failure", **reports.failure_as_json(latest, _MOST_GROUPS)}], "failure")
     return {"type": "failure", "view": view}
 
 
@@ -84,22 +85,21 @@ def pages() -> Message:
     return {"type": "pages", "maps": maps}
 
 
-def report(recorder: Recorder, as_at_stop: bool = False) -> Message:
+def report(recorder: Recorder) -> Message:
     """It leaves the user's own reports their events."""
     entries, end = events.since(max(events.cursor() - _MOST_EVENTS, 0))
-    return {"type": "report", "report": reports.build(recorder, entries, end - len(entries), as_at_stop)}
+    return {"type": "report", "report": reports.build(recorder, entries, end - len(entries), _MOST_GROUPS)}
 
 
 def set_debugging(on: bool) -> None:
     for recorder in (VRAM, RAM):
-        if not on:
-            modes.stop(recorder)
-        elif not recorder.is_debugging:
-            modes.start(recorder, _DEBUG_FROM_MB, afresh=False)
+        recorder.note_all(on)
 
 
-def _with_names(recorder: Recorder, moments: Sequence[dict[str, Any]]) -> Iterable[dict[str, Any]]:
-    names = recorder.describe({group["origin"] for moment in moments for group in moment["groups"]})
+def _with_names(recorder: Recorder, moments: Sequence[dict[str, Any]], purpose: str) -> Iterable[dict[str, Any]]:
+    names = recorder.describe(
+        {group["origin"] for moment in moments for group in moment["groups"]}, _SECONDS_OF_PATIENCE[purpose]
+    )
     for moment in moments:
         for group in moment["groups"]:
             group.update({key: value for key, value in names[group["origin"]].items() if key != "stack"})

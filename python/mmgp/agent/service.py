@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from mmgp import protocol
 from mmgp.agent import messages
 from mmgp.agent.link import Link
+from mmgp.agent.post_mortem import PostMortem
 from mmgp.agent.sampler import Sampler
 from mmgp.allocator import callbacks, events
 from mmgp.allocator.attribution.recorder import RAM, VRAM, Failure
@@ -23,7 +24,6 @@ _MOST_LINKS = 8
 # In seconds.
 _TICK = 0.08
 _SAMPLES_WATCHED, _SAMPLES_UNWATCHED = 0.25, 1.0
-_BETWEEN_POST_MORTEMS = 5
 _LAST_WORDS = 2
 _IDLE_PER_BUSY = 400  # After it has worked out the holders, it rests this many times as long.
 _LEAST_REST, _MOST_REST = 1, 10
@@ -45,13 +45,16 @@ class Agent:
         self._hello = messages.hello(self.name)
         self._status: Message = {}
         self._told: Failure | None = None
-        self._buried: Failure | None = None
-        self._due = {"sample": 0.0, "holders": 0.0, "post-mortem": 0.0}
-        self._burying = threading.Lock()
+        self._due = {"sample": 0.0, "holders": 0.0}
+        self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self._history)
         self._is_closing = False
-        VRAM.on_failure = self._bury
+        VRAM.on_failure = self._post_mortem.note
         self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
         self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
 
     def close(self) -> None:
         self._is_closing = True
@@ -97,10 +100,11 @@ class Agent:
             for link in [each for each in self._links if each.cursor != cursor]:
                 message, link.cursor = messages.events_since(link.cursor)
                 self._guarded(link, link.send, message)
-        if VRAM.failures and (latest := VRAM.failures[-1]) is not self._told and self._links:
+        latest = next(reversed(list(VRAM.failures)), None)
+        if latest is not None and latest is not self._told and self._links:
             self._told = latest
             self._to_all([messages.failure(latest)])
-        self._bury()
+        self._post_mortem.complete(is_urgent=self._is_closing)
 
     def _wait(self, seconds: float) -> None:
         with selectors.PollSelector() as selector:  # It has no descriptor for a fork to share.
@@ -166,23 +170,6 @@ class Agent:
                 link.send({"type": "error", "text": str(error)})
             link.connection.close()
             self._links = [each for each in self._links if each is not link]
-
-    def _bury(self) -> None:
-        """Leaves a failure in a file. The failing thread calls it too, as the process may be dead a moment later."""
-        if VRAM.failures and self._is_due("post-mortem") and self._burying.acquire(blocking=False):
-            try:
-                if (latest := VRAM.failures[-1]) is not self._buried:
-                    self._buried = latest
-                    samples = {"type": "samples", "samples": list(self._history.samples)}
-                    story = [self._hello, messages.status(), samples, messages.events_since(0)[0], messages.holders()]
-                    story += [messages.pages(), messages.failure(latest), messages.report(VRAM)]
-                    draft = self._path.with_suffix(".draft")
-                    with contextlib.suppress(OSError):
-                        draft.write_bytes(b"".join(map(protocol.encode, story)))
-                        draft.replace(self._path.with_suffix(protocol.POST_MORTEM))
-                    self._due["post-mortem"] = time.monotonic() + _BETWEEN_POST_MORTEMS
-            finally:
-                self._burying.release()
 
     def _say_goodbye(self) -> None:
         if self._links or VRAM.failures:

@@ -163,6 +163,9 @@ def _vram() -> dict[str, int]:
         if not cuda.is_initialized():
             return {}
         stats = cuda.memory_stats_as_nested_dict()
+        for device in range(cuda.device_count()):  # A thread that only reads the log has not chosen a GPU.
+            if not stats["reserved_bytes"]["all"]["peak"]:
+                stats = cuda.memory_stats_as_nested_dict(device)
         return {f"vram_{name}": stats[f"{name}_bytes"]["all"]["current"] for name in ("allocated", "reserved")}
     except Exception:  # No torch, half-imported torch, or an allocator without figures.
         return {}

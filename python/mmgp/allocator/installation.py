@@ -90,7 +90,8 @@ class Installation:
         found: dict[str, tuple[int, int]] = {}
         visit = abi.OwnerVisitor(lambda owner, blocks, nbytes: found.update({owner.decode(): (blocks, nbytes)}))
         if self.has_a_core():
-            self.any_core().call("mmgp_list_owners", visit)
+            with contextlib.suppress(RuntimeError):  # In a forked child, which has none of it.
+                self.any_core().call("mmgp_list_owners", visit)
         return found
 
     def free_by_nvml(self, index: int) -> int | None:

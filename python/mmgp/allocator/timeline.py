@@ -58,6 +58,11 @@ def escape(value: object) -> str:
     return _MARKUP.sub(lambda found: found[0] if _is_inert(text, found.start()) else "\\" + found[0], text)
 
 
+def clean(text: str) -> str:
+    """Short enough, and valid UTF-8, which a file's name need not be."""
+    return text[:_LONGEST_TEXT].encode(errors="replace").decode()
+
+
 def _is_inert(text: str, index: int) -> bool:
     """An underscore inside a word is no emphasis, and names are full of them."""
     return text[index] == "_" and 0 < index < len(text) - 1 and text[index - 1].isalnum() and text[index + 1].isalnum()
@@ -80,5 +85,5 @@ def _plain(value: object, depth: int = 2) -> Any:
     if depth and isinstance(value, list | tuple):
         return [_plain(each, depth - 1) for each in value[:100]]
     if isinstance(value, str | float):
-        return str(value)[:_LONGEST_TEXT].encode(errors="replace").decode()
+        return clean(str(value))
     return f"<{type(value).__name__}>"

@@ -94,7 +94,7 @@ class Python(Structure):
     _fields_ = (
         _fields(c_void_p, "this_thread is_subtype line_at length_of character_at code_type module_type")
         + _fields(c_int64, "thread_frame inner_frame previous code first_local instruction first_instruction")
-        + _fields(c_int64, "argument_count file name")
+        + _fields(c_int64, "argument_count first_line file name")
     )
 
 

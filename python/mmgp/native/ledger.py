@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mmgp.native import abi, python_layout
@@ -49,13 +50,14 @@ class Module(NamedTuple):
 
 class Origin(NamedTuple):
     tag: int
+    epoch: int  # It rises with each known model's death.
     inner: Module
     outer: Module
     frames: list[tuple[str, str, int]]  # The file, function and line, from the innermost.
 
 
 class Ledger:
-    """It is never closed, as tensors die during the exit. Its calls keep the GIL, so no fork finds it locked."""
+    """It is never closed, as tensors die during the exit. Its calls keep the GIL, so that none spans a fork."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
@@ -79,6 +81,10 @@ class Ledger:
 
     def swap_tag(self, tag: int) -> int:
         return int(self._functions.mmgp_swap_tag(tag))
+
+    def note_deaths(self, modules: Sequence[int]) -> int:
+        addresses = (ctypes.c_uint64 * len(modules))(*modules)
+        return int(self._functions.mmgp_note_deaths(addresses, ctypes.c_uint64(len(modules))))
 
     def set_least(self, nbytes: int) -> None:
         self._call("mmgp_set_least", nbytes)
@@ -110,10 +116,12 @@ class Ledger:
         return list(map(Totals._make, _TOTALS.iter_unpack(self._ask("mmgp_list_totals"))))
 
     def origin(self, number: int) -> Origin:
-        tag, *fields = self._ask("mmgp_describe_origin", number).decode(errors="replace").split("\0")[:-1]
+        tag, epoch, *fields = self._ask("mmgp_describe_origin", number).decode(errors="replace").split("\0")[:-1]
         inner, outer, *frames = zip(fields[::3], fields[1::3], fields[2::3], strict=True)
         modules = [Module(int(address), int(kind), name) for address, kind, name in (inner, outer)]
-        return Origin(int(tag), modules[0], modules[1], [(file, name, int(line)) for file, name, line in frames])
+        return Origin(
+            int(tag), int(epoch), modules[0], modules[1], [(file, name, int(line)) for file, name, line in frames]
+        )
 
     def _call(self, name: str, *arguments: Any) -> None:
         self._library.check(getattr(self._functions, name)(self.handle, *arguments))

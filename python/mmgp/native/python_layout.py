@@ -7,13 +7,16 @@ import types
 
 from mmgp.native import abi
 
-_FIELDS = ("thread_frame", "inner_frame", "previous", "code", "first_local", "instruction", "argument_count", "file")
+_FIELDS = (
+    *("thread_frame", "inner_frame", "previous", "code", "first_local", "instruction"),
+    *("argument_count", "first_line", "file", "name"),
+)
 _OFFSETS = {
-    (3, 10): (24, -1, 24, 32, 352, 96, 16, 104),
-    (3, 11): (56, 8, 48, 32, 72, 56, 56, 112),
-    (3, 12): (56, 0, 8, 0, 72, 56, 52, 112),
-    (3, 13): (72, -1, 8, 0, 72, 56, 52, 112),
-    (3, 14): (72, -1, 8, 0, 80, 56, 52, 112),
+    (3, 10): (24, -1, 24, 32, 352, 96, 16, 40, 104, 112),
+    (3, 11): (56, 8, 48, 32, 72, 56, 56, 72, 112, 120),
+    (3, 12): (56, 0, 8, 0, 72, 56, 52, 68, 112, 120),
+    (3, 13): (72, -1, 8, 0, 72, 56, 52, 68, 112, 120),
+    (3, 14): (72, -1, 8, 0, 80, 56, 52, 68, 112, 120),
 }
 _FUNCTIONS = {
     "this_thread": "PyGILState_GetThisThreadState",
@@ -34,7 +37,6 @@ def find(module_type: type | None) -> abi.Python | None:
         return None
     functions = {key: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for key, name in _FUNCTIONS.items()}
     layout = abi.Python(**dict(zip(_FIELDS, offsets, strict=True)), **functions)
-    layout.name = layout.file + 8
     layout.first_instruction = types.CodeType.__basicsize__ if sys.version_info >= (3, 11) else -1
     layout.code_type, layout.module_type = id(types.CodeType), id(module_type) if module_type else None
     return layout if _try_out(layout, None, None) else None
@@ -59,6 +61,7 @@ def _fits(layout: abi.Python) -> bool:
         or _word(frame + layout.code) != id(code)
         or _word(frame + layout.first_local) != id(layout)
         or ctypes.c_int.from_address(id(code) + layout.argument_count).value != code.co_argcount
+        or ctypes.c_int.from_address(id(code) + layout.first_line).value != code.co_firstlineno
         or (_word(id(code) + layout.file), _word(id(code) + layout.name)) != (id(code.co_filename), id(code.co_name))
     ):
         return False

@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import stat
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,9 @@ Message = dict[str, Any]
 
 def folder() -> Path:
     """Where this user's sockets are. It raises OSError if anyone else could reach it."""
-    shared = Path(tempfile.gettempdir() if os.name == "nt" else "/tmp")  # A job's own TMPDIR would hide it.
+    if os.name != "posix":
+        raise OSError("The agent and the dashboard do not run on this system.")
+    shared = Path("/tmp")  # A job's own TMPDIR would hide it.
     path = Path(os.environ.get("MMGP_RUNTIME_DIR") or shared / f"mmgp-{os.getuid()}")
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = path.lstat()

@@ -12,6 +12,7 @@ from mmgp.native.vmm_alloc import Core
 from mmgp.replay.trace import HEADER, VERSION
 
 _SECONDS_BETWEEN_WRITES = 0.2
+_SECONDS_TO_FINISH = 10
 
 
 def path_for_this_rank(path: Path) -> Path:
@@ -42,7 +43,13 @@ class Recording:
     def close(self) -> None:
         if os.getpid() == self._process:
             self._is_over.set()
-            self._thread.join()
+            self._thread.join(_SECONDS_TO_FINISH)
+            if self._thread.is_alive():
+                self._complain("writing it has stalled")
+
+    def _complain(self, reason: object) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"mmgp: the trace in {self._path} ends early: {reason}\n".encode(errors="replace"))
 
     def _run(self) -> None:
         lines, is_last = abi.Answer(), False
@@ -54,8 +61,7 @@ class Recording:
                 if data.endswith(b"cut\n"):
                     raise OSError("the file could not keep up with the job")
         except OSError as error:
-            with contextlib.suppress(OSError):
-                os.write(2, f"mmgp: the trace in {self._path} ends early: {error}\n".encode(errors="replace"))
+            self._complain(error)
         finally:
             self._core.call("mmgp_set_tracing", 0)
             self._file.close()

@@ -5,9 +5,9 @@ from mmgp.allocator.attribution import reports
 from mmgp.allocator.attribution.recorder import Recorder
 
 
-def start(recorder: Recorder, min_mb: float, afresh: bool = True) -> None:
+def start(recorder: Recorder, min_mb: float) -> None:
     was_on = recorder.is_debugging
-    recorder.start(min_mb, afresh)
+    recorder.start(min_mb)
     if not was_on:
         events.start()
 

@@ -1,19 +1,25 @@
 """Turns an origin's addresses into the names that a user knows: a model, a module's path, a line and tags."""
 
 import contextlib
+import functools
 import gc
+import math
 import os
 import re
 import sys
 import sysconfig
 import threading
+import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmgp.allocator.timeline import clean
 from mmgp.native.ledger import Module, Origin
 
+_NO_STACK = "no Python code: backward(), or a native thread"
+_IDLE_PER_SEARCH = 400
 _MOST_TAGS = 10_000
 _MOST_PATHS = 500_000
 _OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
@@ -22,29 +28,37 @@ _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 
 
+class _Model:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.until = math.inf  # The epoch that its death began.
+
+
 class _Place(NamedTuple):
     class_address: int
-    model: str
+    model: _Model
     path: str
-    root: "weakref.ref[Any]"
 
 
 class Names:
     def __init__(self) -> None:
         self.edition = 0  # It rises when a name may have changed.
-        self._places: dict[int, _Place] = {}
+        self.note_deaths: Callable[[Sequence[int]], int] = lambda modules: 0
+        self._places: dict[int, tuple[_Place, ...]] = {}  # The modules that have had an address, in their order.
+        self._place_count = 0
+        self._last_search = (-math.inf, 0.0)  # Its end and its length.
         self._tags: list[tuple[str, ...]] = [()]
         self._tag_numbers: dict[tuple[str, ...], int] = {}
         self._lock = threading.Lock()
 
     def name_models(self, models: Mapping[str, Any]) -> None:
         """A model inside another keeps its own name."""
-        for name, model in sorted(models.items(), key=lambda each: -sum(1 for _ in each[1].modules())):
+        for name, model in sorted(models.items(), key=lambda each: -_size_of(each[1])):
             self._learn(name, model, overrules=True)
         self.edition += 1
 
     def tag_within(self, outer: int, name: str) -> int:
-        tags = (*self._tags[outer], name)
+        tags = (*self._tags[outer], clean(name))
         if tags not in self._tag_numbers:
             with self._lock:
                 if len(self._tags) >= _MOST_TAGS:
@@ -53,11 +67,17 @@ class Names:
                 self._tag_numbers[tags] = len(self._tags) - 1
         return self._tag_numbers[tags]
 
-    def discover(self, origins: Iterable[Origin]) -> None:
-        """Finds the models that nobody has named. An address alone is not safe to follow, so the collector is asked."""
-        unknown = {each.outer for each in origins if each.outer.address and not self._is_current(each.outer)}
+    def discover(self, origins: Iterable[Origin], patience: float) -> bool:
+        """Finds the models that nobody has named. An address alone is not safe to follow, so the collector is asked.
+
+        That halts every thread, so it gives False instead if the last search was recent, and within `patience` seconds.
+        """
+        unknown = {each.outer for each in origins if each.outer.address and not self._place_of(each.outer, each.epoch)}
         base = getattr(sys.modules.get("torch.nn"), "Module", None)
         if unknown and base:
+            start, (end, length) = time.monotonic(), self._last_search
+            if start - end < min(patience, _IDLE_PER_SEARCH * length):
+                return False
             wanted = {each.class_address for each in unknown}
             addresses = {each.address for each in unknown}
             classes = [each for each in _family_of(base) if id(each) in wanted]
@@ -65,39 +85,56 @@ class Names:
             for model in sorted(found, key=lambda each: -_size_of(each)):
                 with contextlib.suppress(RuntimeError, AttributeError):  # Another thread is building it.
                     self._learn(type(model).__name__, model, overrules=False)
+            self._last_search = (time.monotonic(), time.monotonic() - start)
+        return True
 
     def describe(self, origin: Origin) -> dict[str, Any]:
-        place = self._place_of(origin.inner)
-        frames = [(file, f"{_short(file)}:{line} in {function}") for file, function, line in origin.frames]
-        outside_torch = [text for file, text in frames if not _is_plumbing(file)]
-        own = [text for file, text in frames if not _is_plumbing(file) and not _PACKAGES.match(file)]
+        place = self._place_of(origin.inner, origin.epoch)
+        frames = [_frame(*frame) for frame in origin.frames]
+        line = min(frames, key=lambda frame: frame.is_plumbing).text if frames else _NO_STACK
         return {
-            "model": place.model if place else origin.outer.class_name,
+            "model": place.model.name if place else origin.outer.class_name,
             "module": place.path if place else origin.inner.class_name * (origin.inner != origin.outer),
             "class": origin.inner.class_name,
-            "line": next(
-                iter(outside_torch or (text for _, text in frames)), "no Python code: backward(), or a native thread"
-            ),
-            "caller": next(iter(own), ""),
+            "line": line,
+            "caller": next((frame.text for frame in frames if not frame.is_plumbing and not frame.is_installed), ""),
             "tags": list(self._tags[origin.tag]),
-            "stack": [text for _, text in frames],
+            "stack": [frame.text for frame in frames],
         }
 
-    def _place_of(self, module: Module) -> _Place | None:
-        place = self._places.get(module.address)
+    def _place_of(self, module: Module, epoch: int) -> _Place | None:
+        place = next((each for each in self._places.get(module.address, ()) if epoch < each.model.until), None)
         return place if place and place.class_address == module.class_address else None
 
-    def _is_current(self, module: Module) -> bool:
-        place = self._place_of(module)
-        return place is not None and place.root() is not None
+    def _learn(self, name: str, root: Any, overrules: bool) -> None:
+        if self._place_count > _MOST_PATHS:
+            living = ((address, each[-1]) for address, each in self._places.copy().items())
+            self._places = {address: (last,) for address, last in living if last.model.until == math.inf}
+            self._place_count = 0
+        model, addresses = _Model(clean(name)), []
+        for path, module in list(root.named_modules()):
+            places = self._places.get(id(module), ())
+            dead = tuple(each for each in places if each.model.until < math.inf)
+            if overrules or dead == places or places[-1].class_address != id(type(module)):
+                self._places[id(module)] = (*dead, _Place(id(type(module)), model, clean(path)))
+                addresses.append(id(module))
+        if addresses:
+            self._place_count += len(addresses)
+            weakref.finalize(root, self._bury, model, addresses).atexit = False
 
-    def _learn(self, name: str, model: Any, overrules: bool) -> None:
-        if len(self._places) > _MOST_PATHS:
-            self._places = {address: each for address, each in self._places.copy().items() if each.root() is not None}
-        root = weakref.ref(model)
-        for path, module in list(model.named_modules()):
-            if overrules or not self._is_current(Module(id(module), id(type(module)), "")):
-                self._places[id(module)] = _Place(id(type(module)), name, path, root)
+    def _bury(self, model: _Model, addresses: Sequence[int]) -> None:
+        model.until = self.note_deaths(addresses)
+
+
+class _Frame(NamedTuple):
+    text: str
+    is_plumbing: bool
+    is_installed: bool
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _frame(file: str, function: str, line: int) -> _Frame:
+    return _Frame(clean(f"{_short(file)}:{line} in {function}"), _is_plumbing(file), bool(_PACKAGES.match(file)))
 
 
 def _size_of(model: Any) -> int:
@@ -124,7 +161,10 @@ def _short(file: str) -> str:
     """A notebook's cell has a made-up file, of which only IPython knows the number."""
     with contextlib.suppress(KeyError, AttributeError, TypeError):
         return " ".join(sys.modules["IPython"].get_ipython().compile.format_code_name(file))
-    return _PACKAGES.sub("", file)
+    short = _PACKAGES.sub("", file)
+    with contextlib.suppress(OSError):  # The working folder is gone.
+        return short.removeprefix(os.getcwd() + os.sep)
+    return short
 
 
 NAMES = Names()

@@ -14,6 +14,7 @@ from typing import Any
 
 from mmgp.allocator import callbacks
 from mmgp.allocator.attribution.names import NAMES
+from mmgp.allocator.timeline import clean
 from mmgp.native.ledger import Group, Ledger, Moment, Totals
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.sizes import LARGEST, MIB
@@ -55,17 +56,23 @@ class Recorder:
         self.failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
         self.on_failure: Callable[[], None] | None = None
         self.phase = FIRST_PHASE
-        self._least = ALWAYS_NOTED
+        self.notes_all = False  # For a dashboard, whatever the program has asked for.
+        self._own_least = ALWAYS_NOTED
         self._peaks: dict[tuple[str, int], Moment] = {}
         self._at_stop: Findings | None = None
         self._described: dict[int, dict[str, Any]] = {}
         self._edition = 0
-        self._new_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._new_lock)
-
-    def _new_lock(self) -> None:
         self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        """A GPU's ledger may have been locked by another thread. The RAM allocator guards its own against a fork."""
+        self._lock = threading.RLock()
+        if self.core is not None:
+            self.ledger = self.core = None
+            self._described = {}
+            self.reset()
 
     def open(self, library: Library) -> Ledger:
         if self.ledger is None:
@@ -76,7 +83,7 @@ class Recorder:
                     "mmgp cannot read the stacks of this build of Python, so allocations have only their tags."
                 )
             atexit.register(ledger.stop_reading_stacks)
-            self.ledger = ledger
+            self.ledger, NAMES.note_deaths = ledger, ledger.note_deaths
         return self.ledger
 
     def watch(self, core: Core, is_simulated: bool = False) -> None:
@@ -84,21 +91,26 @@ class Recorder:
             core.call("mmgp_set_ledger", self.open(core.library).handle)
             self.core, self.is_simulated = core, is_simulated
 
-    def start(self, min_mb: float, afresh: bool) -> None:
+    def start(self, min_mb: float) -> None:
         """A second call changes only the size."""
         if isinstance(min_mb, bool) or not isinstance(min_mb, numbers.Real) or not 0 <= min_mb < math.inf:
             raise ValueError(f"min_mb must be a number from 0 up, not {min_mb!r}")
         with self._lock:
             self._set_least(math.ceil(min(float(min_mb) * MIB, LARGEST)))
-            if afresh and not self.is_debugging:
+            if not self.is_debugging:
                 self.reset()
-            self.is_debugging, self._at_stop = True, None
+            self.is_debugging = True
 
     def stop(self) -> None:
         with self._lock:
             if self.is_debugging:
                 self._at_stop, self.is_debugging = self.findings(), False
                 self._set_least(ALWAYS_NOTED)
+
+    def note_all(self, is_wanted: bool) -> None:
+        with self._lock:
+            self.notes_all = is_wanted
+            self._set_least(self._own_least)
 
     def reset(self) -> None:
         """What is live stays known."""
@@ -117,7 +129,7 @@ class Recorder:
                 if len(self._peaks) > _MOST_PHASES:
                     del self._peaks[min(self._peaks, key=lambda key: self._peaks[key].total)]
                 self.ledger.begin_phase()
-            self.phase = name
+            self.phase = clean(name)
 
     def note_failure(self, device: int, requested: int) -> None:
         if self.ledger is not None:
@@ -155,14 +167,16 @@ class Recorder:
                 ledger.totals() if ledger else [],
             )
 
-    def describe(self, origins: Iterable[int]) -> dict[int, dict[str, Any]]:
+    def describe(self, origins: Iterable[int], patience: float = 0) -> dict[int, dict[str, Any]]:
+        """For up to `patience` seconds, a model that has no name may be known by its classes alone."""
         if self.ledger is None:
             return {}
         if self._edition != NAMES.edition or len(self._described) > _MOST_DESCRIBED:
             self._edition, self._described = NAMES.edition, {}
         described, wanted = self._described, list(origins)
         fresh = {number: self.ledger.origin(number) for number in wanted if number not in described}
-        NAMES.discover(fresh.values())
+        if not NAMES.discover(fresh.values(), patience):
+            described = dict(described)
         described.update({number: NAMES.describe(origin) for number, origin in fresh.items()})
         if 0 in fresh:
             described[0]["line"] = "the table of origins was full"
@@ -172,10 +186,14 @@ class Recorder:
         ledger = self.ledger
         return [ledger.moment(device, at_peak, self._least) for device in ledger.devices()] if ledger else []
 
+    @property
+    def _least(self) -> int:
+        return 0 if self.notes_all else self._own_least
+
     def _set_least(self, nbytes: int) -> None:
-        self._least = nbytes
+        self._own_least = nbytes
         if self.ledger is not None:
-            self.ledger.set_least(nbytes)
+            self.ledger.set_least(self._least)
 
 
 VRAM, RAM = Recorder("vram"), Recorder("ram")

@@ -36,15 +36,18 @@ def skip_events(recorder: Recorder) -> None:
     _cursors[recorder.kind] = events.cursor()
 
 
-def build(recorder: Recorder, entries: Iterable[events.Event], dropped: int, as_at_stop: bool = True) -> Report:
-    found = recorder.findings(as_at_stop)
-    phases = [{"name": name, **moment_as_json(moment)} for name, moment in found.phases]
-    failures, live = list(map(failure_as_json, found.failures)), list(map(moment_as_json, found.live))
+def build(recorder: Recorder, entries: Iterable[events.Event], dropped: int, most: int | None = None) -> Report:
+    """With `most`, it is for a dashboard: of the present, and with only so many of the largest in each list."""
+    found = recorder.findings(as_at_stop=most is None)
+    phases = [{"name": name, **moment_as_json(moment, most)} for name, moment in found.phases]
+    failures = [failure_as_json(each, most) for each in found.failures]
+    live = [moment_as_json(each, most) for each in found.live]
+    busiest = sorted(found.totals, key=lambda each: -each.bytes)[:most]
     totals = {each.origin: each for each in found.totals}
     used = {group["origin"] for moment in (*phases, *failures, *live) for group in moment["groups"]}
     origins = []
     for number, names in recorder.describe(
-        sorted({*used, *totals, *(each.origin for _, each in found.largest)})
+        sorted({*used, *(each.origin for each in busiest), *(each.origin for _, each in found.largest)})
     ).items():
         total = totals.get(number)
         mean = total.lifetimes / total.freed if total and total.freed else None

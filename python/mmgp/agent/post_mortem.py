@@ -1,0 +1,50 @@
+"""Leaves an out-of-memory error in a file, as the messages that a dashboard would have heard."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from mmgp import protocol
+from mmgp.agent import messages
+from mmgp.allocator.attribution.recorder import VRAM, Failure
+from mmgp.protocol import Message
+from mmgp.protocol.history import History
+
+_SECONDS_BETWEEN_REWRITES = 5
+
+
+class PostMortem:
+    def __init__(self, path: Path, hello: Message, history: History) -> None:
+        self._path, self._hello, self._history = path, hello, history
+        self._writing = threading.RLock()
+        self._completed: Failure | None = None
+        self._due = 0.0
+
+    def note(self) -> None:
+        """For the failing thread, as the process may be dead a moment later. A job may also go on, so it is brief."""
+        with self._writing, contextlib.suppress(OSError):
+            story = [] if self._path.exists() else self._beginning()
+            with self._path.open("ab") as file:
+                file.write(_encoded([*story, messages.failure(VRAM.failures[-1])]))
+
+    def complete(self, is_urgent: bool) -> None:
+        """For the agent's thread: writes it anew, with a report."""
+        latest = next(reversed(list(VRAM.failures)), self._completed)
+        if latest is None or latest is self._completed or (time.monotonic() < self._due and not is_urgent):
+            return
+        self._completed, self._due = latest, time.monotonic() + _SECONDS_BETWEEN_REWRITES
+        story = _encoded([*self._beginning(), messages.holders(), messages.report(VRAM)])
+        draft = self._path.with_suffix(".draft")
+        with self._writing, contextlib.suppress(OSError):
+            draft.write_bytes(story + _encoded([messages.failure([latest, *VRAM.failures][-1])]))
+            draft.replace(self._path)
+
+    def _beginning(self) -> list[Message]:
+        samples = {"type": "samples", "samples": list(self._history.samples)}
+        return [self._hello, messages.status(), samples, messages.events_since(0)[0], messages.pages()]
+
+
+def _encoded(story: Iterable[Message]) -> bytes:
+    return b"".join(map(protocol.encode, story))
