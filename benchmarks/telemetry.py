@@ -19,7 +19,7 @@ from mmgp.allocator.attribution.recorder import VRAM
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.sizes import MIB
 
-PAIRS_A_ROUND = 4
+PAIRS_A_ROUND, JOBS_A_TURN = 2, 5
 DEPTH = 40
 CALLS = 50_000
 
@@ -117,7 +117,7 @@ def compare(bench: Bench) -> dict[str, Any]:
                 calls[is_on].append(bench.run("mmgp", allocate, is_on))
                 process = bench.run("mmgp", set_watched, is_on)
                 with reading(dashboard.url, process) if is_on else contextlib.nullcontext():
-                    jobs[is_on].append(bench.run("mmgp", generate))
+                    jobs[is_on] += [bench.run("mmgp", generate) for _ in range(JOBS_A_TURN)]
     bench.run("mmgp", set_watched, False)
     seconds = {is_on: [each for each, _ in runs] for is_on, runs in jobs.items()}
     print_table(

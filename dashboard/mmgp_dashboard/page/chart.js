@@ -32,15 +32,16 @@ export function drawChart(process, device, series, range, onZoom) {
   }
   add("peak of tensors", "y2", values((of) => of("ram.peak")), peakStyle);
   const failed = (event) => event.kind === "oom";
+  const events = [...series.events].sort((one, other) => failed(one) - failed(other)); // Failures are drawn on top.
   traces.push({
     name: "", yaxis: "y3", mode: "markers", showlegend: false, hoverinfo: "text", cliponaxis: false,
-    x: series.events.map((event) => dateOf(process, event.time_s)),
-    y: series.events.map(() => 0),
-    text: series.events.map((event) => forPlotly(`${event.kind}: ${event.text}`.slice(0, 120))),
+    x: events.map((event) => dateOf(process, event.time_s)),
+    y: events.map(() => 0),
+    text: events.map((event) => forPlotly(`${event.kind}: ${event.text}`.slice(0, 120))),
     marker: {
-      size: 9,
-      symbol: series.events.map((event) => (failed(event) ? "x" : "diamond")),
-      color: series.events.map((event) => color(failed(event) ? "bad" : "graph")),
+      size: events.map((event) => (failed(event) ? 13 : 9)),
+      symbol: events.map((event) => (failed(event) ? "x" : "diamond")),
+      color: events.map((event) => color(failed(event) ? "bad" : "graph")),
     },
   });
 

@@ -2,6 +2,7 @@
 import { $, PLOT_CONFIG, color, duration, element, forPlotly, layout, size } from "./common.js";
 
 const ROWS = 100;
+const TILES = 40; // Plotly takes milliseconds for each, and smaller ones have no room for a name.
 const PALETTE = ["#2563c9", "#b85f08", "#0f7f72", "#8250c4", "#b83a6e", "#54791b"];
 const UNOWNED = "#68717f";
 
@@ -24,25 +25,36 @@ function merge(groups) {
 
 const ownerOf = (row) => row.model || row.tags[0] || "outside any model";
 
-function drawTreemap(rows, unlisted) {
+let drawn = "";
+
+function drawTreemap(everything, unlisted) {
+  const rows = everything.slice(0, TILES);
+  const rest = everything.slice(TILES).reduce((sum, row) => sum + row.bytes, unlisted);
+  const key = JSON.stringify([color("card"), size(rest), rows.map((row) => [row.model, row.module, row.line, row.tags, size(row.bytes)])]);
+  if (key === drawn) return;
+  drawn = key;
   const owners = [...new Set(rows.filter((row) => row.model || row.tags.length).map(ownerOf))].sort();
   const nodes = new Map();
-  const add = (path, bytes) => path.forEach((label, depth) => {
+  // Each step of a path is a name, and a form of it that is short enough for a tile.
+  const add = (path, bytes) => path.forEach(([name, label = name], depth) => {
     const [id, parent] = [depth + 1, depth].map((length) => (length ? JSON.stringify(path.slice(0, length)) : ""));
-    const fill = PALETTE[owners.indexOf(path[0]) % PALETTE.length] ?? UNOWNED;
-    if (!nodes.has(id)) nodes.set(id, { id, parent, label, fill, bytes: 0 });
+    const fill = PALETTE[owners.indexOf(path[0][0]) % PALETTE.length] ?? UNOWNED;
+    if (!nodes.has(id)) nodes.set(id, { id, parent, name, label, fill, bytes: 0 });
     nodes.get(id).bytes += bytes;
   });
   for (const row of rows) {
-    const line = row.line.replace(/^.*[/\\]/, "");
-    add([ownerOf(row), ...row.tags.slice(row.model ? 0 : 1), row.module, line].filter(Boolean), row.bytes);
+    const tags = row.tags.slice(row.model ? 0 : 1).map((tag) => [tag]);
+    const module = [row.module, row.module.replace(/^.*\.(?=[^*])/, "")];
+    const line = [row.line, row.line.replace(/^.*:(\d+) in .*$/, "line $1")];
+    add([[ownerOf(row)], ...tags, module, line].filter(([name]) => name), row.bytes);
   }
-  if (unlisted) add(["small tensors"], unlisted);
+  if (rest) add([["smaller ones"]], rest);
   const column = (read) => [...nodes.values()].map(read);
   Plotly.react($("treemap"), [{
-    type: "treemap", branchvalues: "total", textinfo: "label+text", hoverinfo: "label+text", pathbar: { visible: false },
+    type: "treemap", branchvalues: "total", textinfo: "label+text", hoverinfo: "text", pathbar: { visible: false },
     ids: column((node) => node.id), parents: column((node) => node.parent), values: column((node) => node.bytes),
     labels: column((node) => forPlotly(node.label)), text: column((node) => size(node.bytes)),
+    hovertext: column((node) => `${forPlotly(node.name)}<br>${size(node.bytes)}`),
     textfont: { color: "#fff" }, tiling: { pad: 1 }, root: { color: "rgba(0,0,0,0)" },
     marker: { colors: column((node) => node.fill), line: { width: 1, color: color("card") }, pad: { t: 20, l: 3, r: 3, b: 3 } },
   }], layout({ margin: { l: 0, r: 0, t: 0, b: 0 }, uirevision: 1, uniformtext: { minsize: 11, mode: "hide" } }), PLOT_CONFIG);

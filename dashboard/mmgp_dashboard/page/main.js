@@ -167,11 +167,12 @@ function repeat(ms, job) {
 }
 
 let isDragging = false;
-let chartedUntil = null;
+let chartedUntil = 0;
 
 const chart = repeat(MS.chart, async (isAsked) => {
   const [process, range] = [chosen(), timeRange()];
-  if (!isAsked && (state.frozen || chartedUntil === range[1])) return;
+  const hasMovedAPixel = range[1] - chartedUntil > (range[1] - range[0]) / $("chart").clientWidth;
+  if (!isAsked && (state.frozen || !hasMovedAPixel)) return;
   const series = await (await request(`series?start=${range[0]}&end=${range[1]}&points=500`)).json();
   if (process.id !== state.id || (isDragging && !isAsked)) return;
   chartedUntil = range[1];

@@ -102,7 +102,8 @@ def _with_names(recorder: Recorder, moments: Sequence[dict[str, Any]], purpose: 
     )
     for moment in moments:
         for group in moment["groups"]:
-            group.update({key: value for key, value in names[group["origin"]].items() if key != "stack"})
+            group.update(names[group["origin"]])
+            del group["stack"]
         yield {**moment, "device": f"gpu{moment['device']}" if recorder is VRAM else "ram"}
 
 

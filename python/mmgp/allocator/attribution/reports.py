@@ -77,16 +77,23 @@ def build(recorder: Recorder, entries: Iterable[events.Event], dropped: int, mos
 
 
 def moment_as_json(moment: Moment, most: int | None = None) -> dict[str, Any]:
-    groups = [
-        group._replace(oldest_s=round(group.oldest_s, 4), newest_s=round(group.newest_s, 4))
-        for group in moment.groups(most)
-    ]
+    groups = moment.groups(most)
     return {
         "device": moment.device,
         "time_s": round(moment.t - STARTED, 4),
         "total": moment.total,
         "unlisted": max(moment.total - sum(group.bytes for group in groups), 0),
-        "groups": [group._asdict() for group in groups],
+        "groups": [
+            {
+                "origin": origin,
+                "allocations": count,
+                "bytes": nbytes,
+                "largest": largest,
+                "oldest_s": oldest,
+                "newest_s": newest,
+            }
+            for origin, count, nbytes, largest, oldest, newest in groups
+        ],
     }
 
 
