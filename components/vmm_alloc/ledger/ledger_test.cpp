@@ -36,7 +36,8 @@ void run_random_job(Ledger& ledger, int device, bool has_phases) {
       const auto [size, tag] = found->second;
       live.erase(found);
       ledger.note_free(device, address, size, total -= size);
-      if (size >= kLeast && (now[tag] -= size) == 0) now.erase(tag);
+      if (size >= kLeast) now[tag] -= size;
+      if (now[tag] == 0) now.erase(tag);
     } else {
       const Bytes size = 1 + chance() % 100;
       Origins::tag = chance() % 5;

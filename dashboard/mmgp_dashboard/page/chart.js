@@ -39,6 +39,7 @@ export function drawChart(process, device, series, range, onZoom) {
     y: events.map(() => 0),
     text: events.map((event) => forPlotly(`${event.kind}: ${event.text}`.slice(0, 120))),
     marker: {
+      opacity: 1, line: { width: 0 },
       size: events.map((event) => (failed(event) ? 13 : 9)),
       symbol: events.map((event) => (failed(event) ? "x" : "diamond")),
       color: events.map((event) => color(failed(event) ? "bad" : "graph")),

@@ -22,7 +22,7 @@ _MOST_GROUPS = 400
 _MOST_CELLS = 2048
 _MOST_EVENTS = 2000
 _LONGEST_COMMAND = 300
-_SECONDS_OF_PATIENCE = {"failure": 5, "holders": 30}
+_SECONDS_OF_PATIENCE = {"failure": 5, "holders": 120}
 
 
 def hello(name: str) -> Message:

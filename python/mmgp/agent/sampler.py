@@ -13,7 +13,7 @@ from mmgp.native.ledger import Ledger
 from mmgp.native.vmm_alloc import Core
 from mmgp.protocol.history import Sample
 
-_SECONDS_BETWEEN_ASKING_THE_DRIVER = 2
+_SECONDS_BETWEEN_ASKING_THE_DRIVER = 3
 
 
 class Sampler:

@@ -26,7 +26,7 @@ _TICK = 0.08
 _SAMPLES_WATCHED, _SAMPLES_UNWATCHED = 0.25, 1.0
 _LAST_WORDS = 2
 _IDLE_PER_BUSY = 400  # After it has worked out the holders, it rests this many times as long.
-_LEAST_REST, _MOST_REST = 1, 10
+_LEAST_REST, _MOST_REST = 1, 5
 
 
 class Agent:
@@ -151,9 +151,9 @@ class Agent:
 
     def _tell_holders(self) -> None:
         if self._is_due("holders"):
-            start = time.thread_time()
+            start = time.perf_counter()  # A thread's own clock can be too coarse.
             self._to_all([messages.holders(), messages.pages()])
-            rest = (time.thread_time() - start) * _IDLE_PER_BUSY
+            rest = (time.perf_counter() - start) * _IDLE_PER_BUSY
             self._due["holders"] = time.monotonic() + min(max(rest, _LEAST_REST), _MOST_REST)
 
     def _to_all(self, news: Iterable[Message]) -> None:
