@@ -1,5 +1,7 @@
 """`mmgp run`, `doctor` and `demo`."""
 
+import re
+
 import pytest
 
 from isolation import MACHINES, environment_for, has_gpu, python
@@ -59,6 +61,8 @@ def test_doctor_names_the_way_into_pytorch(machine):
     result = python("-m", "mmgp", "doctor", env=environment_for(machine))
     assert "Way into PyTorch: the backend" in result.stdout
     assert "PROBLEM" not in result.stdout
+    versioned = re.findall(r"^(\w+) +\d+\.\d+\.\d+,", result.stdout, re.MULTILINE)
+    assert {"mmgp", "vmm_alloc", "ram_alloc", "oom_error", "Dashboard"} <= set(versioned)
 
 
 def test_doctor_says_what_to_do():

@@ -94,6 +94,16 @@ def launch(port: int | None, open_browser: bool) -> Dashboard:
     return handle
 
 
+def find_server() -> Path:
+    """Its package's folder. It raises UnavailableError if that, or what it needs, is not installed."""
+    if missing := [package for module, package in _NEEDS.items() if importlib.util.find_spec(module) is None]:
+        raise UnavailableError(f"The dashboard needs more packages. Run: pip install {' '.join(missing)}")
+    spec = importlib.util.find_spec("mmgp_dashboard")
+    if spec is None or spec.origin is None:
+        raise UnavailableError("The package mmgp_dashboard is missing. Reinstall mmgp from its repository.")
+    return Path(spec.origin).parent
+
+
 def _join(place: Path, port: int | None) -> Dashboard | None:
     for path in sorted(place.glob(f"{'*' if port is None else port}{leases.SOCKET}")):
         if lease := protocol.connect(path):
@@ -104,11 +114,7 @@ def _join(place: Path, port: int | None) -> Dashboard | None:
 
 def _start(place: Path, port: int | None) -> Dashboard:
     """Both sockets are opened here, so the URL is known at once, and early visitors wait in their queues."""
-    if missing := [package for module, package in _NEEDS.items() if importlib.util.find_spec(module) is None]:
-        raise UnavailableError(f"The dashboard needs more packages. Run: pip install {' '.join(missing)}")
-    spec = importlib.util.find_spec("mmgp_dashboard")
-    if spec is None or spec.origin is None:
-        raise UnavailableError("The package mmgp_dashboard is missing. Reinstall mmgp from its repository.")
+    server_folder = find_server()
     with _bind(port) as web:
         path = place / f"{web.getsockname()[1]}{leases.SOCKET}"
         url = f"http://127.0.0.1:{web.getsockname()[1]}/?token={secrets.token_urlsafe(24)}"
@@ -118,7 +124,7 @@ def _start(place: Path, port: int | None) -> Dashboard:
             lease = socket.socket(socket.AF_UNIX)
             lease.connect(str(path))
             folders: list[str | Path] = [
-                Path(spec.origin).parents[1],
+                server_folder.parent,
                 Path(__file__).parents[1],
                 *filter(None, sys.path),
             ]

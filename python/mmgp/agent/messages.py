@@ -79,7 +79,7 @@ def pages() -> Message:
     maps = []
     for device in VRAM.ledger.devices() if VRAM.ledger else ():
         if VRAM.core is not None:
-            size, cells = ctypes.c_uint64(), abi.Answer()
+            size, cells = ctypes.c_uint64(), abi.Bytes()
             VRAM.core.call("mmgp_map_pages", device, _MOST_CELLS, size, cells)
             maps.append({"device": f"gpu{device}", "cell_size": size.value, "cells": cells.read().decode()})
     return {"type": "pages", "maps": maps}

@@ -1,15 +1,19 @@
 """Say what is installed, which way into PyTorch is used and why, and what to do about a problem."""
 
 import argparse
+import ctypes
 import functools
+import importlib
 import os
 import platform
 from collections.abc import Callable
 
 import mmgp
+from mmgp import protocol
 from mmgp.allocator import binding, driver_probe, requirements, torch_settings
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
+from mmgp.native.oom_error import load_oom_error
 from mmgp.native.pytorch import Torch
 from mmgp.native.ram_alloc import load_ram_alloc
 from mmgp.native.vmm_alloc import Library
@@ -27,6 +31,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if passed[0] and passed[1]:
         passed.append(_check("Binding", _binding))
     _check("ram_alloc", _ram_library)
+    _check("oom_error", _oom_library)
+    _show("Dashboard", _dashboard())
     _show("NVML", _nvml())
     for name in torch_settings.VARIABLES:
         if value := os.environ.get(name):
@@ -71,6 +77,20 @@ def _library() -> str:
 def _ram_library() -> str:
     library = load_ram_alloc(Torch.installed())
     return f"{library.mmgp_ram_version().decode()}, {library._name}"
+
+
+def _oom_library() -> str:
+    library = load_oom_error(Torch.installed())
+    library.mmgp_oom_error_version.restype = ctypes.c_char_p
+    return f"{library.mmgp_oom_error_version().decode()}, {library._name}"
+
+
+def _dashboard() -> str:
+    try:
+        version = importlib.import_module(mmgp.dashboard.find_server().name).__version__
+        return f"{version}, with its sockets in {protocol.folder()}"
+    except (UnavailableError, OSError) as error:  # It is optional, so this is no problem of the allocator's.
+        return str(error)
 
 
 def _torch() -> str:

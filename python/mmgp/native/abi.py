@@ -83,7 +83,7 @@ class Pinned(Structure):
     _fields_ = _fields(c_uint64, "on_host on_device")
 
 
-class Answer(Structure):
+class Bytes(Structure):
     _fields_ = _fields(c_void_p, "data") + _fields(c_uint64, "size")
 
     def read(self) -> bytes:
@@ -166,8 +166,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_release_pool": (c_void_p, c_int32, Pool),
     "mmgp_set_ledger": (c_void_p, c_void_p),
     "mmgp_set_tracing": (c_void_p, c_int32),
-    "mmgp_take_trace": (c_void_p, POINTER(Answer)),
-    "mmgp_map_pages": (c_void_p, c_int32, c_uint64, POINTER(c_uint64), POINTER(Answer)),
+    "mmgp_take_trace": (c_void_p, POINTER(Bytes)),
+    "mmgp_map_pages": (c_void_p, c_int32, c_uint64, POINTER(c_uint64), POINTER(Bytes)),
     "mmgp_simulated_stream": (c_void_p, POINTER(Stream)),
     "mmgp_simulated_usage": (c_void_p, POINTER(DriverUsage)),
 }
@@ -180,9 +180,9 @@ LEDGER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_begin_phase": (c_void_p,),
     "mmgp_reset_origin_totals": (c_void_p,),
     "mmgp_take_peaks": (c_void_p, c_int32, POINTER(c_uint64), POINTER(c_uint64)),
-    "mmgp_list_devices": (c_void_p, POINTER(Answer)),
-    "mmgp_list_groups": (c_void_p, c_int32, c_int32, c_uint64, POINTER(c_uint64), POINTER(c_double), POINTER(Answer)),
-    "mmgp_list_largest": (c_void_p, c_int32, c_uint64, c_uint64, POINTER(Answer)),
-    "mmgp_list_totals": (c_void_p, POINTER(Answer)),
-    "mmgp_describe_origin": (c_void_p, c_uint32, POINTER(Answer)),
+    "mmgp_list_devices": (c_void_p, POINTER(Bytes)),
+    "mmgp_list_groups": (c_void_p, c_int32, c_int32, c_uint64, POINTER(c_uint64), POINTER(c_double), POINTER(Bytes)),
+    "mmgp_list_largest": (c_void_p, c_int32, c_uint64, c_uint64, POINTER(Bytes)),
+    "mmgp_list_totals": (c_void_p, POINTER(Bytes)),
+    "mmgp_describe_origin": (c_void_p, c_uint32, POINTER(Bytes)),
 }

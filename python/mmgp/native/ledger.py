@@ -127,7 +127,7 @@ class Ledger:
         self._library.check(getattr(self._functions, name)(self.handle, *arguments))
 
     def _ask(self, name: str, *arguments: Any) -> bytes:
-        answer = abi.Answer()
+        answer = abi.Bytes()
         self._call(name, *arguments, answer)
         return answer.read()
 

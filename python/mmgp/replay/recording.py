@@ -52,7 +52,7 @@ class Recording:
             os.write(2, f"mmgp: the trace in {self._path} ends early: {reason}\n".encode(errors="replace"))
 
     def _run(self) -> None:
-        lines, is_last = abi.Answer(), False
+        lines, is_last = abi.Bytes(), False
         try:
             while not is_last:
                 is_last = self._is_over.wait(_SECONDS_BETWEEN_WRITES)
