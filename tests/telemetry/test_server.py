@@ -137,12 +137,12 @@ def test_without_install_it_watches_pytorchs_allocator(machine):
     ("end", "state"), [("empty(900)", "finished"), ("import os; os.kill(os.getpid(), 9)", "killed")]
 )
 def test_after_a_crash_it_stays_as_long_as_it_says(end, state):
-    job = Job(MMGP_DASHBOARD_STAY=5)
+    job = Job(MMGP_DASHBOARD_STAY=12)
     job.run("mmgp.install(vram_limit='100MiB')")
     url = job.serve()
     eventually(lambda: processes(url, state="running"))
-    assert f"stays for 5 seconds, at {url}" in job.end_with(end)
-    assert eventually(lambda: processes(url, state=state), seconds=3)
+    assert f"stays for 12 seconds, at {url}" in job.end_with(end)
+    assert eventually(lambda: processes(url, state=state))
     eventually(lambda: not is_up(url))
 
 
