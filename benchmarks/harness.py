@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
@@ -65,6 +66,21 @@ def give_all_back() -> None:
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
+
+
+def gpu_seconds(work: Callable[[], object]) -> float:
+    """From an idle GPU until it is idle again."""
+    import torch
+
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def resident_ram() -> int:
+    return mmgp.allocator.ram_debug.counters()["resident"]
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,13 +2,10 @@
 
 import functools
 import hashlib
-import mmap
 import statistics
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +14,7 @@ from diffusers import WanTransformer3DModel
 
 import mmgp
 from benchmarks import workloads
-from benchmarks.harness import Bench, give_all_back, print_table
+from benchmarks.harness import Bench, give_all_back, gpu_seconds, print_table, resident_ram
 from mmgp.sizes import GIB
 
 FRAMES = {1560: 1, 7800: 5, 20280: 13}  # By tokens.
@@ -58,7 +55,7 @@ def build() -> Any:
 def copy_rate() -> float:
     """Bytes a second from pinned RAM, at best."""
     source, target = mmgp.pinned.empty(GIB, torch.uint8), torch.empty(GIB, dtype=torch.uint8, device="cuda")
-    return GIB / min(_seconds(lambda: target.copy_(source, non_blocking=True)) for _ in range(9))
+    return GIB / min(gpu_seconds(lambda: target.copy_(source, non_blocking=True)) for _ in range(9))
 
 
 @torch.inference_mode()
@@ -71,7 +68,7 @@ def steps(model: Any, tokens: int, warm_ups: int, rounds: int) -> dict[str, Any]
     def step() -> None:
         outputs[:] = [model(*inputs).sample]
 
-    times = [_seconds(step) for _ in range(warm_ups + rounds)][warm_ups:]
+    times = [gpu_seconds(step) for _ in range(warm_ups + rounds)][warm_ups:]
     digest = hashlib.sha256(outputs[0].float().cpu().numpy().tobytes()).hexdigest()
     return {"seconds": times, "reserved": torch.cuda.max_memory_reserved(), "digest": digest}
 
@@ -86,7 +83,7 @@ def measure(method: str, rounds: int) -> dict[str, Any]:
     model, managers = _prepared.pop("model"), list[Any]()
     nbytes = sum(each.nbytes for each in model.parameters())
     with _watching_ram() as samples:
-        set_up = _seconds(lambda: managers.append(METHODS[method][1](model)))
+        set_up = gpu_seconds(lambda: managers.append(METHODS[method][1](model)))
     result = {"weights": nbytes, "set-up": set_up, "ram": 1 + (max(samples) - samples[0]) / nbytes}
     if method == PRELOAD:  # First, so that each larger size comes as a surprise.
         result["alternating"] = [(str(tokens), steps(model, tokens, 0, 1)) for tokens in ALTERNATING]
@@ -143,25 +140,13 @@ def clean_up() -> None:
     torch._C._host_emptyCache()
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def _resident_ram() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-
 @contextmanager
 def _watching_ram() -> Iterator[list[int]]:
-    samples, stop = [_resident_ram()], threading.Event()
+    samples, stop = [resident_ram()], threading.Event()
 
     def watch() -> None:
         while not stop.wait(0.005):
-            samples.append(_resident_ram())
+            samples.append(resident_ram())
 
     watcher = threading.Thread(target=watch)
     watcher.start()

@@ -1,16 +1,13 @@
 """Pinning RAM, a region's sleep, and a token table that is read in place."""
 
-import os
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import mmgp
 from benchmarks import workloads
-from benchmarks.harness import Bench, give_all_back, in_turns, print_table
+from benchmarks.harness import Bench, give_all_back, gpu_seconds, in_turns, print_table, resident_ram
 from mmgp import mapped, pinned, runtime
 from mmgp.sizes import GIB, MIB
 
@@ -19,27 +16,14 @@ _TABLE = (128_256, 4096)
 _DECODED = 40
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def _resident() -> int:
-    with open("/proc/self/statm", encoding="ascii") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
 def _pin(ours: bool) -> tuple[float, float]:
     """The seconds for 8 GiB, and the growth of resident memory over that size."""
     source, kept = torch.ones(_TENSOR, dtype=torch.uint8), list[torch.Tensor]()
-    before = _resident()
-    seconds = _seconds(
+    before = resident_ram()
+    seconds = gpu_seconds(
         lambda: kept.extend(pinned.pin(source) if ours else source.pin_memory() for _ in range(_TENSORS))
     )
-    growth = (_resident() - before) / (_TENSOR * _TENSORS)
+    growth = (resident_ram() - before) / (_TENSOR * _TENSORS)
     kept.clear()
     torch._C._host_emptyCache()  # type: ignore[attr-defined,unused-ignore]
     return seconds, growth
@@ -54,12 +38,12 @@ def _sleep(cycles: int) -> dict[str, float]:
     on_host, on_gpu = pinned.empty(size, torch.uint8), torch.empty(size, dtype=torch.uint8, device="cuda")
     times: dict[str, list[float]] = {"out": [], "in": [], "sleep": [], "wake": []}
     for _ in range(cycles + 1):
-        times["out"].append(_seconds(lambda: on_host.copy_(on_gpu, non_blocking=True)))
-        times["in"].append(_seconds(lambda: on_gpu.copy_(on_host, non_blocking=True)))
+        times["out"].append(gpu_seconds(lambda: on_host.copy_(on_gpu, non_blocking=True)))
+        times["in"].append(gpu_seconds(lambda: on_gpu.copy_(on_host, non_blocking=True)))
         awake = mmgp.allocator.room()
-        times["sleep"].append(_seconds(lambda: mmgp.sleep("weights")))
+        times["sleep"].append(gpu_seconds(lambda: mmgp.sleep("weights")))
         freed = mmgp.allocator.room() - awake
-        times["wake"].append(_seconds(lambda: mmgp.wake("weights")))
+        times["wake"].append(gpu_seconds(lambda: mmgp.wake("weights")))
     later = {name: statistics.median(each[1:]) for name, each in times.items()}
     return {
         "GiB": size / GIB,
@@ -106,7 +90,7 @@ class _Decoder:
                 self.graph.replay() if in_graph else self.step()
                 tokens.append(self.token.clone())
 
-        return _seconds(work) / _DECODED, torch.cat(tokens).flatten().tolist()
+        return gpu_seconds(work) / _DECODED, torch.cat(tokens).flatten().tolist()
 
 
 @torch.no_grad()

@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import threading
-import webbrowser
 from pathlib import Path
 
 from mmgp import agent, protocol
@@ -63,7 +62,7 @@ class Dashboard:
             return False
         _open.remove(self)
         with contextlib.suppress(OSError):
-            self._lease.send(word, getattr(socket, "MSG_NOSIGNAL", 0))
+            self._lease.send(word, protocol.NO_SIGNAL)
         return True
 
 
@@ -90,6 +89,8 @@ def launch(port: int | None, open_browser: bool) -> Dashboard:
         handle = _join(place, port) or _start(place, port)
     print(handle, flush=True)
     if open_browser:
+        import webbrowser
+
         threading.Thread(target=webbrowser.open, args=(handle.url,), daemon=True).start()
     return handle
 

@@ -42,6 +42,13 @@ def parse_size(value: object) -> Size:
     return Size(int(amount))
 
 
+def bytes_of(name: str, value: float, unit: int) -> int:
+    """Checks the argument `name`, which counts `unit` bytes."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a number from 0 up, not {value!r}")
+    return math.ceil(min(float(min(value, LARGEST)) * unit, LARGEST))
+
+
 def in_words(nbytes: int) -> str:
     for name, unit in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
         if nbytes >= unit:

@@ -31,7 +31,7 @@ class Link:
     def flush(self) -> None:
         try:
             while self.unsent:
-                del self.unsent[: self.connection.send(self.unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
+                del self.unsent[: self.connection.send(self.unsent, protocol.NO_SIGNAL)]
                 self._last_progress = time.monotonic()
         except BlockingIOError:
             return

@@ -31,14 +31,14 @@ class PostMortem:
 
     def complete(self, is_urgent: bool) -> None:
         """For the agent's thread: writes it anew, with a report."""
-        latest = next(reversed(list(VRAM.failures)), self._completed)
+        latest = VRAM.latest_failure
         if latest is None or latest is self._completed or (time.monotonic() < self._due and not is_urgent):
             return
         self._completed, self._due = latest, time.monotonic() + _SECONDS_BETWEEN_REWRITES
         story = _encoded([*self._beginning(), messages.holders(), messages.report(VRAM)])
         draft = self._path.with_suffix(".draft")
         with self._writing, contextlib.suppress(OSError):
-            draft.write_bytes(story + _encoded([messages.failure([latest, *VRAM.failures][-1])]))
+            draft.write_bytes(story + _encoded([messages.failure(VRAM.latest_failure or latest)]))
             draft.replace(self._path)
 
     def _beginning(self) -> list[Message]:

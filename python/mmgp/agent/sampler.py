@@ -76,7 +76,6 @@ class Sampler:
                 memory = core.memory(device)
                 total, limit = memory.total, min(memory.limit, memory.total)
                 free = memory.room if free is None and limit == total else free
-            if core is not None:
                 reserved = core.counters(device).reserved_bytes.all.current
             figures = {"total": total, "limit": limit, "others": 0 if free is None else max(total - free - reserved, 0)}
             self._cards[device] = (time.monotonic(), figures)

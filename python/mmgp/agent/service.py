@@ -59,7 +59,7 @@ class Agent:
     def close(self) -> None:
         self._is_closing = True
         with contextlib.suppress(OSError):
-            self._clapper.send(b".", getattr(socket, "MSG_NOSIGNAL", 0))
+            self._clapper.send(b".", protocol.NO_SIGNAL)
         self._thread.join(2 * _LAST_WORDS)
         self._path.unlink(missing_ok=True)
 
@@ -100,7 +100,7 @@ class Agent:
             for link in [each for each in self._links if each.cursor != cursor]:
                 message, link.cursor = messages.events_since(link.cursor)
                 self._guarded(link, link.send, message)
-        latest = next(reversed(list(VRAM.failures)), None)
+        latest = VRAM.latest_failure
         if latest is not None and latest is not self._told and self._links:
             self._told = latest
             self._to_all([messages.failure(latest)])

@@ -1,8 +1,6 @@
 """The RAM allocator: large CPU tensors get pages of their own, which are reused and really go back to the system."""
 
 import ctypes
-import math
-import numbers
 import sys
 import threading
 import time
@@ -17,7 +15,7 @@ from mmgp.native import ram_alloc
 from mmgp.native.pytorch import Torch
 from mmgp.native.ram_alloc import STATS
 from mmgp.native.vmm_alloc import Library
-from mmgp.sizes import GIB, LARGEST, MIB, in_words
+from mmgp.sizes import GIB, MIB, bytes_of, in_words
 
 __all__ = ["STATS", "active", "describe", "install", "release", "reset_peak", "set_enabled", "stats"]
 
@@ -50,9 +48,9 @@ def install(min_mb: float = 1, cache_gb: float | None = None, pressure_gb: float
     """
     global _library
     settings = (
-        _bytes_of("min_mb", min_mb, MIB),
-        -1 if cache_gb is None else _bytes_of("cache_gb", cache_gb, GIB),
-        -1 if pressure_gb is None else _bytes_of("pressure_gb", pressure_gb, GIB),
+        bytes_of("min_mb", min_mb, MIB),
+        -1 if cache_gb is None else bytes_of("cache_gb", cache_gb, GIB),
+        -1 if pressure_gb is None else bytes_of("pressure_gb", pressure_gb, GIB),
     )
     with _installing:
         library = _library or ram_alloc.load_ram_alloc(Torch.installed())
@@ -112,12 +110,6 @@ def describe() -> str:
         return "CPU tensors come from PyTorch's own allocator."
     version = _library.mmgp_ram_version().decode()
     return f"ram_alloc {version} is PyTorch's CPU allocator. It caches up to {in_words(now['cache_cap'])}."
-
-
-def _bytes_of(name: str, value: float, unit: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be a number from 0 up, not {value!r}")
-    return math.ceil(min(float(min(value, LARGEST)) * unit, LARGEST))
 
 
 def _notices() -> Iterator[events.Event]:

@@ -162,7 +162,6 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_record_stream": (c_void_p, c_uint64, Stream),
     "mmgp_open_route": (c_void_p, c_int32, Pool, Route),
     "mmgp_close_route": (c_void_p, c_int32, Pool),
-    "mmgp_retain_pool": (c_void_p, c_int32, Pool, c_void_p),
     "mmgp_release_pool": (c_void_p, c_int32, Pool),
     "mmgp_set_ledger": (c_void_p, c_void_p),
     "mmgp_set_tracing": (c_void_p, c_int32),

@@ -69,7 +69,7 @@ def load_model_data(
                     value = source.to("cpu" if old.is_meta else old.device, kind, copy=writable_tensors)
                 values.append((names, value))
                 bar.update(source.nbytes)
-        computed = _computed_buffers(model)
+        computed = _computed_buffers(model, targets)
         for names, value in [*values, *(([name], value) for name, value in computed.items())]:
             _put(model, names, value)
     holdings.note_files(model, files)
@@ -167,11 +167,10 @@ def _pinned(tensor: "Tensor") -> "Tensor | None":
         return None
 
 
-def _computed_buffers(model: Any) -> dict[str, "Tensor"]:
+def _computed_buffers(model: Any, stored: Collection[str]) -> dict[str, "Tensor"]:
     """No file holds those that a constructor computes. A model with a `config` can be built again for them."""
     import torch
 
-    stored = _targets(model)
     names = [name for name, each in model.named_buffers(remove_duplicate=False) if each.is_meta and name not in stored]
     found: dict[str, Tensor] = {}
     if names and hasattr(model, "config"):

@@ -87,11 +87,10 @@ def make(stage: Stage, tenants: Iterable[Tenant], models: Mapping[str, nn.Module
         for module in tenant.weights.needs:
             owners.setdefault(module, []).append(tenant)
     for module, its_tenants in owners.items():
-        parcels = its_tenants[0].weights.needs[module]
+        parcels, derived = its_tenants[0].weights.needs[module], _derived_weights(module)
         for name in entry_points(type(module).__name__, module, is_model=module in models.values()):
             is_step = name != "generate"
             route = functools.partial(stage.call, Site(its_tenants, parcels if is_step else (), is_step))
-            derived = _derived_weights(module)
             yield Hook(module, name, functools.partial(_forgetting, module, derived, route) if derived else route)
         yield Hook(module, "_apply", functools.partial(_apply_if_harmless, stage, module))
         if wrappers.is_wrapper(module._parameters.get("weight")):

@@ -7,7 +7,7 @@ from torch import nn
 
 from mmgp import wrappers
 from mmgp.offload import plan, survey
-from mmgp.offload.parcels import Parcel, Slot, Span
+from mmgp.offload.parcels import Parcel, Slot, Span, bytes_in
 from mmgp.offload.placeholder import Placeholder
 from mmgp.offload.weights import Weights
 from mmgp.sizes import KIB, MIB
@@ -58,7 +58,7 @@ def _weights(model: nn.Module, own: Mapping[nn.Module, list[Parcel]], layers: se
     def visit(module: nn.Module, above: frozenset[Parcel], path: frozenset[nn.Module]) -> None:
         held = above.union(needs[module])
         for parcel in needs[module]:
-            company[parcel] = max(company.get(parcel, 0), sum(each.nbytes for each in held) - parcel.nbytes)
+            company[parcel] = max(company.get(parcel, 0), bytes_in(held) - parcel.nbytes)
         for child in module.children():
             if child in needs and child not in path:
                 visit(child, held, path | {child})

@@ -1,6 +1,6 @@
 """The weights' bytes in RAM, which are the master copy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -80,3 +80,7 @@ class Parcel:
     @property
     def is_resident(self) -> bool:
         return self.copy is not None and self.copy.is_resident
+
+
+def bytes_in(parcels: Iterable[Parcel]) -> int:
+    return sum(parcel.nbytes for parcel in parcels)

@@ -14,7 +14,7 @@ from mmgp.errors import RamShortError
 from mmgp.offload import plan, staging
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.options import MAIN_IDS, Options
-from mmgp.offload.parcels import Home, Parcel
+from mmgp.offload.parcels import Home, Parcel, bytes_in
 from mmgp.offload.progress import progress
 from mmgp.offload.transport import LARGEST_BATCH, Transport
 from mmgp.offload.weights import Weights
@@ -26,23 +26,23 @@ _LEAST_CHUNKS = 16
 
 def pin(transport: Transport, weights: Mapping[str, Weights], options: Options, cap: int) -> None:
     """Pins the models that ask for it, the main one first, and gives the transport a ring for all else."""
-    everything = {parcel for each in weights.values() for parcel in (*each.tiny, *each.layers)}
+    everything = {parcel for each in weights.values() for parcel in each.parcels}
     room = cap - sum(each.nbytes for each in pinned.by_owner().values())
     names = [name for name in weights if options.models[name].pinned]
     names.sort(key=lambda name: not name.startswith(MAIN_IDS))
-    wanted = _choose(weights, names, sum(parcel.nbytes for parcel in everything), options.pins_only_blocks)
+    wanted = _choose(weights, names, bytes_in(everything), options.pins_only_blocks)
     pageable = {parcel for parcel in everything if not parcel.is_pinned}
-    if pageable.difference(*wanted.values()) or _bytes(pageable) > room:
+    if pageable.difference(*wanted.values()) or bytes_in(pageable) > room:
         room -= _make_ring(transport, pageable, room)
     chosen = _choose(weights, names, room, options.pins_only_blocks)
     reason = f"perc_reserved_mem_max allows {in_words(cap)} in all"
-    with progress("Pinning", sum(map(_bytes, chosen.values())), options.is_verbose) as bar:
+    with progress("Pinning", sum(map(bytes_in, chosen.values())), options.is_verbose) as bar:
         try:
             for name, parcels in chosen.items():
                 _pin_model(transport.gpu, name, parcels, bar.update)
         except RamShortError as error:
             reason = str(error).rstrip(".")
-    left = {name: _bytes(each for each in parcels if not each.is_pinned) for name, parcels in wanted.items()}
+    left = {name: bytes_in(each for each in parcels if not each.is_pinned) for name, parcels in wanted.items()}
     if which := ", ".join(f"{in_words(nbytes)} of {name}" for name, nbytes in left.items() if nbytes):
         warnings.warn(f"{which} is not pinned, and so moves more slowly: {reason}.", RuntimeWarning, stacklevel=5)
         if transport.staging is None:
@@ -50,8 +50,7 @@ def pin(transport: Transport, weights: Mapping[str, Weights], options: Options, 
 
 
 def unpin(name: str, weights: Weights, is_verbose: bool) -> None:
-    parcels = (*weights.tiny, *weights.layers)
-    spans = [span for parcel in parcels for span in parcel.spans if span.home.is_pinned]
+    spans = [span for parcel in weights.parcels for span in parcel.spans if span.home.is_pinned]
     nbytes = sum(span.nbytes for span in spans)
     with progress(f"Unpinning {name}", nbytes, is_verbose) as bar:
         for span in spans:
@@ -68,7 +67,7 @@ def put_in_order(transport: Transport, layers: Sequence[Parcel], first_uses: Map
 
     def shared_copies(row: Sequence[Parcel]) -> int:
         return sum(
-            first_uses.get(second, -2) == first_uses.get(first, -2) + 1 and _bytes((first, second)) <= LARGEST_BATCH
+            first_uses.get(second, -2) == first_uses.get(first, -2) + 1 and bytes_in((first, second)) <= LARGEST_BATCH
             for first, second in itertools.pairwise(row)
         )
 
@@ -76,7 +75,7 @@ def put_in_order(transport: Transport, layers: Sequence[Parcel], first_uses: Map
         parcels.sort(key=lambda each: each.spans[0].home.start)
         ordered = sorted(parcels, key=lambda each: first_uses.get(each, len(first_uses)))
         chunk, start, _, is_borrowed = parcels[0].spans[0].home
-        is_ours = not is_borrowed and start + _bytes(parcels) == len(chunk)
+        is_ours = not is_borrowed and start + bytes_in(parcels) == len(chunk)
         if is_ours and shared_copies(ordered) > shared_copies(parcels):
             transport.finish()
             with torch.inference_mode(False):
@@ -104,10 +103,10 @@ def _choose(
 
 
 def _pin_model(gpu: Gpu, name: str, parcels: Sequence[Parcel], advance: Callable[[int], object]) -> None:
-    limit = min(_LARGEST_CHUNK, max(_bytes(parcels) // _LEAST_CHUNKS, LARGEST_BATCH))
+    limit = min(_LARGEST_CHUNK, max(bytes_in(parcels) // _LEAST_CHUNKS, LARGEST_BATCH))
     for run in plan.runs([parcel.nbytes for parcel in parcels], limit):
         row = parcels[run.start : run.stop]
-        chunk = gpu.pin(_bytes(row), name)
+        chunk = gpu.pin(bytes_in(row), name)
         holdings.note_pooled(chunk.data_ptr())
         _lay_out(row, chunk, 0)
         _return_freed_ram()
@@ -123,7 +122,7 @@ def _lay_out(parcels: Iterable[Parcel], chunk: torch.Tensor, start: int) -> None
 
 def _make_ring(transport: Transport, pageable: Iterable[Parcel], room: int) -> int:
     """Returns its size. With no room for one, the driver stages the copies, which is slower."""
-    slot = min(staging.LARGEST_SLOT, max(_bytes(pageable) // (4 * staging.SLOTS), MIB), room // staging.SLOTS)
+    slot = min(staging.LARGEST_SLOT, max(bytes_in(pageable) // (4 * staging.SLOTS), MIB), room // staging.SLOTS)
     nbytes = slot // MIB * MIB * staging.SLOTS
     if nbytes > 0:
         with contextlib.suppress(RamShortError):
@@ -138,7 +137,3 @@ def _return_freed_ram() -> None:
         ram.release()
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has it, and only glibc needs it.
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def _bytes(parcels: Iterable[Parcel]) -> int:
-    return sum(parcel.nbytes for parcel in parcels)

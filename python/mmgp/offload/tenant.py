@@ -12,7 +12,7 @@ from mmgp.offload.copies import Copy
 from mmgp.offload.gpu import Event
 from mmgp.offload.options import ModelOptions
 from mmgp.offload.order import Order
-from mmgp.offload.parcels import Parcel
+from mmgp.offload.parcels import Parcel, bytes_in
 from mmgp.offload.preload import Preload
 from mmgp.offload.transit import Shipment, Transit
 from mmgp.offload.transport import Arrival, Gate, Transport
@@ -45,25 +45,25 @@ class Tenant:
     @property
     def nbytes(self) -> int:
         """Of VRAM."""
-        return _bytes(self.fixed) + _bytes(self.preloaded) + (self._transit.nbytes if self._transit else 0)
+        return bytes_in(self.fixed) + bytes_in(self.preloaded) + (self._transit.nbytes if self._transit else 0)
 
     def describe(self) -> str:
-        parcels, placement = (*self.weights.tiny, *self.weights.layers), self._placement(0)
-        pinned = _bytes(each for each in parcels if each.is_pinned)
-        text = f"{self.name} has {in_words(_bytes(parcels))}, of which {in_words(pinned)} is pinned."
+        parcels, placement = self.weights.parcels, self._placement(0)
+        pinned = bytes_in(each for each in parcels if each.is_pinned)
+        text = f"{self.name} has {in_words(bytes_in(parcels))}, of which {in_words(pinned)} is pinned."
         if not placement.transit:
             return f"{text} It comes to the GPU whole."
-        stays = _bytes(self.weights.tiny) + _bytes(self.weights.layers[each] for each in placement.resident)
+        stays = bytes_in(self.weights.tiny) + bytes_in(self.weights.layers[each] for each in placement.resident)
         more = ", and later as much as the work leaves room for" if self._preload else ""
         return (
             f"{text} It streams through {in_words(placement.transit)} of VRAM, and {in_words(stays)} stays there{more}."
         )
 
     def _placement(self, held_by_others: int) -> plan.Placement:
-        sizes, tiny, window = self.weights.sizes, _bytes(self.weights.tiny), self.options.window
+        sizes, tiny, window = self.weights.sizes, bytes_in(self.weights.tiny), self.options.window
         spare, total = self._gpu.memory()
         budget, cap = self.options.budget, self._cap(spare + held_by_others, total) - held_by_others
-        whole = tiny + _bytes(self.weights.layers)
+        whole = bytes_in(self.weights.parcels)
         if budget == Size() and whole > cap:
             if not self._has_warned:
                 self._has_warned = True
@@ -86,7 +86,7 @@ class Tenant:
 
     def unload(self, kept_by_others: Collection[Parcel]) -> None:
         """The GPU must have finished with it. It can be repeated after an interruption."""
-        for parcel in (*self.weights.tiny, *self.weights.layers):
+        for parcel in self.weights.parcels:
             if parcel.copy is not None and parcel not in kept_by_others:
                 parcel.copy.settle()
                 parcel.copy = None
@@ -214,7 +214,3 @@ class Tenant:
 
     def _send(self, parcel: Parcel, memory: torch.Tensor) -> Arrival:
         return self._transport.send([parcel], memory, [Gate(parcel.nbytes, [self._gpu.mark()])])
-
-
-def _bytes(parcels: Iterable[Parcel]) -> int:
-    return sum(parcel.nbytes for parcel in parcels)

@@ -7,7 +7,7 @@ import torch
 
 from mmgp.offload.gpu import Event, Stream
 from mmgp.offload.order import Order
-from mmgp.offload.parcels import Parcel
+from mmgp.offload.parcels import Parcel, bytes_in
 from mmgp.offload.space import Space
 from mmgp.offload.transport import LARGEST_BATCH, Arrival, Gate, Transport
 
@@ -113,7 +113,7 @@ class Transit:
         return shipment
 
     def _ship(self, batch: Sequence[Parcel]) -> Shipment | None:
-        nbytes = sum(parcel.nbytes for parcel in batch)
+        nbytes = bytes_in(batch)
         start = self._space.find(nbytes)
         if start is None:
             return None

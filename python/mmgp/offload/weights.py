@@ -16,6 +16,10 @@ class Weights:
     sizes: list[plan.Layer]  # Of `layers`.
     needs: dict[nn.Module, list[Parcel]]  # The layers of each module's own weights.
 
+    @property
+    def parcels(self) -> list[Parcel]:
+        return [*self.tiny, *self.layers]
+
     @functools.cached_property
     def ranking(self) -> list[int]:
         return plan.ranking(self.sizes)
@@ -26,7 +30,7 @@ class Weights:
 
     def forget_modules(self) -> None:
         """A parcel and its spans refer to one another, and must not keep RAM alive until the next collection."""
-        for parcel in (*self.tiny, *self.layers):
+        for parcel in self.parcels:
             parcel.slots, parcel.spans = [], ()
 
     def __contains__(self, parcel: Parcel) -> bool:

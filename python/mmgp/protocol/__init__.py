@@ -13,6 +13,7 @@ VERSION = 1
 LONGEST_REQUEST = 4096
 LONGEST_MESSAGE = 64 << 20
 AGENT, POST_MORTEM = ".agent", ".post-mortem"
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # For `send`: a job may have SIGPIPE set to end it.
 _POST_MORTEMS_KEPT = 32
 _SECONDS_A_POST_MORTEM_IS_KEPT = 24 * 3600
 

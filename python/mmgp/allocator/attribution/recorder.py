@@ -1,8 +1,6 @@
 """One kind of memory's ledger, with the peaks of the phases that are over and the latest failures."""
 
 import atexit
-import math
-import numbers
 import os
 import sys
 import threading
@@ -17,7 +15,7 @@ from mmgp.allocator.attribution.names import NAMES
 from mmgp.allocator.timeline import clean
 from mmgp.native.ledger import Group, Ledger, Moment, Totals
 from mmgp.native.vmm_alloc import Core, Library
-from mmgp.sizes import LARGEST, MIB
+from mmgp.sizes import MIB, bytes_of
 
 ALWAYS_NOTED = 2 * MIB
 FIRST_PHASE = "start"
@@ -93,10 +91,9 @@ class Recorder:
 
     def start(self, min_mb: float) -> None:
         """A second call changes only the size."""
-        if isinstance(min_mb, bool) or not isinstance(min_mb, numbers.Real) or not 0 <= min_mb < math.inf:
-            raise ValueError(f"min_mb must be a number from 0 up, not {min_mb!r}")
+        least = bytes_of("min_mb", min_mb, MIB)
         with self._lock:
-            self._set_least(math.ceil(min(float(min_mb) * MIB, LARGEST)))
+            self._set_least(least)
             if not self.is_debugging:
                 self.reset()
             self.is_debugging = True
@@ -136,6 +133,10 @@ class Recorder:
             self.failures.append(Failure(requested, self.phase, self.ledger.moment(device, False, self._least)))
             if (tell := self.on_failure) is not None:
                 tell()
+
+    @property
+    def latest_failure(self) -> Failure | None:
+        return next(reversed(self.failures.copy()), None)  # Another thread may add one, or reset them.
 
     def peaks(self) -> dict[tuple[str, int], Moment]:
         """By phase and device."""
