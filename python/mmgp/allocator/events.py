@@ -1,7 +1,6 @@
 """The sink that every layer reports to. It keeps the latest events, and only between `start` and `stop`."""
 
 import itertools
-import mmap
 import os
 import sys
 import threading
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from mmgp.allocator import holdings
+from mmgp.allocator.attribution.resident import private_and_resident
 from mmgp.allocator.holdings import owner_files, pinned_by_owner, pooled_by_owner, registrations, releases, sources
 from mmgp.allocator.timeline import as_json, timeline_json
 
@@ -149,12 +149,8 @@ def dropped() -> int:
 
 
 def process_ram() -> dict[str, int]:
-    try:
-        with open("/proc/self/statm", encoding="ascii") as file:
-            resident, shared = map(int, file.read().split()[1:3])
-    except OSError:
-        resident = shared = 0
-    return {"ram_private": (resident - shared) * mmap.PAGESIZE, "ram_resident": resident * mmap.PAGESIZE}
+    private, resident = private_and_resident()
+    return {"ram_private": private, "ram_resident": resident}
 
 
 def _vram() -> dict[str, int]:

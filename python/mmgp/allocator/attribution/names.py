@@ -22,9 +22,10 @@ _NO_STACK = "no Python code: backward(), or a native thread"
 _IDLE_PER_SEARCH = 400
 _MOST_TAGS = 10_000
 _MOST_PATHS = 500_000
-_OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
+# Paths are compared after `normcase`: on Windows, one folder has many spellings.
+_OWN_FOLDER = os.path.normcase(Path(__file__).parents[2]) + os.sep
 _DEMO_FOLDER = _OWN_FOLDER + "cli" + os.sep + "demo"
-_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_STANDARD_FOLDER = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
 _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 
 
@@ -152,7 +153,9 @@ def _family_of(base: type) -> list[type]:
 
 
 def _is_plumbing(file: str) -> bool:
-    torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OWN_FOLDER) + os.sep
+    file = os.path.normcase(file)
+    torch_file = os.path.normcase(getattr(sys.modules.get("torch"), "__file__", None) or _OWN_FOLDER)
+    torch_folder = os.path.dirname(torch_file) + os.sep
     is_standard = file.startswith((_STANDARD_FOLDER, "<frozen")) and not _PACKAGES.match(file)
     return is_standard or (file.startswith((torch_folder, _OWN_FOLDER)) and not file.startswith(_DEMO_FOLDER))
 
@@ -163,7 +166,9 @@ def _short(file: str) -> str:
         return " ".join(sys.modules["IPython"].get_ipython().compile.format_code_name(file))
     short = _PACKAGES.sub("", file)
     with contextlib.suppress(OSError):  # The working folder is gone.
-        return short.removeprefix(os.getcwd() + os.sep)
+        here = os.getcwd() + os.sep
+        if os.path.normcase(short[: len(here)]) == os.path.normcase(here):
+            return short[len(here) :]
     return short
 
 

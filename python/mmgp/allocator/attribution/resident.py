@@ -1,0 +1,45 @@
+"""What the system says of the process's RAM."""
+
+import ctypes
+import mmap
+import sys
+
+if sys.platform == "win32":
+
+    class _Counters(ctypes.Structure):
+        """PROCESS_MEMORY_COUNTERS_EX2. An older Windows knows only the fields before `private_working_set`."""
+
+        _fields_ = (
+            ("size", ctypes.c_uint32),
+            ("page_faults", ctypes.c_uint32),
+            ("peak_working_set", ctypes.c_size_t),
+            ("working_set", ctypes.c_size_t),
+            ("pool_quotas", ctypes.c_size_t * 4),
+            ("committed", ctypes.c_size_t),
+            ("peak_committed", ctypes.c_size_t),
+            ("private_usage", ctypes.c_size_t),
+            ("private_working_set", ctypes.c_size_t),
+            ("shared_committed", ctypes.c_uint64),
+        )
+
+    _get_process_memory_info = ctypes.WinDLL("kernel32").K32GetProcessMemoryInfo
+    _THIS_PROCESS = ctypes.c_void_p(-1)
+
+    def private_and_resident() -> tuple[int, int]:
+        """Committed memory need not be resident, so it is only a bound on the private part."""
+        counters = _Counters()
+        for size in (ctypes.sizeof(_Counters), _Counters.private_working_set.offset):
+            counters.size = size
+            if _get_process_memory_info(_THIS_PROCESS, ctypes.byref(counters), size):
+                break
+        return min(counters.private_working_set or counters.committed, counters.working_set), counters.working_set
+
+else:
+
+    def private_and_resident() -> tuple[int, int]:
+        try:
+            with open("/proc/self/statm", encoding="ascii") as file:
+                resident, shared = map(int, file.read().split()[1:3])
+        except OSError:
+            return 0, 0
+        return (resident - shared) * mmap.PAGESIZE, resident * mmap.PAGESIZE
