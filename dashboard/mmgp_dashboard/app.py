@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import json
+import mimetypes
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,9 +26,13 @@ _EVENTS_SENT = 2000
 _FOR_HOLDERS, _FOR_A_REPORT = 0.3, 30
 _BETWEEN_UPDATES, _HEARTBEAT = 0.02, 2
 _FOREVER = 1e12
+# Windows takes these from its registry, where a script may be plain text, which a browser refuses to run.
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".html": "text/html"}
 
 
 def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastAPI:
+    for suffix, kind in _MEDIA_TYPES.items():
+        mimetypes.add_type(kind, suffix)
     # FastAPI's own pages for the API load their scripts from the network.
     app = FastAPI(title="mmgp dashboard", version=mmgp_dashboard.__version__, docs_url=None, redoc_url=None)
     app.add_middleware(Guard, token=token)

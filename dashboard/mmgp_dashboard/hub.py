@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,6 +12,7 @@ from mmgp import protocol
 from mmgp_dashboard.process import Process
 
 _ENDED_KEPT = 32
+_MOST_CONNECTING = 64
 # In seconds.
 _BETWEEN_LOOKS = 0.25
 _BEFORE_RETRYING = 5
@@ -24,6 +26,7 @@ class Hub:
         self._folder = folder
         self._listening: dict[str, asyncio.Task[None]] = {}
         self._exhumed: set[Path] = set()
+        self._connecting = ThreadPoolExecutor(_MOST_CONNECTING)  # Its own, as a silent peer holds a thread for long.
 
     async def run(self) -> None:
         protocol.tidy(self._folder)
@@ -47,10 +50,11 @@ class Hub:
             await asyncio.sleep(_BETWEEN_LOOKS)
 
     async def _listen(self, path: Path) -> None:
-        connection = protocol.connect(path)
+        connection = await asyncio.get_running_loop().run_in_executor(self._connecting, protocol.connect, path)
         if connection is None:
+            await asyncio.sleep(_BEFORE_RETRYING)
             return
-        reader, writer = await asyncio.open_unix_connection(sock=connection, limit=protocol.LONGEST_MESSAGE)
+        reader, writer = await asyncio.open_connection(sock=connection, limit=protocol.LONGEST_MESSAGE)
         process = self.processes.setdefault(path.stem, Process(path.stem))
         process.writer, process.state, process.problem = writer, "running", ""
         process.tell({"type": "holders"})

@@ -8,19 +8,19 @@ import sys
 import time
 from pathlib import Path
 
-from mmgp.protocol import leases
+from mmgp.protocol import files, leases
+from mmgp.protocol.transport import Door
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Lifetime:
-    def __init__(self, path: Path, door: socket.socket, url: str) -> None:
-        door.setblocking(False)
-        self._path, self._door, self._url = path, door, url
-        self._leases: list[socket.socket] = []
-        self._starter: socket.socket | None = None
+    def __init__(self, path: Path, door: Door, starter: socket.socket, url: str) -> None:
+        starter.setblocking(False)
+        self._path, self._door, self._starter, self._url = path, door, starter, url
+        self._leases = [starter]
         self._stay_until = 0.0
-        self._last: list[socket.socket] = []  # They close with the process.
+        self._left: list[socket.socket] = []  # The last ones close with the process.
 
     @property
     def ends_at(self) -> float | None:
@@ -31,21 +31,18 @@ class Lifetime:
         """Returns when the server is to end."""
         while True:
             self._admit()
-            left = [lease for lease in list(self._leases) if self._has_left(lease)]
-            if not self._leases and time.time() >= self._stay_until and self._close_the_door():
-                self._last = left
+            self._left += [lease for lease in list(self._leases) if self._has_left(lease)]
+            if self._leases or time.time() < self._stay_until:
+                while self._left:
+                    self._left.pop().close()
+            elif self._close_the_door():
                 return
-            for lease in left:
-                lease.close()
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def _admit(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                lease = self._door.accept()[0]
-                lease.setblocking(False)
-                self._leases.append(lease)
-                self._starter = self._starter or lease
+        for lease in self._door.admit():
+            lease.setblocking(False)
+            self._leases.append(lease)
 
     def _has_left(self, lease: socket.socket) -> bool:
         try:
@@ -65,10 +62,11 @@ class Lifetime:
         return True
 
     def _close_the_door(self) -> bool:
-        """False if someone has just come in."""
-        with leases.lock(self._path.parent):
+        """False if someone is coming in. Whoever holds the lock may be waiting to be admitted, so this cannot wait."""
+        with contextlib.suppress(TimeoutError), leases.lock(self._path.parent, waits=False):
             self._admit()
             if not self._leases:
-                self._path.unlink(missing_ok=True)
-                self._path.with_suffix(leases.URL).unlink(missing_ok=True)
-        return not self._leases
+                files.remove(self._path)
+                files.remove(self._path.with_suffix(leases.URL))
+                return True
+        return False

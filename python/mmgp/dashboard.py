@@ -7,14 +7,13 @@ import importlib.util
 import os
 import secrets
 import socket
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
 from mmgp import agent, protocol
 from mmgp.errors import UnavailableError
-from mmgp.protocol import leases
+from mmgp.protocol import files, leases
 
 DEFAULT_PORT = 8742
 _NEEDS = {
@@ -108,37 +107,32 @@ def find_server() -> Path:
 def _join(place: Path, port: int | None) -> Dashboard | None:
     for path in sorted(place.glob(f"{'*' if port is None else port}{leases.SOCKET}")):
         if lease := protocol.connect(path):
-            return Dashboard(path.with_suffix(leases.URL).read_text(), lease)
-        path.with_suffix(leases.URL).unlink(missing_ok=True)
+            return Dashboard(path.with_suffix(leases.URL).read_text(encoding="ascii"), lease)
+        if not path.exists():
+            files.remove(path.with_suffix(leases.URL))
     return None
 
 
 def _start(place: Path, port: int | None) -> Dashboard:
-    """Both sockets are opened here, so the URL is known at once, and early visitors wait in their queues."""
+    """The sockets are opened here, so the URL is known at once, and early visitors wait in their queues."""
     server_folder = find_server()
     with _bind(port) as web:
         path = place / f"{web.getsockname()[1]}{leases.SOCKET}"
         url = f"http://127.0.0.1:{web.getsockname()[1]}/?token={secrets.token_urlsafe(24)}"
         path.with_suffix(leases.URL).touch(0o600)
-        path.with_suffix(leases.URL).write_text(url)
-        with protocol.listen(path) as door:
-            lease = socket.socket(socket.AF_UNIX)
-            lease.connect(str(path))
-            folders: list[str | Path] = [
-                server_folder.parent,
-                Path(__file__).parents[1],
-                *filter(None, sys.path),
-            ]
-            server = subprocess.Popen(
-                [sys.executable, "-m", "mmgp_dashboard", str(path), str(web.fileno()), str(door.fileno())],
-                env={**os.environ, "OTEL_SDK_DISABLED": "true", "PYTHONPATH": os.pathsep.join(_packages_only(folders))},
-                cwd=place,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=(web.fileno(), door.fileno()),
-                start_new_session=True,  # A Ctrl-C in a notebook or a terminal is meant for the job.
-            )
-    threading.Thread(target=server.wait, name="mmgp dashboard", daemon=True).start()
+        path.with_suffix(leases.URL).write_text(url, encoding="ascii")
+        folders: list[str | Path] = [server_folder.parent, Path(__file__).parents[1], *filter(None, sys.path)]
+        env = {**os.environ, "OTEL_SDK_DISABLED": "true", "PYTHONPATH": os.pathsep.join(_packages_only(folders))}
+        command = [sys.executable, "-m", "mmgp_dashboard", str(path)]
+        lease, servers_end = socket.socketpair()  # `connect` may wait for the server.
+        try:
+            with servers_end, protocol.listen(path) as listener:
+                protocol.TRANSPORT.start(command, (web, listener, servers_end), place, env)
+        except BaseException:
+            lease.close()
+            files.remove(path)
+            files.remove(path.with_suffix(leases.URL))
+            raise
     return Dashboard(url, lease)
 
 
@@ -153,10 +147,10 @@ def _packages_only(folders: list[str | Path]) -> list[str]:
 
 def _bind(port: int | None) -> socket.socket:
     try:
-        return socket.create_server(("127.0.0.1", DEFAULT_PORT if port is None else port))
+        return protocol.TRANSPORT.listen_on_port(DEFAULT_PORT if port is None else port)
     except OSError as error:
         if port is None:
-            return socket.create_server(("127.0.0.1", 0))
+            return protocol.TRANSPORT.listen_on_port(0)
         reason = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
         raise OSError(error.errno, f"Port {port} {reason}. Give another, or none to take a free one.") from None
 

@@ -1,5 +1,6 @@
 """One dashboard's connection. It never blocks."""
 
+import contextlib
 import socket
 import time
 
@@ -7,6 +8,7 @@ from mmgp import protocol
 from mmgp.protocol import Message
 
 _SECONDS_OF_A_STALL = 2
+_MOST_DISCARDED = 1 << 17
 
 
 class Link:
@@ -35,6 +37,12 @@ class Link:
                 self._last_progress = time.monotonic()
         except BlockingIOError:
             return
+
+    def close(self) -> None:
+        """Unread requests would make TCP reset the connection, which can cost the reader the last messages."""
+        with contextlib.suppress(OSError):
+            self.connection.recv(_MOST_DISCARDED)
+        self.connection.close()
 
     def receive(self) -> list[Message]:
         try:

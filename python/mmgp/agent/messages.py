@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shlex
+import subprocess
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -112,4 +113,5 @@ def _command() -> str:
         return "notebook"
     program, *arguments = sys.argv or [""]
     path = Path(program)
-    return shlex.join([path.parent.name if path.name == "__main__.py" else path.name or "python", *arguments])
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([path.parent.name if path.name == "__main__.py" else path.name or "python", *arguments])

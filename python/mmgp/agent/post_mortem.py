@@ -9,7 +9,7 @@ from pathlib import Path
 from mmgp import protocol
 from mmgp.agent import messages
 from mmgp.allocator.attribution.recorder import VRAM, Failure
-from mmgp.protocol import Message
+from mmgp.protocol import Message, files
 from mmgp.protocol.history import History
 
 _SECONDS_BETWEEN_REWRITES = 5
@@ -39,7 +39,7 @@ class PostMortem:
         draft = self._path.with_suffix(".draft")
         with self._writing, contextlib.suppress(OSError):
             draft.write_bytes(story + _encoded([messages.failure(VRAM.latest_failure or latest)]))
-            draft.replace(self._path)
+            files.replace(draft, self._path)
 
     def _beginning(self) -> list[Message]:
         samples = {"type": "samples", "samples": list(self._history.samples)}

@@ -16,7 +16,7 @@ from mmgp.agent.post_mortem import PostMortem
 from mmgp.agent.sampler import Sampler
 from mmgp.allocator import callbacks, events
 from mmgp.allocator.attribution.recorder import RAM, VRAM, Failure
-from mmgp.protocol import Message
+from mmgp.protocol import Message, files
 from mmgp.protocol.history import History
 
 _DETAIL = 200
@@ -36,8 +36,7 @@ class Agent:
         place = protocol.folder()
         self.name = f"{os.getpid()}-{secrets.token_hex(3)}"
         self._path = place / f"{self.name}{protocol.AGENT}"
-        self._listener = protocol.listen(self._path)
-        self._listener.setblocking(False)
+        self._door = protocol.TRANSPORT.door(protocol.listen(self._path), self._path)
         self._bell, self._clapper = socket.socketpair()
         self._links: list[Link] = []
         self._history = History(_DETAIL)
@@ -61,12 +60,12 @@ class Agent:
         with contextlib.suppress(OSError):
             self._clapper.send(b".", protocol.NO_SIGNAL)
         self._thread.join(2 * _LAST_WORDS)
-        self._path.unlink(missing_ok=True)
+        files.remove(self._path)
 
     def abandon(self) -> None:
         """For a forked child too, whose copies would keep the parent's connections open."""
         VRAM.on_failure = None
-        for each in (self._listener, self._bell, self._clapper, *(link.connection for link in self._links)):
+        for each in (*self._door.sockets, self._bell, self._clapper, *(link.connection for link in self._links)):
             each.close()
 
     def _run(self) -> None:
@@ -79,7 +78,7 @@ class Agent:
         except Exception as error:
             callbacks.warn(f"mmgp's agent has turned itself off, so no dashboard will see this process: {error!r}")
         finally:
-            self._path.unlink(missing_ok=True)
+            files.remove(self._path)
             self.abandon()
 
     def _is_due(self, what: str) -> bool:
@@ -107,27 +106,26 @@ class Agent:
         self._post_mortem.complete(is_urgent=self._is_closing)
 
     def _wait(self, seconds: float) -> None:
-        with selectors.PollSelector() as selector:  # It has no descriptor for a fork to share.
-            for each in (self._listener, self._bell):
+        with protocol.TRANSPORT.selector() as selector:
+            for each in (*self._door.sockets, self._bell):
                 selector.register(each, selectors.EVENT_READ)
             for link in self._links:
                 selector.register(
                     link.connection, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(link.unsent), link
                 )
-            for key, _ in selector.select(seconds):
-                if key.fileobj is self._listener:
-                    self._accept()
-                elif key.data is not None:
-                    self._guarded(key.data, self._serve, key.data)
+            ready = [key.data for key, _ in selector.select(seconds)]
+        for link in filter(None, ready):
+            self._guarded(link, self._serve, link)
+        if None in ready or len(self._door.sockets) > 1:  # A caller that stays silent is turned away in time.
+            self._admit()
 
-    def _accept(self) -> None:
+    def _admit(self) -> None:
         try:
-            link = Link(self._listener.accept()[0])
+            for connection in self._door.admit():
+                self._links.append(link := Link(connection))
+                self._guarded(link, self._greet, link)
         except OSError:  # As when the job has used up its descriptors.
             time.sleep(_SAMPLES_UNWATCHED)
-            return
-        self._links.append(link)
-        self._guarded(link, self._greet, link)
 
     def _greet(self, link: Link) -> None:
         if len(self._links) > _MOST_LINKS:
@@ -168,7 +166,7 @@ class Agent:
         except (OSError, ValueError) as error:
             with contextlib.suppress(OSError):
                 link.send({"type": "error", "text": str(error)})
-            link.connection.close()
+            link.close()
             self._links = [each for each in self._links if each is not link]
 
     def _say_goodbye(self) -> None:
@@ -184,3 +182,5 @@ class Agent:
             time.sleep(0.01)
             for link in slow:
                 self._guarded(link, link.flush)
+        for link in self._links:
+            link.close()

@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    signal.signal(signal.SIGTERM, lambda *unused: sys.exit())
+    for number in (signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGTERM)):
+        signal.signal(number, lambda *unused: sys.exit())
     try:
         handle = dashboard.launch(arguments.port, arguments.open)
     except (UnavailableError, OSError, ValueError) as error:

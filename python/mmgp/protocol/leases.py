@@ -8,11 +8,11 @@ SOCKET, URL = ".dashboard", ".url"
 BYE, CRASH = b"b", b"c"  # A connection that ends with neither was killed.
 
 
-def lock(place: Path) -> Any:
-    """A context manager. It is held to join, to start and to end a server."""
+def lock(place: Path, waits: bool = True) -> Any:
+    """A context manager, held to join, to start and to end a server. Unless it waits, it may raise TimeoutError."""
     from filelock import FileLock
 
-    return FileLock(place / "dashboard.lock")
+    return FileLock(place / "dashboard.lock", timeout=-1 if waits else 0)
 
 
 def seconds_after_a_crash() -> float:
