@@ -64,7 +64,8 @@ def start_job():
 
         def start(python=sys.executable):
             job = Job(python)
-            stack.enter_context(job.process)
+            stack.callback(job.process.wait)
+            stack.callback(job.process.kill)
             return job
 
         yield start
@@ -236,7 +237,12 @@ def test_from_a_virtual_environment_it_survives_ctrl_c_and_a_crash(start_job, mo
     eventually(lambda: is_free(url))
 
 
-def test_the_wide_selector_sees_more_sockets_than_select_takes():
+def test_the_wide_selector_sees_more_sockets_than_select_takes(monkeypatch):
+    def limited(self, readers, *others, real=selectors.SelectSelector._select):  # Some builds raise the limit.
+        assert len(readers) <= 512
+        return real(*[self] * IS_WINDOWS, readers, *others)
+
+    monkeypatch.setattr(selectors.SelectSelector, "_select", limited)
     with WideSelector() as selector, contextlib.ExitStack() as stack:
         pairs = [[stack.enter_context(end) for end in socket.socketpair()] for _ in range(270)]
         for end in (end for pair in pairs for end in pair):
