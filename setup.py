@@ -1,7 +1,13 @@
-"""Builds vmm_alloc with the system's compiler, and ships the sources of the libraries that depend on torch."""
+"""Puts the native libraries and their sources into the package.
 
-import runpy
+scripts/release.py passes Bazel's libraries in MMGP_PREBUILT. Otherwise vmm_alloc is compiled here, with the system's
+compiler, and those that depend on torch are compiled at first use.
+"""
+
+import importlib
+import os
 import shutil
+import sys
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -9,17 +15,29 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 
-class BuildWithLibrary(build_py):
+def compile_core(components: Path, folder: Path) -> None:
+    sys.path.append(os.path.abspath("python/mmgp/native"))  # Importing mmgp itself would need its dependencies.
+    compiler = importlib.import_module("compiler")
+    try:
+        compiler.compile_library(components, "vmm_alloc", folder / compiler.file_name("vmm_alloc"))
+    except compiler.NoCompilerError as error:
+        print(f"warning: mmgp is installed without its allocator, until it can compile that. {error}", file=sys.stderr)
+
+
+class BuildWithLibraries(build_py):
     def run(self) -> None:
         super().run()
         if self.editable_mode:  # A checkout compiles at first use, and so follows its sources.
             return
-        native = Path(self.build_lib, "mmgp", "native")
-        shutil.rmtree(native / "components", ignore_errors=True)
-        unused = shutil.ignore_patterns("BUILD.bazel", "*_test.cpp", "testing")
+        native = Path(self.build_lib, "mmgp", "native").absolute()
+        for name in ("components", "prebuilt"):
+            shutil.rmtree(native / name, ignore_errors=True)
+        unused = shutil.ignore_patterns("BUILD.bazel", "rules.bzl", "*_test.cpp", "testing")
         shutil.copytree("components", native / "components", ignore=unused)
-        compiler = runpy.run_path("python/mmgp/native/compiler.py")
-        compiler["compile_library"](native / "components", "vmm_alloc", native / "libvmm_alloc.so")
+        if prebuilt := os.environ.get("MMGP_PREBUILT"):
+            shutil.copytree(prebuilt, native / "prebuilt")
+        else:
+            compile_core(native / "components", native / "prebuilt")
 
 
 class AnyPythonWheel(bdist_wheel):
@@ -32,4 +50,4 @@ class PlatformDistribution(Distribution):
         return True
 
 
-setup(distclass=PlatformDistribution, cmdclass={"build_py": BuildWithLibrary, "bdist_wheel": AnyPythonWheel})
+setup(distclass=PlatformDistribution, cmdclass={"build_py": BuildWithLibraries, "bdist_wheel": AnyPythonWheel})

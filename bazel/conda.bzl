@@ -16,8 +16,8 @@ cc_library(
 """
 
 def _install(ctx, pins):
-    micromamba = ctx.which("micromamba") or fail("micromamba is not on PATH")
-    options = ["--yes", "--no-deps", "--always-copy", "--override-channels", "--channel", "conda-forge"]
+    micromamba = ctx.which("micromamba") or ctx.which("micromamba.exe") or fail("micromamba is not on PATH")
+    options = ["--yes", "--no-deps", "--always-copy", "--override-channels", "--channel", "conda-forge", "--platform", "linux-64"]
     specs = ["%s[sha256=%s]" % (package, sha256) for package, sha256 in pins]
     result = ctx.execute([micromamba, "create", "--prefix", ctx.path("env")] + options + specs, timeout = 1800)
     if result.return_code:
@@ -30,7 +30,8 @@ def _gcc(ctx):
     # sandbox of symlinks. "=" forces it.
     for name in ["libc.so", "libpthread.so"]:
         script = ctx.path("env/%s/sysroot/usr/lib64/%s" % (ctx.attr.triple, name))
-        ctx.file(script, ctx.read(script, watch = "no").replace(" /lib", " =/lib").replace(" /usr/", " =/usr/"))
+        if script.exists:
+            ctx.file(script, ctx.read(script, watch = "no").replace(" /lib", " =/lib").replace(" /usr/", " =/usr/"))
 
     # conda's specs file adds an rpath to the install prefix to every link.
     for version in ctx.path("env/lib/gcc/" + ctx.attr.triple).readdir():

@@ -21,6 +21,7 @@ SOURCES = {
         "os_linux.cpp",
     ],
     "vmm_alloc/sim": [
+        "backing_linux.cpp",
         "gpu.cpp",
         "memory.cpp",
         "queues.cpp",
@@ -76,6 +77,7 @@ SOURCES = {
     ],
     "vmm_alloc/api": [
         "graphs.cpp",
+        "host_linux.cpp",
         "plugin.cpp",
         "pools.cpp",
         "ram.cpp",
@@ -95,26 +97,59 @@ SOURCES = {
     ],
 }
 
+# `links` are loaded before the library is.
 LIBRARIES = {
     "oom_error": {
         "folders": ["oom_error"],
-        "copts": ["-std=c++20", "-fvisibility=hidden"],
-        "linkopts": ["-pthread"],
+        "standard": "c++20",
+        "links": ["c10"],
+        "oldest_torch": "2.3",
     },
     "ram_alloc": {
         "folders": ["base", "ram_alloc/system", "ram_alloc/core", "ram_alloc/torch"],
-        "copts": ["-std=c++20", "-fvisibility=hidden", "-fvisibility-inlines-hidden"],
-        "linkopts": ["-pthread"],
+        "standard": "c++20",
+        "links": ["c10"],
+        "oldest_torch": "2.6",
     },
     "vmm_alloc": {
         "folders": ["base", "vmm_alloc/driver", "vmm_alloc/sim", "vmm_alloc/core", "vmm_alloc/ledger", "vmm_alloc/api"],
-        "copts": ["-std=c++17", "-fvisibility=hidden"],
-        "linkopts": ["-ldl", "-pthread", "-Wl,-soname,libvmm_alloc.so"],
+        "standard": "c++17",
+        "links": [],
         "exports": "vmm_alloc/api/exports.lds",
     },
     "vmm_backend": {
         "folders": ["vmm_alloc/torch"],
-        "copts": ["-std=c++20", "-fvisibility=hidden", "-fvisibility-inlines-hidden"],
-        "linkopts": ["-pthread"],
+        "standard": "c++20",
+        "links": ["vmm_alloc", "c10", "c10_cuda"],
+        "oldest_torch": "2.7",
     },
+}
+
+FLAGS = {
+    "gcc": {
+        "copts": ["-fvisibility=hidden", "-fvisibility-inlines-hidden"],
+        "linkopts": ["-ldl", "-pthread"],
+    },
+    "msvc": {
+        # /EHc would assume that no C function throws, and the plug-in's do. A constexpr std::mutex crashes with the older
+        # msvcp140.dll that another package may have loaded.
+        "copts": ["/EHs", "/EHc-", "/permissive-", "/utf-8", "/bigobj", "/DNOMINMAX", "/DWIN32_LEAN_AND_MEAN", "/D_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR"],
+        "linkopts": [],
+    },
+}
+
+# The torch ABIs. To add a release, add its row and run `python scripts/pin_torch.py`. The libraries are built against the
+# wheel of `version` for `python`, and suit every patch release, Python and CUDA version.
+TORCH_RELEASES = {
+    "2.6": {"version": "2.6.0", "python": "3.11", "windows_cuda": "cu126"},
+    "2.7": {"version": "2.7.1", "python": "3.11", "windows_cuda": "cu126"},
+    "2.8": {"version": "2.8.0", "python": "3.11", "windows_cuda": "cu126"},
+    "2.9": {"version": "2.9.1", "python": "3.11", "windows_cuda": "cu130"},
+    "2.10": {"version": "2.10.0", "python": "3.11", "windows_cuda": "cu130"},
+    "2.11": {"version": "2.11.0", "python": "3.11", "windows_cuda": "cu130"},
+    "2.12": {"version": "2.12.1", "python": "3.11", "windows_cuda": "cu130"},
+    "2.13": {"version": "2.13.0", "python": "3.11", "windows_cuda": "cu130"},
+    "2.14": {"version": "2.14.1", "python": "3.11", "windows_cuda": "cu130"},
+    "2.15": {"version": "2.15.0", "python": "3.11", "windows_cuda": "cu132"},
+    "2.16": {"version": "2.16.0", "python": "3.11", "windows_cuda": "cu132"},
 }

@@ -16,17 +16,19 @@ need_compiler() {
   fi
 }
 
-# Puts conda-forge's build of the pinned Bazel on PATH.
-enter_bazel() {
-  local tools="$PWD/.venvs/tools" version
-  version="$(cat .bazelversion)"
-  export PATH="$tools/bazel-$version/bin:$PATH"
+# Puts conda-forge's build of a program on PATH. It takes the name and the version.
+enter_conda_tool() {
+  local prefix="$PWD/.venvs/tools/$1-$2"
+  export PATH="$prefix/bin:$PATH"
   if ! command -v micromamba >/dev/null; then
-    echo "The native tests need micromamba, which fetches Bazel and the toolchain. Install it, and put it on PATH." >&2
+    echo "This needs micromamba, which fetches Bazel and the toolchains. Install it, and put it on PATH." >&2
     exit 1
   fi
-  if [ ! -x "$tools/bazel-$version/bin/bazel" ]; then
-    micromamba create --quiet --yes --prefix "$tools/bazel-$version" --override-channels --channel conda-forge \
-      "bazel=$version"
+  if [ ! -x "$prefix/bin/$1" ]; then
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$1=$2"
   fi
+}
+
+enter_bazel() {
+  enter_conda_tool bazel "$(cat .bazelversion)"
 }

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on all C++. Its argument is Bazel's output base, which has the test framework's header."""
+"""Runs clang-tidy on all C++. Its argument is Bazel's output base, which has doctest's and mingw's headers."""
 
 import os
 import subprocess
@@ -7,9 +7,11 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mmgp.native.compiler import find_compiler
 from mmgp.native.pytorch import Torch
 
 ROOT = Path(__file__).resolve().parent.parent
+MINGW = "x86_64-w64-mingw32"
 
 
 def tidy(sources: list[Path], flags: list[str]) -> bool:
@@ -25,16 +27,27 @@ def tidy(sources: list[Path], flags: list[str]) -> bool:
 
 
 def main() -> int:
-    doctest = next(Path(sys.argv[1], "external").glob("*doctest/env/include"))
-    flags = ["-std=c++20", f"-I{ROOT}", f"-isystem{doctest}", *Torch.installed().copts()]
-    groups: dict[Path, list[Path]] = {}
+    external = Path(sys.argv[1], "external")
+    common = [f"-I{ROOT}", f"-isystem{next(external.glob('*doctest/env/include'))}"]
+    linux = [*common, *find_compiler().copts("c++20", Torch.installed().inputs(["c10", "c10_cuda"]))]
+    mingw = next(external.glob("*gcc_windows_x86_64/env"))
+    library = next(mingw.glob("**/include/c++/**/cstdio")).parent
+    headers = [library, library / MINGW, next(mingw.glob(f"{MINGW}/sysroot/**/windows.h")).parent]
+    windows = [
+        *common,
+        "-std=c++17",
+        f"--target={MINGW}",
+        "-nostdlibinc",
+        *(f"-idirafter{each}" for each in headers[2:]),
+    ]
+    windows += [f"-isystem{each}" for each in headers[:2]]
+    groups: dict[tuple[Path, bool], list[Path]] = {}
     for source in sorted([*ROOT.glob("components/**/*.cpp"), *ROOT.glob("tests/**/*.cpp")]):
-        if source.stem.endswith("_windows"):
-            continue
         # Test cases are named after their lines, so two files of them would clash.
-        groups.setdefault(source if source.stem.endswith("_test") else source.parent, []).append(source)
+        place = source if source.stem.endswith("_test") else source.parent
+        groups.setdefault((place, source.stem.endswith("_windows")), []).append(source)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return 0 if all(list(pool.map(lambda sources: tidy(sources, flags), groups.values()))) else 1
+        return 0 if all(list(pool.map(lambda key: tidy(groups[key], windows if key[1] else linux), groups))) else 1
 
 
 if __name__ == "__main__":

@@ -30,7 +30,13 @@ void track() {
   api::attachAllocatorTraceTracker([](const api::TraceEntry& entry) { bytes_by_action[entry.action_] += entry.size_; });
 }
 std::size_t tracked_bytes(const char* action) {
-  return bytes_by_action[c10::CachingDeviceAllocator::parseTraceEntryAction(action)];
+  using Entry = api::TraceEntry;
+  const std::map<std::string, Entry::Action> actions{{"alloc", Entry::ALLOC},
+                                                     {"free_completed", Entry::FREE_COMPLETED},
+                                                     {"segment_alloc", Entry::SEGMENT_ALLOC},
+                                                     {"segment_map", Entry::SEGMENT_MAP},
+                                                     {"segment_unmap", Entry::SEGMENT_UNMAP}};
+  return bytes_by_action[actions.at(action)];
 }
 void keep_spare(std::size_t size) { spare = api::raw_alloc(size); }
 }

@@ -15,16 +15,18 @@ from pathlib import Path
 import pytest
 
 import fork_server
+import mmgp
 
 ROOT = Path(__file__).resolve().parent.parent
+# The checkout's, unless an installed mmgp is under test.
+PACKAGES = [str(ROOT / "python"), str(ROOT / "dashboard")] * Path(mmgp.__file__).is_relative_to(ROOT / "python")
 MACHINES = ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
     path = [
-        str(ROOT / "python"),
-        str(ROOT / "dashboard"),
+        *PACKAGES,
         str(ROOT / "tests"),
         str(ROOT),
         *filter(None, [os.environ.get("PYTHONPATH")]),

@@ -1,8 +1,16 @@
 """Tensors that need no kernel, so that they work on the simulated GPU too."""
 
+import pytest
 import torch
 
+from mmgp.native.pytorch import Torch
+
 MIB = 1 << 20
+TORCH = Torch.installed().release
+
+
+def from_torch(*release):
+    return pytest.mark.skipif(release > TORCH, reason="this PyTorch does not have that")
 
 
 def empty(mib, device="cuda"):

@@ -11,7 +11,7 @@ import torch
 import mmgp
 from isolation import MACHINES, environment_for, in_child, python
 from mmgp import allocator
-from tensors import MIB, empty, filled, holds
+from tensors import MIB, TORCH, empty, filled, from_torch, holds, pattern
 
 PLUGIN = os.environ.get("MMGP_BINDING") == "plugin"
 
@@ -80,7 +80,7 @@ def test_a_shortage_is_pytorchs_own_error_and_is_survived():
     seen = []
     if not PLUGIN:
         torch._C._cuda_attach_out_of_memory_observer(lambda *arguments: seen.append(arguments))
-    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. Tried to allocate 33\.00 MiB"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"^CUDA out of memory\. Tried to allocate 33\.00 MiB"):
         empty(33)
     assert seen == ([] if PLUGIN else [(0, 33 * MIB, 64 * MIB, 32 * MIB)])
     assert torch.cuda.memory_stats()["num_ooms"] == 1
@@ -101,14 +101,15 @@ def test_statistics_are_true():
     assert stats["allocated_bytes.large_pool.freed"] == 20 * MIB
     assert stats["allocation.all.allocated"] == 3
     assert stats["reserved_bytes.all.current"] == allocator.stats()["reserved"] == 28 * MIB
-    shared = {key: value for key, value in torch.accelerator.memory_stats().items() if key in stats}
+    generic = torch.accelerator if TORCH >= (2, 9) else torch.cuda
+    shared = {key: value for key, value in generic.memory_stats().items() if key in stats}
     assert "active_bytes.all.current" in shared
     assert shared.items() <= stats.items()
     assert "Allocated memory" in torch.cuda.memory_summary()
 
     torch.cuda.reset_peak_memory_stats()
-    torch.accelerator.reset_accumulated_memory_stats()
-    assert torch.accelerator.max_memory_allocated() == 5 * MIB + 1024
+    generic.reset_accumulated_memory_stats()
+    assert generic.max_memory_allocated() == 5 * MIB + 1024
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == 0
     assert set(allocator.stats()) == set(allocator.STATS)
 
@@ -135,7 +136,8 @@ def test_the_mark_is_independent_of_pytorchs_peak():
 def test_room_and_mem_get_info_follow_the_limit():
     mmgp.install(vram_limit="100 mb")
     kept = empty(40)
-    assert allocator.room() == torch.cuda.mem_get_info()[0] == torch.accelerator.get_memory_info()[0] == 60 * MIB
+    assert allocator.room() == torch.cuda.mem_get_info()[0] == 60 * MIB
+    assert TORCH < (2, 10) or torch.accelerator.get_memory_info()[0] == 60 * MIB
     del kept
     mmgp.install(vram_limit="25%")
     torch.cuda.empty_cache()
@@ -145,13 +147,19 @@ def test_room_and_mem_get_info_follow_the_limit():
     assert allocator.room(0) > total // 4
 
 
+@from_torch(2, 10)
 @in_child(PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.5", both_bindings=True)
-def test_the_memory_fraction_holds():
+def test_the_memory_fraction_comes_from_the_settings():
     mmgp.install()
     assert torch.cuda.get_per_process_memory_fraction() == (1 if PLUGIN else 0.5)
+
+
+@in_child(both_bindings=True)
+def test_the_memory_fraction_holds():
+    mmgp.install()
     torch.cuda.set_per_process_memory_fraction(64 * MIB / torch.cuda.mem_get_info()[1])
     empty(60)
-    with pytest.raises(torch.OutOfMemoryError, match="limited to"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="limited to"):
         empty(66)
 
 
@@ -169,10 +177,10 @@ def test_the_pressure_callback_can_make_room():
     assert asked == [(kept.numel(), 0)]
     (event,) = allocator.events.events
     assert (event["kind"], event["vram_allocated"], event["vram_reserved"]) == ("pressure", 0, 48 * MIB)
-    with pytest.warns(RuntimeWarning, match="IndexError"), pytest.raises(torch.OutOfMemoryError):
+    with pytest.warns(RuntimeWarning, match="IndexError"), pytest.raises(torch.cuda.OutOfMemoryError):
         empty(64)
     allocator.set_pressure_callback(None)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.cuda.OutOfMemoryError):
         empty(64)
     assert len(asked) == 2
 
@@ -184,7 +192,7 @@ def test_ctrl_c_in_the_pressure_callback_is_not_lost():
 
     def retry_for_ever():
         while True:
-            with contextlib.suppress(torch.OutOfMemoryError):
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
                 empty(8)
             allocator.set_pressure_callback(None)
 
@@ -198,6 +206,7 @@ def test_ctrl_c_in_the_pressure_callback_is_not_lost():
 def test_threads_and_streams_keep_their_bytes():
     mmgp.install(vram_limit="200MiB")
     results = []
+    pattern(1, 0)  # PyTorch 2.3 deadlocks if two threads are the first to do this.
 
     def work(seed):
         own, other = torch.cuda.Stream(), torch.cuda.Stream()

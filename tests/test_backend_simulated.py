@@ -13,10 +13,10 @@ import mmgp
 import stand_in
 from isolation import in_child
 from mmgp import allocator
-from mmgp.native.backend import build_backend
+from mmgp.native.backend import Backend
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
-from tensors import MIB, empty, filled, holds
+from tensors import MIB, TORCH, empty, filled, holds
 
 
 @in_child("simulated", STAND_IN_DEVICES=3)
@@ -61,7 +61,7 @@ def test_driver_failures_are_retried_or_reported():
     gpu.stand_in_fail(b"grant_access", 999, 100)
     with pytest.raises(RuntimeError, match=r"could not set access to a page \(CUDA error 999") as caught:
         empty(8)
-    assert not isinstance(caught.value, torch.OutOfMemoryError)
+    assert not isinstance(caught.value, torch.cuda.OutOfMemoryError)
     assert gpu.stand_in_used_mib(0) == 24
     assert all(holds(each, 1) for each in kept)
 
@@ -79,7 +79,7 @@ def test_a_repeating_loop_makes_no_driver_call_and_the_cache_goes_back():
         calls.append(gpu.stand_in_calls())
     assert allocator.stats()["views"] > 0
     assert calls[-1] == calls[2]
-    torch.accelerator.empty_cache()
+    (torch.accelerator if TORCH >= (2, 9) else torch.cuda).empty_cache()
     assert gpu.stand_in_used_mib(0) == 0
 
 
@@ -143,7 +143,7 @@ def test_a_driver_error_in_a_pools_destructor_does_not_end_the_process():
 
 def test_the_libraries_import_no_cuda_symbol():
     library = Library()
-    for path in (library.path, build_backend(Torch.installed(), library)):
+    for path in (library.path, Backend(Torch.installed(), library).path):
         imported = subprocess.check_output(["nm", "-D", "--undefined-only", "-j", path], text=True).split()
         assert imported
         assert [name for name in imported if name.startswith(("cu", "__cuda"))] == []

@@ -9,7 +9,7 @@ from torch.cuda import _memory_viz
 
 import mmgp
 from isolation import in_child
-from tensors import MIB, empty
+from tensors import MIB, empty, from_torch
 
 
 def actions(snapshot):
@@ -65,8 +65,9 @@ def test_the_history_has_python_stacks_and_renders():
     assert "<html" in _memory_viz.trace_plot(snapshot)
 
 
+@from_torch(2, 11)
 @in_child()
-def test_the_history_is_bounded_skips_what_it_is_told_to_and_stops():
+def test_the_history_skips_what_it_is_told_to_and_has_metadata():
     mmgp.install()
     empty(1)
     torch.cuda.memory._record_memory_history(stacks="python", max_entries=3, skip_actions=["free_requested"])
@@ -76,6 +77,16 @@ def test_the_history_is_bounded_skips_what_it_is_told_to_and_stops():
     snapshot = torch.cuda.memory._snapshot()
     assert actions(snapshot) == ["alloc", "free_completed", "snapshot"]
     assert snapshot["device_traces"][0][0]["user_metadata"] == "decode"
+
+
+@in_child()
+def test_the_history_is_bounded_and_stops():
+    mmgp.install()
+    empty(1)
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=3)
+    for _ in range(10):
+        empty(1)
+    assert actions(torch.cuda.memory._snapshot()) == ["free_requested", "free_completed", "snapshot"]
     torch.cuda.memory._record_memory_history(enabled=None)
     empty(1)
     assert actions(torch.cuda.memory._snapshot()) == []

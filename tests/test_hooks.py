@@ -16,8 +16,8 @@ from tensors import MIB, empty
 def load_hooks():
     installed = Torch.installed()
     with tempfile.TemporaryDirectory() as folder:
-        linkopts = [f"-L{installed.root / 'lib'}", "-lc10", "-lc10_cuda"]
-        copts = ["-std=c++20", "-O0", *installed.copts()]
+        inputs = installed.inputs(["c10", "c10_cuda"])
+        copts, linkopts = ["-O0", *compiler.find_compiler().copts("c++20", inputs)], list(map(str, inputs.links))
         compiler.compile_shared([Path(__file__).with_name("hooks.cpp")], Path(folder, "hooks.so"), copts, linkopts)
         return ctypes.CDLL(f"{folder}/hooks.so")
 

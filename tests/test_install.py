@@ -87,14 +87,13 @@ def test_with_no_driver_the_job_goes_on_after_one_warning():
 def test_an_unfit_pytorch_or_library_is_refused():
     import torch
 
-    from mmgp.native import abi, vmm_alloc
+    from mmgp.native import abi
 
     changes = [
         (torch.version, "hip", "6.2", "ROCm"),
         (torch.version, "cuda", None, "built without CUDA"),
         (torch, "__version__", "2.2.2+cu121", "older than 2.3"),
         (abi, "NUMBER", 99, "needs ABI 99"),
-        (vmm_alloc, "PACKAGED", mmgp.native.cache.PACKAGE / "abi.py", "could not be loaded"),
     ]
     for owner, name, value, message in changes:
         with pytest.MonkeyPatch.context() as patch:
@@ -109,19 +108,6 @@ def test_an_unfit_pytorch_or_library_is_refused():
 
 
 @in_child("simulated")
-def test_a_library_that_cannot_be_built_is_refused():
-    import tempfile
-
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
-        for compiler, message in [("no-such-compiler", "CXX names no-such-compiler"), ("false", "This command failed")]:
-            os.environ["CXX"] = compiler
-            refused(f"libvmm_alloc.so is missing and could not be compiled. {message}")
-    os.environ["XDG_CACHE_HOME"] = __file__
-    refused("Set XDG_CACHE_HOME")
-
-
-@in_child("simulated")
 def test_without_a_backend_or_oom_error_the_plug_in_serves_after_one_warning():
     import torch
 
@@ -129,8 +115,8 @@ def test_without_a_backend_or_oom_error_the_plug_in_serves_after_one_warning():
 
     Library()
     os.environ.update(CXX="false", MMGP_BINDING="backend")
-    torch.__version__ = "2.10.0"
-    refused("written for PyTorch 2.11 to 2.14")
+    torch.__version__ = "2.6.0a0"
+    refused(r"written for PyTorch 2.7 to 2.\d+, not 2.6")
     os.environ["MMGP_BINDING"] = "fastest"
     with pytest.raises(ValueError, match="MMGP_BINDING"):
         mmgp.install()
@@ -142,7 +128,7 @@ def test_without_a_backend_or_oom_error_the_plug_in_serves_after_one_warning():
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match=r"^CUDA out of memory\.") as error:
         torch.empty(9 << 20, device="cuda")
-    assert not isinstance(error.value, torch.OutOfMemoryError)
+    assert not isinstance(error.value, torch.cuda.OutOfMemoryError)
     kept = torch.empty(1 << 20, device="cuda")
     assert kept.nbytes == torch.cuda.memory_allocated()
 

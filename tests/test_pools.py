@@ -9,7 +9,7 @@ import torch
 import mmgp
 from isolation import in_child
 from mmgp import allocator
-from tensors import MIB, empty, filled, holds
+from tensors import MIB, TORCH, empty, filled, from_torch, holds
 
 
 def live_addresses(segments):
@@ -61,8 +61,9 @@ def test_a_pool_holds_its_threads_tensors_until_it_is_deleted():
         del hole
         stitched, small = filled(32, 2), filled(0.25, 3)
         thread = threading.Thread(target=lambda: others.append(empty(4)))
-        thread.start()
-        thread.join()
+        if TORCH >= (2, 8):  # Before, PyTorch sends every thread's tensors there.
+            thread.start()
+            thread.join()
     assert live_addresses(pool.snapshot()) == {each.data_ptr() for each in (kept, stitched, small)}
     assert (holds(kept, 1), holds(stitched, 2), holds(small, 3)) == (True, True, True)
     assert allocator.stats()["graph_pools"] == 1
@@ -75,13 +76,15 @@ def test_a_pool_holds_its_threads_tensors_until_it_is_deleted():
     assert torch.cuda.memory_reserved() == allocator.stats()["graph_pools"] == 0
 
 
-@pytest.mark.parametrize(("no_split", "sizes"), [(False, [2, 22]), (True, [2, 2, 22])])
+@pytest.mark.parametrize(
+    ("no_split", "sizes"), [(False, [2, 22]), pytest.param(True, [2, 2, 22], marks=from_torch(2, 10))]
+)
 @in_child()
 def test_a_users_allocator_serves_its_pool_in_whole_segments(no_split, sizes):
     mmgp.install()
     empty(1)
     user = UserAllocator()
-    pool = torch.cuda.MemPool(user.native, no_split=no_split)
+    pool = torch.cuda.MemPool(user.native, **({"no_split": True} if no_split else {}))
     with torch.cuda.use_mem_pool(pool):
         tensors = [filled(size, seed) for seed, size in enumerate([0.25, 0.25, 21.5])]
     assert sorted(size // MIB for size in user.live.values()) == sizes
@@ -91,6 +94,7 @@ def test_a_users_allocator_serves_its_pool_in_whole_segments(no_split, sizes):
     assert user.live == {}
 
 
+@from_torch(2, 8)
 @in_child()
 def test_a_pool_lends_in_a_shortage_if_asked_to():
     mmgp.install(vram_limit="64MiB")

@@ -1,6 +1,7 @@
 """The RAM allocator under real PyTorch."""
 
 import ctypes
+import gc
 import io
 import mmap
 import resource
@@ -70,7 +71,7 @@ def test_install_turns_it_on_and_off_and_keeps_its_settings():
 def test_if_it_cannot_be_had_the_rest_is_installed_after_one_warning():
     mmgp.install(ram=False)
     torch.__version__ = "2.5.1"
-    with pytest.warns(RuntimeWarning, match="RAM allocator is skipped. It needs PyTorch 2.6") as caught:
+    with pytest.warns(RuntimeWarning, match="RAM allocator is skipped. ram_alloc is written for PyTorch 2.6") as caught:
         report = str(mmgp.install())
     assert [each.filename for each in caught] == [__file__]
     assert "VRAM allocator: on" in report
@@ -161,6 +162,7 @@ def test_views_copies_and_files_keep_the_contents():
     lazy.zero_()
     file.seek(0)
     loaded = torch.load(file)
+    gc.collect()  # Some releases leave what was saved in a cycle.
     assert mib("live") == 16
     cpu(64)
     assert shared.is_shared()

@@ -56,19 +56,21 @@ def test_without_pages_in_ram_a_tensor_goes_whole():
 @in_child()
 def test_short_ram_is_an_out_of_memory_error_and_a_later_install_changes_the_setting():
     mmgp.install(vram_limit="32MiB")
-    with pytest.raises(torch.OutOfMemoryError, match=r"limited to 32\.00 MiB.* Try next: raise the VRAM limit\.$"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"limited to 32\.00 MiB.* Try next: raise the VRAM limit\.$"):
         empty(40)
     assert "may spill" in str(mmgp.install(spill=True))
     mmgp.install()
     kept = filled(40, 1)
-    with pytest.raises(torch.OutOfMemoryError, match=r"8\.00 MiB is spilled.* cannot spill: .* less than the margin"):
+    with pytest.raises(
+        torch.cuda.OutOfMemoryError, match=r"8\.00 MiB is spilled.* cannot spill: .* less than the margin"
+    ):
         empty(1 << 24)
     pinned.set_cap("16MiB")
-    with pytest.raises(torch.OutOfMemoryError, match=r"cannot spill: .* cap of 16\.00 MiB"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"cannot spill: .* cap of 16\.00 MiB"):
         empty(10)
     assert holds(filled(8, 2), 2)
     mmgp.install(spill=False)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.cuda.OutOfMemoryError):
         empty(2)
     assert holds(kept, 1)
     assert [event["kind"] for event in allocator.events.events].count("oom") == 4
@@ -116,7 +118,7 @@ def test_a_signal_during_a_shortage_is_never_lost(with_callback):
     def run_short_for_a_while():
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
         for _ in range(50_000):
-            with contextlib.suppress(torch.OutOfMemoryError):
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
                 empty(8)
 
     for _ in range(20):

@@ -1,12 +1,20 @@
 /* Throws c10::OutOfMemoryError on behalf of a library that is not linked with c10. */
 #pragma once
 
-#define MMGP_OOM_ERROR_VERSION "0.1.0"
-#define MMGP_OOM_ERROR_ABI 1
+#define MMGP_OOM_ERROR_VERSION "0.2.0"
+#define MMGP_OOM_ERROR_ABI 2
+
+#ifdef _WIN32
+#define MMGP_OOM_API __declspec(dllexport)
+#else
+#define MMGP_OOM_API __attribute__((visibility("default")))
+#endif
 
 extern "C" {
 
-__attribute__((visibility("default"))) int mmgp_oom_error_abi();
-__attribute__((visibility("default"))) const char* mmgp_oom_error_version();
-[[noreturn]] __attribute__((visibility("default"))) void mmgp_throw_out_of_memory(const char* text);
+MMGP_OOM_API int mmgp_oom_error_abi();
+MMGP_OOM_API const char* mmgp_oom_error_version();
+/* The torch release that it was built for, as 100 * major + minor. */
+MMGP_OOM_API int mmgp_oom_error_torch();
+[[noreturn]] MMGP_OOM_API void mmgp_throw_out_of_memory(const char* text);
 }

@@ -24,4 +24,4 @@ __all__ = [
     "unspill",
     "wake",
 ]
-__version__ = "0.4.0"
+__version__ = "0.5.0"

@@ -3,11 +3,10 @@
 import functools
 import os
 import sys
-import warnings
 from dataclasses import dataclass
 from typing import Literal
 
-from mmgp import agent, allocator
+from mmgp import agent, allocator, notes
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.allocator.settings import parse_limit
 from mmgp.errors import UnavailableError
@@ -44,18 +43,21 @@ def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_li
         raise ValueError(f"ram must be True or False, not {ram!r}")
     if vram_limit is not None:
         parse_limit(vram_limit)
+    with notes.gathered():
+        return Report((_set_vram(spill, vram_limit), _start_timeline(), _set_ram(ram), _start_agent()))
+
+
+def _set_vram(spill: bool | Literal["auto"], vram_limit: int | str | None) -> Part:
     is_first = allocator.active is None
     try:
         allocator.install()
     except UnavailableError as reason:
-        vram = _skip("VRAM allocator", reason, stacklevel=3)
-    else:
-        if spill != "auto" or (is_first and _driver_spills()):
-            INSTALLATION.set_spill(spill is not False)
-        if vram_limit is not None:
-            allocator.set_vram_limit(vram_limit)
-        vram = Part("VRAM allocator", True, allocator.describe())
-    return Report((vram, _start_timeline(), _set_ram(ram), _start_agent()))
+        return _skip("VRAM allocator", reason)
+    if spill != "auto" or (is_first and _driver_spills()):
+        INSTALLATION.set_spill(spill is not False)
+    if vram_limit is not None:
+        allocator.set_vram_limit(vram_limit)
+    return Part("VRAM allocator", True, allocator.describe())
 
 
 def _set_ram(wanted: bool) -> Part:
@@ -66,7 +68,7 @@ def _set_ram(wanted: bool) -> Part:
         try:
             allocator.ram.install()
         except UnavailableError as reason:
-            return _skip("RAM allocator", reason, stacklevel=4)
+            return _skip("RAM allocator", reason)
     return Part("RAM allocator", wanted, allocator.ram.describe())
 
 
@@ -74,12 +76,12 @@ def _start_agent() -> Part:
     try:
         agent.start()
     except Exception as reason:  # The job can do without it.
-        return _skip("Agent", reason, stacklevel=4)
+        return _skip("Agent", reason)
     return Part("Agent", True, "`mmgp dashboard` or mmgp.dashboard.serve() shows this process.")
 
 
-def _skip(name: str, reason: Exception, stacklevel: int) -> Part:
-    warnings.warn(f"mmgp's {name} is skipped. {reason}", RuntimeWarning, stacklevel=stacklevel)
+def _skip(name: str, reason: Exception) -> Part:
+    notes.tell(f"mmgp's {name} is skipped. {reason}")
     return Part(name, False, str(reason))
 
 

@@ -1,5 +1,6 @@
 // libcuda's functions, as far as mmgp and PyTorch's start-up call them.
 #include <cstdio>
+#include <cstring>
 
 #include "components/vmm_alloc/driver/cuda_api.h"
 #include "tests/stand_in/machine.h"
@@ -41,6 +42,11 @@ Status cuDeviceGetName(char* name, int size, int) {
   return Status::kOk;
 }
 Status cuDeviceGetUuid(std::array<unsigned char, 16>* uuid, int) { return give(uuid, std::array<unsigned char, 16>{}); }
+Status cuDeviceGetLuid(char* luid, unsigned* node_mask, int device) {
+  const std::int64_t number = kFirstLuid + device;
+  std::memcpy(luid, &number, sizeof number);
+  return give(node_mask, 1);
+}
 Status cuDeviceGetAttribute(int* value, int attribute, int) {
   if (attribute == kAttributeNumaNode) return give(value, -1);
   return give(value, attribute == kAttributeVirtualMemory ? setting("STAND_IN_VIRTUAL_MEMORY", 1) : 1);

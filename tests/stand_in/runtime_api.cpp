@@ -42,19 +42,21 @@ cudaError_t cudaSetDevice(int device) {
   return answer(&current_context, device);
 }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaDriverGetVersion(int* version) { return answer(version, 13000); }
+cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   *properties = {};
   std::strcpy(properties->name, "Simulated GPU");
   properties->major = 9;
   return answer(&properties->totalGlobalMem, Machine::options().vram);
 }
+#if CUDART_VERSION >= 12050
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* found) {
   *function = dlsym(RTLD_DEFAULT, name);
   if (found) *found = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }
+#endif
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, setting("STAND_IN_PEER_ACCESS", 0)); }
 cudaError_t cudaDeviceEnablePeerAccess(int owner, unsigned) {
   return result(gpu().enable_peer(owner, current_device()));
@@ -120,7 +122,11 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
   return answer(status, cudaStreamCaptureStatusNone);
 }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
-                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+                                     cudaGraph_t*, const cudaGraphNode_t**,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData**,
+#endif
+                                     size_t*) {
   return cudaStreamIsCapturing(stream, status);
 }
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }

@@ -3,13 +3,8 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include "components/base/torch/release.h"
 #include "components/ram_alloc/core/allocator.h"
-
-#if __has_include(<torch/headeronly/version.h>)
-#include <torch/headeronly/version.h>
-#else
-#include <torch/csrc/api/include/torch/version.h>
-#endif
 
 namespace {
 
@@ -77,7 +72,7 @@ int32_t mmgp_ram_abi() { return MMGP_RAM_ABI; }
 
 const char* mmgp_ram_version() { return MMGP_RAM_VERSION; }
 
-int32_t mmgp_ram_torch() { return TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR; }
+int32_t mmgp_ram_torch() { return MMGP_TORCH_RELEASE; }
 
 const char* mmgp_ram_install(uint64_t least, int64_t cap, int64_t pressure) {
   try {

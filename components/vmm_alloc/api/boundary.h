@@ -79,12 +79,28 @@ inline thread_local std::array<char, 1024> last_error;
 struct ThisThread {
   int plain_depth = 0;
   std::uint64_t region = 0;
+  bool callback_failed = false;  // `last_error` says why.
 };
 inline thread_local ThisThread this_thread;
 
 inline mmgp_result fail(mmgp_result result, const char* text) {
   std::snprintf(last_error.data(), last_error.size(), "%s", text);
   return result;
+}
+
+inline void check_callback() {
+  if (std::exchange(this_thread.callback_failed, false)) throw std::runtime_error(last_error.data());
+}
+
+// A caller's function, which throws once it has reported a failure. Empty for null.
+template <class Result, class... Parameters>
+std::function<Result(Parameters...)> checked_callback(Result (*callback)(Parameters...)) {
+  if (!callback) return {};
+  return [callback](Parameters... arguments) {
+    const Result result = callback(arguments...);
+    check_callback();
+    return result;
+  };
 }
 
 template <class Body>

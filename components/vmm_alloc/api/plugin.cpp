@@ -1,23 +1,19 @@
-// The functions that PyTorch's CUDAPluggableAllocator takes. Their signatures are PyTorch's, so they have no handle,
-// and they report failure by throwing: these are the only exceptions that leave the library.
-#include <functional>
-#include <stdexcept>
+#include "components/vmm_alloc/api/plugin.h"
 
 #include "components/vmm_alloc/api/boundary.h"
+#include "components/vmm_alloc/api/host.h"
 
 namespace {
-
-using TorchPool = std::pair<unsigned long long, unsigned long long>;
-using Filter = std::function<bool(void* stream)>;
 
 mmgp_allocator* attached = nullptr;
 void (*throw_out_of_memory)(const char*) = nullptr;
 
 void check(mmgp_result result) {
   if (result == MMGP_OK) return;
-  if (result != MMGP_OUT_OF_MEMORY) throw std::runtime_error(std::string("mmgp: ") + mmgp_last_error());
-  if (throw_out_of_memory) throw_out_of_memory(mmgp_last_error());
-  throw std::runtime_error(mmgp_last_error());
+  if (result == MMGP_OUT_OF_MEMORY && throw_out_of_memory) throw_out_of_memory(mmgp_last_error());
+  char text[sizeof mmgp::api::last_error + 8];
+  std::snprintf(text, sizeof text, "%s%s", result == MMGP_OUT_OF_MEMORY ? "" : "mmgp: ", mmgp_last_error());
+  mmgp::host::throw_runtime_error(text);
 }
 
 std::uint64_t number(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
@@ -39,15 +35,12 @@ void introduce(int device) {
 
 }  // namespace
 
-extern "C" {
-
-// Comes before all the others. `thrower` is oom_error's function, or null.
-MMGP_API void mmgp_plugin_attach(mmgp_allocator* allocator, void (*thrower)(const char*)) {
+void mmgp_plugin_attach(mmgp_allocator* allocator, void (*thrower)(const char*)) {
   attached = allocator;
   throw_out_of_memory = thrower;
 }
 
-MMGP_API void* mmgp_plugin_allocate(std::size_t size, int device, void* stream) {
+void* mmgp_plugin_allocate(std::size_t size, int device, void* stream) {
   if (size == 0) return nullptr;
   static thread_local bool adopted = false;
   if (!adopted) check(mmgp_adopt_thread(attached, device));
@@ -58,14 +51,14 @@ MMGP_API void* mmgp_plugin_allocate(std::size_t size, int device, void* stream) 
   return reinterpret_cast<void*>(receipt.address);
 }
 
-MMGP_API void mmgp_plugin_free(void* pointer, std::size_t /*size*/, int /*device*/, void* /*stream*/) {
+void mmgp_plugin_free(void* pointer, std::size_t /*size*/, int /*device*/, void* /*stream*/) {
   mmgp_receipt receipt;
   check(mmgp_free(attached, number(pointer), &receipt));
 }
 
 // PyTorch also passes on tensors that came from elsewhere. It does not name the stream's device, and every device's
 // default stream has the same handle, so that one is recorded on all devices that are in use.
-MMGP_API void mmgp_plugin_record_stream(void* pointer, void* stream) {
+void mmgp_plugin_record_stream(void* pointer, void* stream) {
   mmgp_piece block;
   if (mmgp_find_block(attached, number(pointer), &block) != MMGP_OK) return;
   check(mmgp::api::with_core(attached, [&](mmgp::Allocator& allocator) {
@@ -83,26 +76,16 @@ MMGP_API void mmgp_plugin_record_stream(void* pointer, void* stream) {
   }));
 }
 
-MMGP_API void mmgp_plugin_empty_cache() { check(mmgp_empty_cache(attached)); }
+void mmgp_plugin_empty_cache() { check(mmgp_empty_cache(attached)); }
 
-MMGP_API void mmgp_plugin_set_fraction(double fraction, int device) {
-  check(mmgp_set_fraction(attached, device, fraction));
-}
+void mmgp_plugin_set_fraction(double fraction, int device) { check(mmgp_set_fraction(attached, device, fraction)); }
 
-MMGP_API void mmgp_plugin_begin_pool(int device, TorchPool pool, Filter filter) {
-  const auto takes = [](void* context, std::uint64_t stream) -> int32_t {
-    return (*static_cast<Filter*>(context))(reinterpret_cast<void*>(stream)) ? 1 : 0;
-  };
-  const auto drop = [](void* context) { delete static_cast<Filter*>(context); };
-  check(mmgp_open_route(attached, device, {pool.first, pool.second},
-                        {new Filter(std::move(filter)), takes, drop, 1, {}}));
+void mmgp_plugin_begin_pool(int device, mmgp_pool pool, void* filter) {
+  mmgp_route route{};
+  check(mmgp::api::guarded([&] { route = mmgp::host::route_of(filter); }));
+  check(mmgp_open_route(attached, device, pool, route));
 }
 
-MMGP_API void mmgp_plugin_end_pool(int device, TorchPool pool) {
-  check(mmgp_close_route(attached, device, {pool.first, pool.second}));
-}
+void mmgp_plugin_end_pool(int device, mmgp_pool pool) { check(mmgp_close_route(attached, device, pool)); }
 
-MMGP_API void mmgp_plugin_release_pool(int device, TorchPool pool) {
-  check(mmgp_release_pool(attached, device, {pool.first, pool.second}));
-}
-}
+void mmgp_plugin_release_pool(int device, mmgp_pool pool) { check(mmgp_release_pool(attached, device, pool)); }

@@ -34,7 +34,7 @@ mmgp_piece c_piece(const Piece& from) {
 std::shared_ptr<SegmentSource> adopt(const mmgp_source& source) {
   const std::shared_ptr<void> context(source.context, source.drop);
   return std::make_shared<SegmentSource>(
-      SegmentSource{[context, allocate = source.allocate](Bytes size, StreamHandle stream) {
+      SegmentSource{[context, allocate = checked_callback(source.allocate)](Bytes size, StreamHandle stream) {
                       return Address{allocate(context.get(), size, static_cast<uint64_t>(stream))};
                     },
                     [context, free = source.free](Address address) { free(context.get(), raw(address)); }});
@@ -76,7 +76,7 @@ mmgp_result mmgp_empty_pool(mmgp_allocator* allocator, mmgp_pool pool) {
 mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, mmgp_route route) {
   return with_core(allocator, [&](Allocator& core) {
     const std::shared_ptr<void> context(route.context, route.drop);
-    const auto takes = [context, ask = route.takes](StreamHandle stream) {
+    const auto takes = [context, ask = checked_callback(route.takes)](StreamHandle stream) {
       return ask(context.get(), static_cast<uint64_t>(stream)) != 0;
     };
     const StreamHandle own{route.stream.handle};
@@ -111,7 +111,10 @@ mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device, void (*vi
       all.push_back({c_pool(pool.id), static_cast<uint64_t>(pool.users), to_c(pool.reserved)});
     };
     if (Device* used = core.device_if_used(device)) used->with_pools([&](Pools& pools) { pools.for_each(note); });
-    for (const mmgp_pool_info& info : all) visit(context, &info);
+    for (const mmgp_pool_info& info : all) {
+      visit(context, &info);
+      check_callback();
+    }
   });
 }
 
@@ -122,6 +125,7 @@ mmgp_result mmgp_list_pieces(mmgp_allocator* allocator, int32_t device, void (*v
     for (const Piece& piece : used ? used->pieces() : std::vector<Piece>{}) {
       const mmgp_piece converted = c_piece(piece);
       visit(context, &converted);
+      check_callback();
     }
   });
 }

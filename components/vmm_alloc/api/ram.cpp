@@ -23,7 +23,7 @@ mmgp_result mmgp_unspill(mmgp_allocator* allocator, int32_t device, uint64_t* mo
 }
 
 mmgp_result mmgp_set_waiver(mmgp_allocator* allocator, int32_t (*waives)()) {
-  return with_core(allocator, [&](Allocator& core) { core.set_waiver(waives); });
+  return with_core(allocator, [&](Allocator& core) { core.set_waiver(checked_callback(waives)); });
 }
 
 mmgp_result mmgp_set_listener(mmgp_allocator* allocator, mmgp_listener listener) {

@@ -12,7 +12,12 @@ static_assert(sizeof(mmgp_python) == sizeof(python::Layout) && sizeof(mmgp_group
               sizeof(mmgp_totals) == sizeof(Ledger::Totals));
 
 mmgp_bytes hand_over(std::string bytes) {
+#ifdef __MINGW32__
+  static thread_local std::string& kept =
+      *new std::string;  // There a thread's storage goes before its destructors run.
+#else
   static thread_local std::string kept;
+#endif
   kept = std::move(bytes);
   return {kept.data(), kept.size()};
 }

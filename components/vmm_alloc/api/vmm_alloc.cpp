@@ -66,6 +66,11 @@ const char* mmgp_vmm_version() { return MMGP_VMM_VERSION; }
 
 const char* mmgp_last_error() { return last_error.data(); }
 
+void mmgp_fail_callback(const char* text) {
+  fail(MMGP_FAILED, text);
+  this_thread.callback_failed = true;
+}
+
 mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator) {
   return guarded([&] {
     static const auto ram = std::make_shared<Ram>();  // One account for the process.
@@ -133,11 +138,11 @@ mmgp_result mmgp_get_fraction(mmgp_allocator* allocator, int32_t device, double*
 }
 
 mmgp_result mmgp_set_pressure_callback(mmgp_allocator* allocator, mmgp_pressure_callback callback) {
-  return with_core(allocator, [&](Allocator& core) { core.set_pressure_callback(callback); });
+  return with_core(allocator, [&](Allocator& core) { core.set_pressure_callback(checked_callback(callback)); });
 }
 
 mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback collector) {
-  return with_core(allocator, [&](Allocator& core) { core.set_collector(collector); });
+  return with_core(allocator, [&](Allocator& core) { core.set_collector(checked_callback(collector)); });
 }
 
 mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_counters* counters) {
@@ -169,6 +174,14 @@ mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, mmgp_memo
 mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream stream, uint64_t* size) {
   return with_core(allocator,
                    [&](Allocator& core) { *size = core.device(stream.device).largest_block(from_c(stream)); });
+}
+
+mmgp_result mmgp_is_capturing(mmgp_allocator* allocator, mmgp_stream stream, int32_t* answer) {
+  return with_core(allocator, [&](Allocator& core) {
+    bool capturing = false;
+    check(core.driver(), core.driver().is_capturing(stream.device, from_c(stream).handle, &capturing), "ask a stream");
+    *answer = capturing ? 1 : 0;
+  });
 }
 
 mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device) {

@@ -1,18 +1,23 @@
 /* The C ABI of vmm_alloc.
  *
  * Any thread may call any function. None lets an exception out: one that does not return MMGP_OK leaves the reason in
- * mmgp_last_error, and the allocator stays usable.
+ * mmgp_last_error, and the allocator stays usable. No callback may let one in, since the two sides can have different
+ * C++ runtimes.
  */
 #pragma once
 
 /* NOLINTBEGIN(modernize-*): this header is C. */
 #include <stdint.h>
 
-#define MMGP_VMM_VERSION "0.4.0"
+#define MMGP_VMM_VERSION "0.5.0"
 /* Goes up whenever a caller built for the previous header would break. */
-#define MMGP_VMM_ABI 3
+#define MMGP_VMM_ABI 4
 
+#ifdef _WIN32
+#define MMGP_API __declspec(dllexport)
+#else
 #define MMGP_API __attribute__((visibility("default")))
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -184,6 +189,9 @@ MMGP_API int32_t mmgp_vmm_abi(void);
 MMGP_API const char* mmgp_vmm_version(void);
 /* Why this thread's last failed call failed. */
 MMGP_API const char* mmgp_last_error(void);
+/* Instead of throwing, a source's `allocate`, a route's `takes`, a visitor of pools or pieces, a collector, a pressure
+ * callback or a waiver calls this and returns. The call that it serves then fails with MMGP_FAILED and this text. */
+MMGP_API void mmgp_fail_callback(const char* text);
 
 /* An allocator on NVIDIA's driver, which it loads but does not start. A device gets its context at its first use. */
 MMGP_API mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator);
@@ -212,7 +220,7 @@ MMGP_API mmgp_result mmgp_leave_plain(mmgp_allocator* allocator);
 MMGP_API mmgp_result mmgp_allocate_at(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream,
                                       const mmgp_pool* pool, mmgp_receipt* receipt);
 
-/* Adds a user to a pool. A new one takes its memory from `source`, or from pages if that is null. */
+/* Adds a user to a pool. One that has no memory yet takes it from `source`, or from pages if that is null. */
 MMGP_API mmgp_result mmgp_retain_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool,
                                       const mmgp_source* source);
 /* A pool with no user gives its free memory back at a shortage, or when the cache is emptied. */
@@ -322,6 +330,7 @@ MMGP_API mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, 
 /* The largest block that `stream` could have now, without a wait. */
 MMGP_API mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream stream, uint64_t* size);
 
+MMGP_API mmgp_result mmgp_is_capturing(mmgp_allocator* allocator, mmgp_stream stream, int32_t* answer);
 /* Makes the device's context current in this thread if none is. No other call changes the current context. */
 MMGP_API mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device);
 /* Lets `accessor` use the memory of `device`, present and future. */

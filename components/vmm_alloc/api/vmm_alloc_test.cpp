@@ -2,7 +2,13 @@
 
 #include <doctest/doctest.h>
 
+#include <array>
+#include <functional>
+#include <memory>
+#include <stdexcept>
 #include <string>
+
+#include "components/vmm_alloc/api/plugin.h"
 
 namespace {
 
@@ -48,5 +54,49 @@ TEST_CASE_FIXTURE(Simulated, "statistics and settings leave an unused device alo
   REQUIRE(mmgp_simulated_usage(allocator, &usage) == MMGP_OK);
   CHECK(usage.calls == 0);
 }
+
+TEST_CASE_FIXTURE(Simulated, "a callback's failure is that of the call that it serves, and of no later one") {
+  const auto refuse = [](void*, uint64_t, uint64_t) -> uint64_t {
+    mmgp_fail_callback("the source broke");
+    return 0;
+  };
+  const mmgp_source source{nullptr, refuse, [](void*, uint64_t) {}, [](void*) {}};
+  const mmgp_route route{nullptr, [](void*, uint64_t) -> int32_t { return 1; }, [](void*) {}, 0, kMain};
+  // A pool that has no memory yet can still be given its source.
+  REQUIRE(mmgp_open_route(allocator, 0, {0, 1}, route) == MMGP_OK);
+  REQUIRE(mmgp_retain_pool(allocator, 0, {0, 1}, &source) == MMGP_OK);
+  CHECK(mmgp_allocate(allocator, kMiB, kMain, &receipt) == MMGP_FAILED);
+  CHECK(std::string(mmgp_last_error()) == "the source broke");
+  REQUIRE(mmgp_close_route(allocator, 0, {0, 1}) == MMGP_OK);
+  REQUIRE(mmgp_set_collector(allocator, [](uint64_t, int32_t) -> int64_t { return 0; }) == MMGP_OK);
+  CHECK(mmgp_allocate(allocator, 65 * kMiB, kMain, &receipt) == MMGP_OUT_OF_MEMORY);
+}
+
+// PyTorch's std::function is never mingw's. tests/windows passes that build one of MSVC's.
+#ifndef __MINGW32__
+TEST_CASE_FIXTURE(Simulated, "the plug-in takes PyTorch's C++ arguments, and throws what PyTorch can catch") {
+  using Pool = std::pair<unsigned long long, unsigned long long>;
+  using Filter = std::function<bool(void*)>;
+  void* const volatile address = reinterpret_cast<void*>(&mmgp_plugin_begin_pool);
+  const auto begin_pool = reinterpret_cast<void (*)(int, Pool, Filter)>(address);
+  const auto asked = std::make_shared<int>(0);
+  const auto count = [asked](void* stream) { return ++*asked > 0 && stream == nullptr; };
+  const auto large = [count, ballast = std::array<char, 256>{}](void* stream) { return count(stream) && !ballast[0]; };
+  const auto owners = asked.use_count();
+  mmgp_plugin_attach(allocator, nullptr);
+  for (const uint64_t second : {1, 2}) {
+    begin_pool(0, {7, second}, second == 1 ? Filter(count) : Filter(large));
+    mmgp_piece block{};
+    REQUIRE(mmgp_find_block(allocator, reinterpret_cast<uintptr_t>(mmgp_plugin_allocate(1, 0, nullptr)), &block) ==
+            MMGP_OK);
+    CHECK((block.pool.first == 7 && block.pool.second == second));
+    mmgp_plugin_end_pool(0, block.pool);
+    CHECK(asked.use_count() == owners);
+  }
+  CHECK(*asked >= 2);
+  CHECK_THROWS_WITH_AS(mmgp_plugin_allocate(65 * kMiB, 0, nullptr), doctest::Contains("CUDA out of memory."),
+                       std::runtime_error);
+}
+#endif
 
 }  // namespace

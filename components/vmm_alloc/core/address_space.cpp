@@ -21,8 +21,8 @@ Address AddressSpace::find_gap(Bytes size) {
 }
 
 bool AddressSpace::contains(Address address) const {
-  const auto* end = reservations_.begin() + count_.load(std::memory_order_acquire);
-  return std::any_of(reservations_.begin(), end, [&](Range range) { return range.contains(address); });
+  const Range* end = reservations_.data() + count_.load(std::memory_order_acquire);
+  return std::any_of(reservations_.data(), end, [&](Range range) { return range.contains(address); });
 }
 
 void AddressSpace::reserve(Bytes at_least) {

@@ -46,10 +46,8 @@ Pool& Pools::region(PoolId id) {
 Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
   if (is_built_in(id)) refuse(id, "is the allocator's own");
   Pool* pool = find(id);
-  if (!pool) {
-    pool = &make(id);
-    if (source) pool->segments.emplace(std::move(source));
-  }
+  if (!pool) pool = &make(id);
+  if (source && !pool->segments && pool->heap.pages().empty()) pool->segments.emplace(std::move(source));
   ++pool->users;
   return *pool;
 }

@@ -12,7 +12,8 @@ namespace {
 
 // PyTorch reads the first byte as a version, and so refuses a ticket with a clear error.
 constexpr std::string_view kTicketMark = "\xffmmgp";
-constexpr std::string_view kTorchPlainMark = "\2c";
+// The first version, which every release accepts.
+constexpr std::string_view kTorchPlainMark = "\1c";
 
 struct Ticket {
   char mark[8] = "\xffmmgp 1";  // It ends with the version of the three structures here.

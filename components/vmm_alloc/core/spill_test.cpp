@@ -194,6 +194,7 @@ TEST_CASE("nothing goes ahead that looks like a weight, or like a temporary") {
   }
 }
 
+#ifndef _WIN32  // There no page is shared.
 TEST_CASE("unspill brings back what fits, at the same addresses, and leaves what another process may have") {
   Rig rig(machine());
   Device& device = spill_beyond(rig, 64 * MiB);
@@ -210,6 +211,7 @@ TEST_CASE("unspill brings back what fits, at the same addresses, and leaves what
   rig.drop(shared);
   rig.drop(large);
 }
+#endif
 
 TEST_CASE("a wake with no room loses nothing, and a second sleep needs no new RAM") {
   for (const bool ram_pages : {false, true}) {

@@ -26,6 +26,7 @@ Api load_api() {
   if (!api.name) throw std::runtime_error("NVIDIA's driver library has no " #name);
   MMGP_CUDA_FUNCTIONS(MMGP_REQUIRE)
   MMGP_FIND(cuStreamGetId);
+  MMGP_FIND(cuDeviceGetLuid);
 #undef MMGP_REQUIRE
 #undef MMGP_FIND
   return api;
@@ -88,7 +89,10 @@ class CudaDriver final : public Driver {
 
   Status memory_info(int device, Bytes* free, Bytes* total) override {
     const Status status = on(device, [&] { return api_.cuMemGetInfo_v2(free, total); });
-    if (status == Status::kOk && wsl_) *free = std::min(*free, nvml::free_memory(uuid_of(device)).value_or(*free));
+    if (status == Status::kOk && wddm_) {
+      *free =
+          std::min({*free, budget_left(device).value_or(*free), nvml::free_memory(uuid_of(device)).value_or(*free)});
+    }
     return status;
   }
 
@@ -282,6 +286,13 @@ class CudaDriver final : public Driver {
     return uuid;
   }
 
+  std::optional<Bytes> budget_left(int device) const {
+    os::Adapter adapter;
+    const bool named =
+        api_.cuDeviceGetLuid && api_.cuDeviceGetLuid(adapter.luid.data(), &adapter.node_mask, device) == Status::kOk;
+    return named ? os::budget_left(adapter) : std::nullopt;
+  }
+
   static PageProperties plain_pages(int device) {
     PageProperties properties;
     properties.location.id = device;
@@ -395,7 +406,7 @@ class CudaDriver final : public Driver {
   }
 
   const Api api_ = load_api();
-  const bool wsl_ = os::is_wsl();
+  const bool wddm_ = os::has_wddm();
   std::array<PerDevice, kMaxDevices> devices_;
   std::atomic<std::uint64_t> calls_{0};
 };

@@ -1,6 +1,9 @@
 // What the library needs from the operating system.
 #pragma once
 
+#include <array>
+#include <optional>
+
 #include "components/base/units.h"
 
 namespace mmgp::os {
@@ -12,8 +15,16 @@ void* find_symbol(void* library, const char* name);
 
 unsigned process_id();
 unsigned usable_cores();
-// There CUDA's figure of free VRAM does not count other processes.
-bool is_wsl();
+// On Windows and under WSL. There CUDA's figure of free VRAM does not count other processes.
+bool has_wddm();
+
+// A GPU as Windows names it.
+struct Adapter {
+  std::array<char, 8> luid{};
+  unsigned node_mask = 0;
+};
+// What is left of the VRAM that Windows grants this process. Beyond it, Windows moves memory out to RAM unasked.
+std::optional<Bytes> budget_left(const Adapter& adapter);
 
 Bytes page_size();
 // Untouched RAM, on huge pages where the system has them. `size` is whole pages. Empty if it fails.
@@ -22,7 +33,8 @@ void unmap_ram(Range range);
 
 // Starts watching for the two states below. May be repeated.
 void watch_process();
-// In a forked child the driver is unusable, and a lock may be held by a thread that no longer exists.
+// In a forked child the driver is unusable, and a lock may be held by a thread that no longer exists. So it is on
+// Windows while a process ends, which stops the other threads before it runs the libraries' destructors.
 bool forked();
 // While the process exits, the driver may already be torn down.
 bool exiting();

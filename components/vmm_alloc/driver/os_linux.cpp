@@ -59,7 +59,9 @@ unsigned usable_cores() {
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? static_cast<unsigned>(CPU_COUNT(&cores)) : 1;
 }
 
-bool is_wsl() { return access("/dev/dxg", F_OK) == 0; }
+bool has_wddm() { return access("/dev/dxg", F_OK) == 0; }
+
+std::optional<Bytes> budget_left(const Adapter& /*adapter*/) { return std::nullopt; }
 
 Bytes page_size() { return static_cast<Bytes>(sysconf(_SC_PAGESIZE)); }
 

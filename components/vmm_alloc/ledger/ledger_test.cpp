@@ -4,6 +4,7 @@
 
 #include <random>
 #include <thread>
+#include <tuple>
 
 #include "components/vmm_alloc/ledger/page_map.h"
 #include "components/vmm_alloc/ledger/trace.h"

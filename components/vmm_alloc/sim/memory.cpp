@@ -1,54 +1,29 @@
 #include "components/vmm_alloc/sim/memory.h"
 
-#include <fcntl.h>
-#include <linux/falloc.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <string>
-
 #include "components/vmm_alloc/sim/violation.h"
 
 namespace mmgp::sim {
-namespace {
-
-constexpr Bytes kBackingFileSize = Bytes{1} << 50;  // Sparse.
-constexpr int kInaccessible = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-#ifdef __aarch64__
-constexpr long kMemfdCreate = 279;  // glibc 2.17 knows neither the function nor its number.
-#else
-constexpr long kMemfdCreate = 319;
-#endif
-
-void* host(Address address) { return reinterpret_cast<void*>(raw(address)); }
-
-}  // namespace
 
 Memory::Memory(Bytes granule, bool backed) : granule_(granule), next_physical_(granule) {
-  if (!backed) return;
-  file_ = static_cast<int>(syscall(kMemfdCreate, "simulated-vram", 0));
-  require(file_ >= 0 && ftruncate(file_, kBackingFileSize) == 0, "the host has no memfd");
+  if (backed) backing_.emplace(granule);
 }
 
 Memory::~Memory() {
-  if (file_ < 0) return;
-  for (const auto& [end, range] : reservations_) munmap(host(range.begin), range.size());
-  close(file_);
+  if (!backing_) return;
+  for (const auto& [end, mapping] : mappings_) Backing::unmap(mapping.range);
+  for (const auto& [end, range] : reservations_) Backing::unreserve(range);
+  for (const auto& [handle, page] : pages_) backing_->destroy(page.store);
 }
 
 Status Memory::reserve(Bytes size, Address* begin) {
   require(size > 0 && size % granule_ == 0, "a reservation is not made of granules");
-  if (file_ < 0) {
+  if (!backing_) {
     *begin = next_address_;  // Reservations touch each other, as real ones may.
     next_address_ = next_address_ + size;
+  } else if (const auto got = backing_->reserve(size)) {
+    *begin = *got;
   } else {
-    void* start = mmap(nullptr, size + granule_, PROT_NONE, kInaccessible, -1, 0);
-    if (start == MAP_FAILED) return Status::kOutOfMemory;
-    const Range got = Range::of(Address{reinterpret_cast<std::uint64_t>(start)}, size + granule_);
-    *begin = Address{round_up(raw(got.begin), granule_)};
-    if (*begin != got.begin) munmap(start, *begin - got.begin);
-    munmap(host(*begin + size), got.end - (*begin + size));
+    return Status::kOutOfMemory;
   }
   reservations_[*begin + size] = Range::of(*begin, size);
   return Status::kOk;
@@ -59,14 +34,14 @@ void Memory::free_addresses(Range range) {
   require(found != reservations_.end() && found->second == range, "freed addresses are not one reservation");
   const auto mapping = mappings_.upper_bound(range.begin);
   require(mapping == mappings_.end() || !mapping->second.range.overlaps(range), "freed addresses are still mapped");
-  if (file_ >= 0) munmap(host(range.begin), range.size());
+  if (backing_) Backing::unreserve(range);
   reservations_.erase(found);
 }
 
 PageHandle Memory::create(int device, Bytes size) {
   require(size > 0 && size % granule_ == 0, "a page is not made of granules");
   const PageHandle handle{next_physical_};
-  pages_[handle] = {device, size, file_, next_physical_};
+  pages_[handle] = {device, size, backing_ ? backing_->create(next_physical_, size) : Backing::Store{}};
   next_physical_ += size;
   used_[device] += size;
   return handle;
@@ -81,26 +56,18 @@ Bytes Memory::release(PageHandle handle) {
   return size;
 }
 
-// The file is the backing one, opened anew. Its position is the page's offset, plus its size in granules.
 Status Memory::export_page(PageHandle handle, FileHandle* file) const {
   const auto page = pages_.find(handle);
   require(page != pages_.end() && !page->second.released, "a released page is exported");
-  if (file_ < 0) return Status::kNotSupported;
-  const int opened = open(("/proc/self/fd/" + std::to_string(page->second.file)).c_str(), O_RDWR | O_CLOEXEC);
-  if (opened < 0) return Status::kUnknown;
-  lseek(opened, static_cast<off_t>(page->second.offset + page->second.size / granule_), SEEK_SET);
-  *file = FileHandle{opened};
-  return Status::kOk;
+  return backing_ ? backing_->export_page(page->second.store, file) : Status::kNotSupported;
 }
 
 Status Memory::import_page(FileHandle file, PageHandle* handle) {
-  const off_t position = lseek(static_cast<int>(file), 0, SEEK_CUR);
-  const int copy = position > 0 && file_ >= 0 ? fcntl(static_cast<int>(file), F_DUPFD_CLOEXEC, 0) : -1;
-  if (copy < 0) return Status::kInvalidValue;
-  const Bytes size = static_cast<Bytes>(position) % granule_ * granule_;
+  const auto store = backing_ ? backing_->import_page(file) : std::nullopt;
+  if (!store) return Status::kInvalidValue;
   *handle = PageHandle{next_physical_};
-  pages_[*handle] = {0, size, copy, round_down(static_cast<Bytes>(position), granule_)};
-  next_physical_ += size;
+  pages_[*handle] = {0, store->size, *store, true};
+  next_physical_ += store->size;
   return Status::kOk;
 }
 
@@ -113,27 +80,23 @@ void Memory::map(Range range, PageHandle handle) {
   require(reservation != reservations_.end() && reservation->second.contains(range), "a mapping is not reserved");
   const auto next = mappings_.upper_bound(range.begin);
   require(next == mappings_.end() || !next->second.range.overlaps(range), "an address is mapped twice");
-  if (file_ >= 0) {
-    void* at = mmap(host(range.begin), range.size(), PROT_NONE, MAP_SHARED | MAP_FIXED, page->second.file,
-                    static_cast<off_t>(page->second.offset));
-    require(at != MAP_FAILED, "the host refused a mapping");
-  }
+  if (backing_) Backing::map(range, page->second.store);
   mappings_[range.end] = {range, handle, {}};
   ++page->second.mappings;
 }
 
 void Memory::grant(Range range, int accessor) {
-  for (const Address end : whole_mappings(range)) mappings_.at(end).access.set(accessor);
-  if (file_ >= 0) mprotect(host(range.begin), range.size(), PROT_READ | PROT_WRITE);
+  for (const Address end : whole_mappings(range)) {
+    Mapping& mapping = mappings_.at(end);
+    mapping.access.set(accessor);
+    if (backing_) Backing::grant(mapping.range);
+  }
 }
 
 std::size_t Memory::unmap(Range range) {
   const std::vector<Address> ends = whole_mappings(range);
-  if (file_ >= 0) {
-    void* at = mmap(host(range.begin), range.size(), PROT_NONE, kInaccessible | MAP_FIXED, -1, 0);
-    require(at != MAP_FAILED, "the host refused to drop a mapping");
-  }
   for (const Address end : ends) {
+    if (backing_) Backing::unmap(mappings_.at(end).range);
     const PageHandle handle = mappings_.extract(end).mapped().page;
     --pages_.at(handle).mappings;
     forget_if_unused(handle);
@@ -219,15 +182,8 @@ void Memory::forget_if_unused(PageHandle handle) {
   const Page page = pages_.at(handle);
   if (!page.released || page.mappings > 0) return;
   pages_.erase(handle);
-  if (page.file != file_) {
-    close(page.file);
-    return;
-  }
-  if (file_ >= 0) {
-    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(page.offset),
-              static_cast<off_t>(page.size));
-  }
-  used_[page.device] -= page.size;
+  if (backing_) backing_->destroy(page.store);
+  if (!page.imported) used_[page.device] -= page.size;
 }
 
 }  // namespace mmgp::sim

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "components/vmm_alloc/driver/driver.h"
+#include "components/vmm_alloc/sim/backing.h"
 
 namespace mmgp::sim {
 
@@ -51,8 +51,8 @@ class Memory {
   struct Page {
     int device = 0;
     Bytes size = 0;
-    int file = -1;  // If it is not `file_`, the page was imported, and takes none of our VRAM.
-    Bytes offset = 0;
+    Backing::Store store;
+    bool imported = false;  // It takes none of our VRAM.
     int mappings = 0;
     bool released = false;
   };
@@ -66,7 +66,7 @@ class Memory {
   void forget_if_unused(PageHandle handle);
 
   Bytes granule_;
-  int file_ = -1;
+  std::optional<Backing> backing_;
   Address next_address_{Bytes{1} << 40};
   Bytes next_physical_;
   std::map<Address, Range> reservations_;                    // By end.

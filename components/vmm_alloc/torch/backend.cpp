@@ -14,7 +14,7 @@ Backend* the_backend = nullptr;
 
 void delete_block(void* pointer) { the_backend->raw_delete(pointer); }
 
-std::int64_t run_free_memory_callbacks(std::uint64_t /*size*/, std::int32_t /*device*/) {
+std::int64_t run_free_memory_callbacks() {
   bool freed = false;
   for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
     freed = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || freed;
@@ -50,13 +50,13 @@ void* announce(const mmgp_receipt& receipt) {
 }  // namespace
 
 Backend::Backend(mmgp_allocator* core, CUDAAllocator* replaced) : core_(core), replaced_(replaced) {
-  check(mmgp_set_collector(core, run_free_memory_callbacks));
-  check(mmgp_set_waiver(core, asks_for_a_convolutions_workspace));
+  check(mmgp_set_collector(core, [](std::uint64_t, std::int32_t) { return shielded(run_free_memory_callbacks); }));
+  check(mmgp_set_waiver(core, [] { return shielded(asks_for_a_convolutions_workspace); }));
   the_backend = this;
 }
 
 void Backend::init(int device_count) {
-  const double fraction = torch_api::CUDAAllocatorConfig::per_process_memory_fraction();
+  const double fraction = configured_fraction();
   for (int device = device_count_; device < device_count; ++device) check(mmgp_set_fraction(core_, device, fraction));
   device_count_ = std::max(device_count_.load(), device_count);
 }

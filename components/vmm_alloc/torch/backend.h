@@ -12,7 +12,6 @@ namespace mmgp::binding {
 class Backend final : public VersionedAllocator {
  public:
   using DeviceIndex = c10::DeviceIndex;
-  using PoolId = c10::MempoolId_t;
 
   // There is one in a process, and it is never destroyed: tensors may outlive every static object.
   Backend(mmgp_allocator* core, CUDAAllocator* replaced);
@@ -38,7 +37,6 @@ class Backend final : public VersionedAllocator {
   void resetAccumulatedStats(DeviceIndex device) override;
   void resetPeakStats(DeviceIndex device) override;
   void attachOutOfMemoryObserver(torch_api::OutOfMemoryObserver observer) override;
-  std::vector<torch_api::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex /*device*/) override { return {}; }
 
   void enablePeerAccess(DeviceIndex accessor, DeviceIndex device) override;
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, std::size_t size,
@@ -54,7 +52,7 @@ class Backend final : public VersionedAllocator {
   void beginAllocateToPool(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) override;
   void endAllocateToPool(DeviceIndex device, PoolId pool) override;
   void releasePool(DeviceIndex device, PoolId pool) override;
-  void createOrIncrefPool(DeviceIndex device, PoolId pool, std::shared_ptr<CUDAAllocator> allocator) override;
+  void createOrIncrefPool(DeviceIndex device, PoolId pool, UserAllocator allocator) override;
   int getPoolUseCount(DeviceIndex device, PoolId pool) override;
   void setUseOnOOM(DeviceIndex device, PoolId pool, bool use) override;
   void setNoSplit(DeviceIndex device, PoolId pool) override;
@@ -64,6 +62,11 @@ class Backend final : public VersionedAllocator {
                                                     std::shared_ptr<torch_api::AllocatorState> state) override;
 #if MMGP_TORCH_AT_LEAST(13)
   c10::DataPtr allocateWithAddress(std::size_t size, void* address) override;
+#endif
+#if MMGP_TORCH_AT_LEAST(16)
+  void markCaptureBegin(DeviceIndex /*device*/) override { ++captures_; }
+  void markCaptureEnd(DeviceIndex /*device*/) override { --captures_; }
+  bool isCaptureContext(DeviceIndex device) override;
 #endif
 
   // In snapshots.cpp.
@@ -108,6 +111,7 @@ class Backend final : public VersionedAllocator {
   History history_{core_};
   std::atomic<bool> caching_{true};
   std::atomic<int> device_count_{0};
+  std::atomic<int> captures_{0};  // On all devices. While there is none, the driver need not be asked.
   std::mutex observers_mutex_;
   std::vector<torch_api::OutOfMemoryObserver> observers_;
 };

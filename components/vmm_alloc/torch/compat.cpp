@@ -1,5 +1,68 @@
 #include "components/vmm_alloc/torch/compat.h"
 
-// c10's inline `getMemoryInfo`, which we override, is still linked in and names this function. With a hidden one of
-// our own, the library imports nothing of the CUDA runtime, and so suits every CUDA version of a torch release.
+// c10's inline `getMemoryInfo` and `isCaptureContext`, which we override, are still linked in and name these. With
+// hidden ones of our own, the library imports nothing of the CUDA runtime, and so suits every CUDA version of a
+// release.
 extern "C" cudaError_t cudaMemGetInfo(size_t* /*free*/, size_t* /*total*/) { return cudaErrorNotSupported; }
+extern "C" cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* /*status*/) {
+  return cudaErrorNotSupported;
+}
+
+namespace mmgp::binding {
+
+void parse_settings() { torch_api::CUDAAllocatorConfig::instance(); }
+
+std::string settings_in_force() {
+#if MMGP_TORCH_AT_LEAST(10)
+  return c10::CachingAllocator::getAllocatorSettings();
+#else
+  return torch_api::CUDAAllocatorConfig::last_allocator_settings();
+#endif
+}
+
+double configured_fraction() {
+#if MMGP_TORCH_AT_LEAST(10)
+  return torch_api::CUDAAllocatorConfig::per_process_memory_fraction();
+#else
+  return 1;
+#endif
+}
+
+torch_api::TraceEntry::Action action_named(const std::string& name) {
+#if MMGP_TORCH_AT_LEAST(11)
+  return c10::CachingDeviceAllocator::parseTraceEntryAction(name);
+#else
+  TORCH_CHECK(false, "This release of PyTorch cannot skip the action ", name);
+#endif
+}
+
+torch_api::TraceEntry trace_entry(torch_api::TraceEntry::Action action, c10::DeviceIndex device, std::size_t address,
+                                  std::size_t size, cudaStream_t stream, [[maybe_unused]] PoolId pool,
+                                  std::shared_ptr<c10::GatheredContext> context,
+                                  [[maybe_unused]] const std::string& compile_context,
+                                  [[maybe_unused]] const std::string& metadata) {
+  const auto now = c10::getApproximateTime();
+#if MMGP_TORCH_AT_LEAST(10)
+  return {action, device, address, size, stream, pool, now, std::move(context), compile_context, metadata};
+#elif MMGP_TORCH_AT_LEAST(8)
+  return {action, device, address, size, stream, pool, now, std::move(context), compile_context};
+#else
+  return {action, device, address, size, stream, now, std::move(context)};
+#endif
+}
+
+#if MMGP_TORCH_AT_LEAST(8)
+UserAllocator late_allocator_of(PoolId /*pool*/) { return nullptr; }
+#else
+UserAllocator late_allocator_of(PoolId pool) {
+  c10::cuda::MemPool* active = c10::cuda::MemPoolContext::getActiveMemPool();
+  return {UserAllocator(), active && active->id() == pool ? active->allocator() : nullptr};
+}
+
+PoolId VersionedAllocator::active_pool() {
+  c10::cuda::MemPool* active = c10::cuda::MemPoolContext::getActiveMemPool();
+  return active ? active->id() : PoolId{0, 0};
+}
+#endif
+
+}  // namespace mmgp::binding

@@ -40,7 +40,7 @@ void History::Call::begin(History& history) {
 void History::configure(bool enabled, torch_api::CreateContextFn recorder, std::size_t most_entries, When when,
                         bool clear, const std::vector<std::string>& skipped) {
   std::bitset<32> actions;
-  for (const std::string& name : skipped) actions.set(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
+  for (const std::string& name : skipped) actions.set(action_named(name));
   if (enabled) observe();
   const std::lock_guard lock(mutex_);
   if (enabled && !clock_) clock_ = std::make_unique<c10::ApproximateClockToUnixTimeConverter>();
@@ -76,9 +76,10 @@ void History::note(Action action, std::uint64_t address, std::size_t size, mmgp_
   const auto trackers = trackers_;
   if (!enabled_ && !trackers) return;
   const Labels& labelled = labels();
-  const Entry entry(action, static_cast<c10::DeviceIndex>(stream.device), address, size, pointer_to(stream.handle),
-                    to_torch(pool), c10::getApproximateTime(), when_ >= When::ALLOC ? context : nullptr,
-                    labelled.compile_contexts.empty() ? "N/A" : labelled.compile_contexts.back(), labelled.metadata);
+  const Entry entry =
+      trace_entry(action, static_cast<c10::DeviceIndex>(stream.device), address, size, stream_at(stream.handle),
+                  to_torch(pool), when_ >= When::ALLOC ? context : nullptr,
+                  labelled.compile_contexts.empty() ? "N/A" : labelled.compile_contexts.back(), labelled.metadata);
   if (enabled_ && !skipped_[action]) push_bounded(entries_[stream.device], entry, most_entries_);
   lock.unlock();
   if (!trackers) return;
@@ -87,7 +88,7 @@ void History::note(Action action, std::uint64_t address, std::size_t size, mmgp_
 
 void History::annotate(const std::vector<std::pair<std::string, std::string>>& metadata) {
   if (!enabled_) return;
-  c10::CachingDeviceAllocator::AnnotationEntry entry(current_device(), c10::getApproximateTime());
+  Annotation entry(current_device(), c10::getApproximateTime());
   for (const auto& [name, value] : metadata) entry.recordUserMetadata(name, value);
   const std::lock_guard lock(mutex_);
   push_bounded(annotations_, std::move(entry), most_entries_);

@@ -73,7 +73,7 @@ class History {
   std::size_t most_entries_ = 1;
   std::bitset<32> skipped_;
   std::map<int, std::deque<torch_api::TraceEntry>> entries_;
-  std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
+  std::deque<Annotation> annotations_;
   std::unordered_map<std::uint64_t, Context> contexts_;  // Of the blocks, by address.
   std::shared_ptr<const std::vector<torch_api::AllocatorTraceTracker>> trackers_;
 };

@@ -5,10 +5,9 @@ namespace mmgp::binding {
 namespace {
 
 using Filter = std::function<bool(cudaStream_t)>;
-using UserAllocator = std::shared_ptr<torch_api::CUDAAllocator>;
 
 struct Checkpoint final : torch_api::AllocatorState {
-  c10::MempoolId_t pool;
+  PoolId pool;
   std::vector<mmgp_piece> blocks;
 };
 
@@ -19,11 +18,13 @@ void drop(void* context) {
 
 mmgp_source source_of(UserAllocator allocator) {
   const auto allocate = [](void* context, std::uint64_t size, std::uint64_t /*stream*/) -> std::uint64_t {
-    try {
-      return number((*static_cast<UserAllocator*>(context))->raw_alloc(size));
-    } catch (const c10::OutOfMemoryError&) {
-      return 0;
-    }
+    return shielded([&]() -> std::uint64_t {
+      try {
+        return number((*static_cast<UserAllocator*>(context))->raw_alloc(size));
+      } catch (const c10::OutOfMemoryError&) {
+        return 0;
+      }
+    });
   };
   const auto free = [](void* context, std::uint64_t address) {
     try {
@@ -35,7 +36,7 @@ mmgp_source source_of(UserAllocator allocator) {
   return {new UserAllocator(std::move(allocator)), allocate, free, drop<UserAllocator>};
 }
 
-std::vector<mmgp_piece> live_blocks(mmgp_allocator* core, int device, c10::MempoolId_t pool) {
+std::vector<mmgp_piece> live_blocks(mmgp_allocator* core, int device, PoolId pool) {
   std::vector<mmgp_piece> all = listed(mmgp_list_pieces, core, device);
   std::erase_if(all,
                 [&](const mmgp_piece& each) { return each.state != MMGP_ALLOCATED || to_torch(each.pool) != pool; });
@@ -49,8 +50,12 @@ void Backend::beginAllocateToPool(DeviceIndex device, PoolId pool, Filter filter
   const mmgp_stream own = current_stream(checked(device));
   const bool for_capture = !filter(stream_at(own.handle));
   const auto takes = [](void* context, std::uint64_t stream) -> int32_t {
-    return (*static_cast<Filter*>(context))(stream_at(stream)) ? 1 : 0;
+    return shielded([&] { return (*static_cast<Filter*>(context))(stream_at(stream)) ? 1 : 0; });
   };
+  if (UserAllocator allocator = late_allocator_of(pool)) {
+    createOrIncrefPool(device, pool, std::move(allocator));
+    releasePool(device, pool);
+  }
   check(mmgp_open_route(core_, device, to_c(pool),
                         {new Filter(std::move(filter)), takes, drop<Filter>, for_capture ? 1 : 0, own}));
 }
@@ -120,6 +125,14 @@ c10::DataPtr Backend::allocateWithAddress(std::size_t size, void* address) {
   if (size == 0) return allocate(0);
   const History::Call call(history_, History::When::STATE);
   return allocate_at(number(address), size, current_stream(current_device()), nullptr);
+}
+#endif
+
+#if MMGP_TORCH_AT_LEAST(16)
+bool Backend::isCaptureContext(DeviceIndex device) {
+  std::int32_t capturing = 0;
+  if (captures_ != 0) check(mmgp_is_capturing(core_, current_stream(device), &capturing));
+  return capturing != 0;
 }
 #endif
 

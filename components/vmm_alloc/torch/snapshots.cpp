@@ -15,11 +15,13 @@ torch_api::SegmentInfo segment_at(const mmgp_piece& first) {
   torch_api::SegmentInfo segment;
   segment.device = static_cast<c10::DeviceIndex>(first.stream.device);
   segment.address = first.address;
-  segment.stream = pointer_to(first.stream.handle);
+  segment.stream = stream_at(first.stream.handle);
   segment.owner_private_pool_id = to_torch(first.pool);
   segment.is_large = first.container != MMGP_IN_SLAB;
   segment.is_expandable = first.container != MMGP_IN_SEGMENT;
+#if MMGP_TORCH_AT_LEAST(11)
   if (first.container == MMGP_IN_SEGMENT) segment.registration_counter = static_cast<std::int32_t>(first.serial);
+#endif
   return segment;
 }
 
@@ -55,7 +57,7 @@ torch_api::SnapshotInfo Backend::snapshot(PoolId pool, bool include_traces) {
   }
   history_.copy_to(result, device_count_, include_traces);
   result.config_metadata.max_split_size = SIZE_MAX;
-  result.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
+  result.config_metadata.last_allocator_settings = settings_in_force();
   result.config_metadata.pinned_num_register_threads = torch_api::CUDAAllocatorConfig::pinned_num_register_threads();
   result.config_metadata.pinned_use_host_register = torch_api::CUDAAllocatorConfig::pinned_use_cuda_host_register();
   return result;

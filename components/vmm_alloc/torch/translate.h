@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
 
 #include <vector>
 
@@ -17,14 +18,29 @@ inline void check(mmgp_result result) {
   TORCH_CHECK(result == MMGP_OK, "mmgp: ", mmgp_last_error());
 }
 
+// For a callback of the core's, which may come from another compiler and so must meet no exception of ours.
+template <class Body>
+auto shielded(Body body) noexcept -> decltype(body()) {
+  try {
+    return body();
+  } catch (const c10::Error& error) {
+    mmgp_fail_callback(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    mmgp_fail_callback(error.what());
+  } catch (...) {
+    mmgp_fail_callback("a callback threw an unknown exception");
+  }
+  return {};
+}
+
 inline std::uint64_t number(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 inline void* pointer_to(std::uint64_t address) { return reinterpret_cast<void*>(address); }
 inline cudaStream_t stream_at(std::uint64_t handle) { return static_cast<cudaStream_t>(pointer_to(handle)); }
 
-inline mmgp_pool to_c(c10::MempoolId_t pool) { return {pool.first, pool.second}; }
+inline mmgp_pool to_c(PoolId pool) { return {pool.first, pool.second}; }
 // To PyTorch, the allocator's own pools are no private ones.
-inline c10::MempoolId_t to_torch(mmgp_pool pool) {
-  return pool.first >= kPlainPool.first - 1 ? c10::MempoolId_t{0, 0} : c10::MempoolId_t{pool.first, pool.second};
+inline PoolId to_torch(mmgp_pool pool) {
+  return pool.first >= kPlainPool.first - 1 ? PoolId{0, 0} : PoolId{pool.first, pool.second};
 }
 
 inline c10::DeviceIndex current_device() {
@@ -46,9 +62,10 @@ template <class Item>
 std::vector<Item> listed(mmgp_result (*list)(mmgp_allocator*, int32_t, void (*)(void*, const Item*), void*),
                          mmgp_allocator* core, int device) {
   std::vector<Item> all;
-  check(list(
-      core, device, [](void* into, const Item* item) { static_cast<std::vector<Item>*>(into)->push_back(*item); },
-      &all));
+  const auto append = [](void* into, const Item* item) {
+    shielded([&] { return &static_cast<std::vector<Item>*>(into)->emplace_back(*item); });
+  };
+  check(list(core, device, append, &all));
   return all;
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from mmgp import notes
 from mmgp.allocator import debug, events, ram, ram_debug, settings, sharing
 from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.graphs.lending import end_lifetime, lifetime_available, lifetime_view
@@ -20,8 +21,7 @@ from mmgp.allocator.graphs.storages import (
 from mmgp.allocator.graphs.warmup import graph_warmup, in_graph_warmup, normal_allocations
 from mmgp.allocator.installation import INSTALLATION, Mode
 from mmgp.allocator.pressure import Callback
-from mmgp.native import abi
-from mmgp.native.oom_error import OOM_ERROR_TORCH_VERSIONS
+from mmgp.native import abi, sources
 from mmgp.native.vmm_alloc import library_path
 from mmgp.sizes import Size, in_words
 
@@ -86,11 +86,14 @@ STATS = tuple(_READERS)
 
 if TYPE_CHECKING:
     active: Mode | None
+    OOM_ERROR_TORCH_VERSIONS: tuple[sources.Release, sources.Release]
 else:
 
-    def __getattr__(name: str) -> Mode | None:
+    def __getattr__(name: str) -> object:
         if name == "active":
             return INSTALLATION.mode
+        if name == "OOM_ERROR_TORCH_VERSIONS":
+            return sources.known_releases("oom_error")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -108,11 +111,12 @@ def install(
         raise ValueError(f"spill must be True or False, not {spill!r}")
     if spill and mode == "expandable":
         raise ValueError('only the "vmm" mode can spill')
-    INSTALLATION.install(mode, settings.parse_policy(large_mb, chunk_mb))
-    if spill:
-        INSTALLATION.set_spill(True)
-    if INSTALLATION.binding and INSTALLATION.binding.backend:
-        sharing.send_tickets()
+    with notes.gathered():
+        INSTALLATION.install(mode, settings.parse_policy(large_mb, chunk_mb))
+        if spill:
+            INSTALLATION.set_spill(True)
+        if INSTALLATION.binding and INSTALLATION.binding.backend:
+            sharing.send_tickets()
 
 
 def describe() -> str:

@@ -3,14 +3,15 @@
 import argparse
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from mmgp.errors import UnavailableError
-from mmgp.native import cache, vmm_alloc
-from mmgp.native.backend import build_backend
-from mmgp.native.oom_error import build_oom_error
+from mmgp.native.backend import wanted_backend
+from mmgp.native.libraries import Wanted
 from mmgp.native.pytorch import Torch
-from mmgp.native.ram_alloc import build_ram_alloc
+from mmgp.native.vmm_alloc import Library
 
 
 def glibc_needed(library: Path) -> str:
@@ -18,24 +19,28 @@ def glibc_needed(library: Path) -> str:
     return max((text.decode() for text in versions), key=lambda text: [*map(int, text.split("."))], default="none")
 
 
-def _show(library: Path) -> None:
-    print(f"{library}: needs glibc {glibc_needed(library)}")
+def _build(wanted: Callable[[], Wanted]) -> bool:
+    try:
+        library = wanted().compile(force=True)
+    except UnavailableError as error:
+        print(error, file=sys.stderr)
+        return False
+    print(library if sys.platform == "win32" else f"{library}: needs glibc {glibc_needed(library)}", flush=True)
+    return True
 
 
 def main() -> int:
     argparse.ArgumentParser(prog="python -m mmgp.allocator.build", description=__doc__).parse_args()
+    if not _build(lambda: Wanted("vmm_alloc")):
+        return 1
     try:
-        core = vmm_alloc.library_path()
-        cache.build("vmm_alloc", core, force=True)
-        _show(core)
         torch = Torch.installed()
-        _show(build_oom_error(torch, force=True))
-        _show(build_ram_alloc(torch, force=True))
-        _show(build_backend(torch, vmm_alloc.Library(), force=True))
     except UnavailableError as error:
         print(error, file=sys.stderr)
         return 1
-    return 0
+    others = [partial(Wanted, "oom_error", torch), partial(Wanted, "ram_alloc", torch)]
+    built = [_build(each) for each in (*others, lambda: wanted_backend(torch, Library()))]
+    return 0 if all(built) else 1
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import sys
 import threading
-import warnings
 from typing import Literal
 
+from mmgp import notes
 from mmgp.allocator import binding, plugin, requirements, torch_settings
 from mmgp.allocator.attribution.recorder import VRAM
 from mmgp.allocator.devices import Device, Nvml, index_of
@@ -50,8 +50,9 @@ class Installation:
                 self._install_vmm(policy)
             self.mode = mode
             if self.binding and self.binding.shortfall:
-                text = f"mmgp is PyTorch's plug-in, not its backend, so {self.binding.shortfall} {self.binding.reason}"
-                warnings.warn(text, RuntimeWarning, stacklevel=3)
+                notes.tell(
+                    f"mmgp is PyTorch's plug-in, not its backend, so {self.binding.shortfall} {self.binding.reason}"
+                )
 
     def set_limit(self, limit: Size) -> None:
         with self._lock:

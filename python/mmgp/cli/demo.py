@@ -42,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         return _show_live(arguments, is_real=True)
     print("Training GPT-2 (124M parameters, random weights), with another sequence length at each step.\n")
     print(f"{'allocator':<20}{'tensors':>10}{'VRAM taken':>12}{'ratio':>8}{'seconds':>9}{'last loss':>11}", flush=True)
-    completed = {name: _show_run(name) for name in _SETTINGS}
+    completed = {name: _show_run(name) for name in _SETTINGS if sys.platform == "linux" or "expandable" not in name}
     return 0 if completed["mmgp"] else 1
 
 

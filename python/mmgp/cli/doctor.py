@@ -64,9 +64,9 @@ def _check(subject: str, describe: Callable[[], str]) -> bool:
 
 def _compiler() -> str:
     try:
-        return " ".join(compiler.find_compiler())
+        return " ".join(compiler.find_compiler().command)
     except compiler.CompileError as error:
-        return f"{error} One is needed once for each PyTorch version."
+        return f"{error} One is needed only for a library that did not come with the package."
 
 
 def _library() -> str:

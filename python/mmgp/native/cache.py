@@ -1,55 +1,151 @@
-"""Libraries that are compiled at first use, and where they are kept."""
+"""Where libraries that are compiled on this machine are kept. Each has its checksum beside it."""
 
+import atexit
+import contextlib
+import functools
 import hashlib
 import os
 import platform
+import shutil
+import stat
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from mmgp import notes
 from mmgp.errors import UnavailableError
-from mmgp.native import compiler
+from mmgp.native import compiler, sources
 
-PACKAGE = Path(__file__).resolve().parent
-
-
-def components() -> Path:
-    """The native sources: inside an installed package, or at the top of a checkout."""
-    for folder in (PACKAGE / "components", PACKAGE.parent.parent.parent / "components"):
-        if (folder / "spec.bzl").is_file():
-            return folder
-    raise UnavailableError(f"mmgp's native sources are missing from {PACKAGE}. Reinstall it from its repository.")
+_private: list[Path] = []  # The last resort, which ends with the process.
 
 
-def path_of(name: str, variant: str = "any") -> Path:
+def path_of(name: str, variant: str = "any", root: Path | None = None) -> Path:
     """Where the library is, or will be. The sources, the platform and `variant` each select another folder."""
-    root = components()
-    digest = hashlib.sha256(repr(platform.libc_ver()).encode())
-    for file in sorted(root.rglob("*")):
-        if file.suffix in {".h", ".cpp", ".lds", ".bzl"}:
-            digest.update(f"{file.relative_to(root)}\0".encode() + file.read_bytes())
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
-    return base / "mmgp" / f"{platform.machine()}-{variant}-{digest.hexdigest()[:16]}" / f"lib{name}.so"
+    return (root or _home()) / f"{_platform()}-{variant}-{sources.digest()}" / compiler.file_name(name)
 
 
-def build(
-    name: str, target: Path, copts: Sequence[str] = (), linkopts: Sequence[str] = (), force: bool = False
-) -> None:
-    """Of several processes that start together, one compiles and the others wait."""
+def find(name: str, variant: str) -> Path | None:
+    """Only a whole one: loading a library that was cut short would crash the process."""
+    return next(filter(_is_sound, _copies(name, variant)), None)
+
+
+def discard_damaged(name: str, variant: str) -> bool:
+    """Whether there was one."""
+    found = False
+    for path in _copies(name, variant):
+        if os.path.lexists(path) and not _is_sound(path):
+            with contextlib.suppress(OSError, NotImplementedError), _lock(path):  # Its maker may still be at work.
+                if not os.path.lexists(path) or _is_sound(path):
+                    continue
+                _remove(path)
+            found = True
+    return found
+
+
+def make(name: str, variant: str, build: Callable[[Path], None], force: bool = False) -> Path:
+    """Of several processes that start together, one builds and the others wait."""
+    refusal = None
+    for root in _places_to_write():
+        target = path_of(name, variant, root)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with _lock(target):
+                if force or not _is_sound(target):
+                    _build(target, build)
+                    if refusal:
+                        notes.tell(
+                            f"mmgp cannot write to its cache, {_home()}, and keeps what it compiles in {root}. "
+                            "Set XDG_CACHE_HOME to a folder that lasts."
+                        )
+            return target
+        except (OSError, NotImplementedError) as error:  # The second comes from a file system with no locks.
+            refusal = refusal or error
+    raise UnavailableError(
+        f"The library {compiler.file_name(name)} could not be built in {_home()} ({refusal}). "
+        "Set XDG_CACHE_HOME to a folder that can be written."
+    )
+
+
+def _build(target: Path, build: Callable[[Path], None]) -> None:
+    if not target.is_file():
+        _remove(target)
+    build(target)
+    _remove(_checksum_file(target))
+    _checksum_file(target).write_bytes(_checksum(target))
+
+
+def _copies(name: str, variant: str) -> list[Path]:
+    return [path_of(name, variant, root) for root in (_home(), _in_temporary_folder(create=False), *_private) if root]
+
+
+def _places_to_write() -> Iterator[Path]:
+    if _home().is_absolute():  # It is not for a user who has no home.
+        yield _home()
+    if root := _in_temporary_folder(create=True):
+        yield root
+    if not _private:
+        with contextlib.suppress(OSError):
+            _private.append(Path(tempfile.mkdtemp(prefix="mmgp-cache-")))
+            atexit.register(_remove_private, os.getpid())
+    yield from _private
+
+
+def _remove_private(maker: int) -> None:
+    if maker == os.getpid():
+        shutil.rmtree(_private[0], ignore_errors=True)
+
+
+def _home() -> Path:
+    if given := os.environ.get("XDG_CACHE_HOME"):
+        return Path(given).absolute() / "mmgp"
+    if sys.platform == "win32" and (local := os.environ.get("LOCALAPPDATA")):
+        return Path(local, "mmgp-cache")
+    return Path(os.path.expanduser("~/.cache/mmgp"))
+
+
+def _in_temporary_folder(create: bool) -> Path | None:
+    """None unless it is this user's alone, since what it holds gets run. On Windows each user has their own."""
+    try:
+        if sys.platform == "win32":
+            return Path(tempfile.gettempdir(), "mmgp-cache")
+        root = Path(tempfile.gettempdir(), f"mmgp-cache-{os.geteuid()}")
+        if create:
+            root.mkdir(mode=0o700, exist_ok=True)
+        status = root.lstat()
+        is_own = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+        return root if is_own else None
+    except OSError:
+        return None
+
+
+@functools.cache
+def _platform() -> str:
+    return "-".join(filter(None, [platform.machine(), *platform.libc_ver()]))
+
+
+def _lock(path: Path) -> contextlib.AbstractContextManager[object]:
     from filelock import FileLock  # It imports asyncio, which most starts can do without.
 
+    return FileLock(path.with_suffix(".lock"))
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_suffix(".sha256")
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _is_sound(path: Path) -> bool:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_suffix(".lock")):
-            if target.is_file() and not force:
-                return
-            if sys.stderr and sys.stderr.isatty():
-                print(f"mmgp: compiling {target.name}, once", file=sys.stderr)
-            compiler.compile_library(components(), name, target, copts, linkopts)
-    except compiler.CompileError as error:
-        raise UnavailableError(f"The library {target.name} is missing and could not be compiled. {error}") from None
-    except OSError as error:
-        raise UnavailableError(
-            f"The library {target.name} could not be built in {target.parent} ({error}). "
-            "Set XDG_CACHE_HOME to a folder that can be written."
-        ) from None
+        return path.is_absolute() and _checksum_file(path).read_bytes() == _checksum(path)
+    except OSError:
+        return False
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)

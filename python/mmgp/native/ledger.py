@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mmgp.native import abi, python_layout
-from mmgp.native.vmm_alloc import Library, open_library
+from mmgp.native.vmm_alloc import Library
 
 _GROUP, _TOTALS = struct.Struct("4Q2d"), struct.Struct("4Qd")
 
@@ -61,7 +61,7 @@ class Ledger:
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._functions = open_library(library.path, ctypes.PyDLL)
+        self._functions = ctypes.PyDLL(str(library.path))
         for name, parameters in abi.LEDGER_FUNCTIONS.items():
             getattr(self._functions, name).argtypes = parameters
         self._functions.mmgp_swap_tag.argtypes = (ctypes.c_uint64,)

@@ -3,11 +3,14 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mmgp.errors import UnavailableError
-from mmgp.native import cache
+from mmgp.native import compiler
+
+_OFFICIAL = re.compile(r"\d+\.\d+\.\d+(\+cpu|\+cu\d+)?")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Torch:
     rocm: bool
     cxx11_abi: bool
     root: Path
+    commit: str = ""
 
     @staticmethod
     def installed() -> "Torch":
@@ -28,8 +32,9 @@ class Torch:
             version=str(torch.__version__),
             cuda=torch.version.cuda,
             rocm=bool(torch.version.hip),
-            cxx11_abi=torch._C._GLIBCXX_USE_CXX11_ABI,
+            cxx11_abi=sys.platform == "win32" or getattr(torch._C, "_GLIBCXX_USE_CXX11_ABI", True),
             root=Path(torch.__file__).parent,
+            commit=str(torch.version.git_version),
         )
 
     @property
@@ -39,41 +44,45 @@ class Torch:
 
     @property
     def variant(self) -> str:
-        """Names the builds that suit it."""
-        return f"torch{self.version}-cuda{self.cuda}-abi{int(self.cxx11_abi)}"
+        """Names what is compiled against this very PyTorch."""
+        return f"torch{self.version}-{self.commit[:8]}-cuda{self.cuda}-abi{int(self.cxx11_abi)}"
+
+    @property
+    def abi(self) -> str | None:
+        """Names the prebuilt libraries that suit it. None does for a nightly or a vendor's build."""
+        if not _OFFICIAL.fullmatch(self.version):
+            return None
+        return "torch{}.{}".format(*self.release) + ("" if self.cxx11_abi else "-old-abi")
 
     def require_cuda(self) -> None:
         if not self.cuda:
             raise UnavailableError(f"PyTorch {self.version} was built without CUDA. Install a CUDA build of it.")
 
     def cuda_includes(self) -> list[Path]:
-        """The CUDA runtime's headers, which c10's include. The wheels that come with torch have them."""
+        """The CUDA runtime's headers, which c10's include. On Linux, the wheels that come with torch have them."""
         major = (self.cuda or "").split(".")[0]
         in_wheels = (f"nvidia/cu{major}", "nvidia/cuda_runtime", "nvidia/cuda_nvcc", "triton/backends/nvidia")
         roots = [Path(site, part) for site in (str(self.root.parent), *filter(None, sys.path)) for part in in_wheels]
         roots += [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
-        found = []
+        found, has_suffix = [], major in ("11", "12")
         for header, package in (
-            ("cuda_runtime_api.h", "nvidia-cuda-runtime"),
-            ("crt/host_defines.h", "nvidia-cuda-crt"),
+            ("cuda_runtime_api.h", f"nvidia-cuda-runtime-cu{major}" if has_suffix else "nvidia-cuda-runtime"),
+            ("crt/host_defines.h", f"nvidia-cuda-nvcc-cu{major}" if has_suffix else "nvidia-cuda-crt"),
         ):
             folder = next((root / "include" for root in roots if (root / "include" / header).is_file()), None)
             if folder is None:
                 raise UnavailableError(
-                    f"The CUDA header {header} was not found. Install {package} for CUDA {major}, or set CUDA_HOME."
+                    f"The CUDA header {header} was not found. Install {package} with pip, or set CUDA_HOME."
                 )
             found.append(folder)
         return found
 
-    def c10_copts(self) -> list[str]:
-        return [f"-D_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}", f"-isystem{self.root / 'include'}"]
-
-    def build_with_c10(self, name: str, force: bool = False) -> Path:
-        """A library that needs nothing of CUDA's."""
-        path = cache.path_of(name, self.variant)
-        if force or not path.is_file():
-            cache.build(name, path, self.c10_copts(), [f"-L{self.root / 'lib'}", "-lc10"], force)
-        return path
-
-    def copts(self) -> list[str]:
-        return [*self.c10_copts(), *(f"-isystem{folder}" for folder in self.cuda_includes())]
+    def inputs(self, links: Sequence[str], core: Path | None = None) -> compiler.Inputs:
+        """For a library that links these of the spec's names. `core` is vmm_alloc."""
+        return compiler.Inputs(
+            includes=[self.root / "include", *(self.cuda_includes() if "c10_cuda" in links else [])],
+            defines=[f"_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}"],
+            links=[
+                core if core and name == "vmm_alloc" else self.root / "lib" / compiler.file_name(name) for name in links
+            ],
+        )

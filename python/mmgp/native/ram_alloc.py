@@ -1,16 +1,13 @@
 """The library that becomes PyTorch's CPU allocator. Each torch release needs its own build."""
 
 import ctypes
-import sys
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
-from pathlib import Path
 
 from mmgp.errors import UnavailableError
+from mmgp.native.libraries import REBUILD, Wanted
 from mmgp.native.pytorch import Torch
-from mmgp.native.vmm_alloc import open_library
 
 ABI = 2
-OLDEST_TORCH = (2, 6)
 CAP, PRESSURE, PINNING, DISABLED, FALLBACK = range(5)
 STATS = (
     *("enabled", "live", "cached", "peak", "released_bytes", "reserved", "cache_cap"),
@@ -38,20 +35,14 @@ _FUNCTIONS = {  # The result, and then the parameters.
 }
 
 
-def build_ram_alloc(torch: Torch, force: bool = False) -> Path:
-    if sys.platform != "linux":
-        raise UnavailableError("This version of mmgp runs on Linux only.")
-    if torch.release < OLDEST_TORCH:
-        raise UnavailableError("It needs PyTorch {}.{} or later, not {}.".format(*OLDEST_TORCH, torch.version))
-    return torch.build_with_c10("ram_alloc", force)
-
-
 def load_ram_alloc(torch: Torch) -> ctypes.CDLL:
     """Its calls keep the GIL, so that no thread of Python's is allocating while the allocator is swapped."""
-    path = build_ram_alloc(torch)
-    library = open_library(path, ctypes.PyDLL)
+    return declare(Wanted("ram_alloc", torch).load(ctypes.PyDLL), torch)
+
+
+def declare(library: ctypes.CDLL, torch: Torch) -> ctypes.CDLL:
     if (library.mmgp_ram_abi(), divmod(library.mmgp_ram_torch(), 100)) != (ABI, torch.release):
-        raise UnavailableError(f"{path} was built for another PyTorch or mmgp. Run `python -m mmgp.allocator.build`.")
+        raise UnavailableError(f"{library._name} was built for another PyTorch or mmgp. {REBUILD}")
     for name, (result, *parameters) in _FUNCTIONS.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters

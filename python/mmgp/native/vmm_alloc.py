@@ -1,39 +1,25 @@
 """The library vmm_alloc, which needs neither torch nor a GPU to load."""
 
 import ctypes
-import sys
 from pathlib import Path
 from typing import Any
 
 from mmgp.errors import RamShortError, UnavailableError
-from mmgp.native import abi, cache
-
-PACKAGED = cache.PACKAGE / "libvmm_alloc.so"
+from mmgp.native import abi
+from mmgp.native.libraries import Wanted
 
 
 def library_path() -> Path:
     """The path of this platform's vmm_alloc. A checkout has none until its first use compiles it."""
-    return PACKAGED if PACKAGED.is_file() else cache.path_of("vmm_alloc")
-
-
-def open_library(path: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
-    try:
-        return kind(str(path))
-    except OSError as error:
-        raise UnavailableError(
-            f"The library {path.name} is missing or could not be loaded ({error}). "
-            "Reinstall mmgp from its repository, or run `python -m mmgp.allocator.build`."
-        ) from None
+    return Wanted("vmm_alloc").path()
 
 
 class Library:
+    _loaded: ctypes.CDLL | None = None  # A process must not get a second copy, which would have its own accounts.
+
     def __init__(self) -> None:
-        if sys.platform != "linux":
-            raise UnavailableError("This version of mmgp runs on Linux only.")
-        self.path = library_path()
-        if not self.path.is_file():
-            cache.build("vmm_alloc", self.path)
-        self.functions = open_library(self.path)
+        self.functions = Library._loaded = Library._loaded or Wanted("vmm_alloc").load()
+        self.path = Path(self.functions._name)
         if not hasattr(self.functions, "mmgp_vmm_abi"):
             raise UnavailableError(f"{self.path} is not mmgp's library. Reinstall mmgp from its repository.")
         self.functions.mmgp_vmm_version.restype = ctypes.c_char_p

@@ -1,50 +1,18 @@
-"""The installed package, and the facts that are written down in more than one place."""
+"""The facts that are written down in more than one place."""
 
 import ctypes
 import re
-import shlex
-import shutil
 import subprocess
 
 import mmgp
 import mmgp_dashboard
-from isolation import ROOT, environment_for, python
+from isolation import ROOT
 from mmgp.native import abi, compiler, ram_alloc
 from mmgp.native.oom_error import load_oom_error
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
 COMPONENTS = ROOT / "components"
-
-
-def test_pip_installs_a_package_that_works_away_from_the_checkout(tmp_path, monkeypatch):
-    unoptimised = ["sh", "-c", 'exec "$@" -O0', "sh", *compiler.find_compiler()]  # It takes half as long.
-    monkeypatch.setenv("CXX", shlex.join(unoptimised))
-    source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("components", "dashboard", "python"):
-        shutil.copytree(ROOT / name, source / name)
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
-        shutil.copy(ROOT / name, source)
-    result = python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source)
-    assert result.returncode == 0, result.stderr
-    shutil.rmtree(source)
-
-    env = environment_for("simulated", PYTHONPATH=site, XDG_CACHE_HOME=tmp_path / "cache")
-    built = python("-m", "mmgp.allocator.build", env=env).stdout
-    assert re.findall(r"(\w+)\.so: needs glibc 2\.\d+", built) == [
-        "libvmm_alloc",
-        "liboom_error",
-        "libram_alloc",
-        "libvmm_backend",
-    ]
-    script = (
-        "import mmgp, torch; mmgp.install(); print(mmgp.allocator.library_path(), torch.cuda.get_allocator_backend())"
-    )
-    assert python("-c", script, env=env).stdout == f"{site}/mmgp/native/libvmm_alloc.so mmgp\n"
-    assert python(site / "bin/mmgp", "replay", "resnet_train", env=env).returncode == 0
-    fetch = "httpx.get(mmgp.dashboard.serve(0).url, follow_redirects=True, timeout=60, trust_env=False)"
-    script = f"import httpx, mmgp; print({fetch}.text)"
-    assert "Memory over time" in python("-c", script, env=env).stdout
 
 
 def test_the_spec_lists_every_source():
@@ -70,7 +38,7 @@ def test_the_python_structures_match_the_header(tmp_path):
     program = tmp_path / "check.cpp"
     program.write_text("#include <cstddef>\n" + "".join(f"static_assert({check});\n" for check in checks))
     headers = [f"-include{COMPONENTS / name}" for name in ("vmm_alloc/api/vmm_alloc.h", "ram_alloc/torch/ram_alloc.h")]
-    subprocess.run([*compiler.find_compiler(), "-std=c++17", "-fsyntax-only", *headers, program], check=True)
+    subprocess.run([*compiler.find_compiler().command, "-std=c++17", "-fsyntax-only", *headers, program], check=True)
 
 
 def test_each_changelog_starts_with_the_present_version():

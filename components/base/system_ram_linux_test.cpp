@@ -1,11 +1,11 @@
-#include "components/base/system_ram.h"
-
 #include <doctest/doctest.h>
 
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <map>
+
+#include "components/base/system_ram.h"
 
 namespace mmgp::os {
 namespace {

@@ -1,10 +1,9 @@
 // Two allocators, each on its own simulated GPU, stand for two processes.
-#include "components/vmm_alloc/core/sharing.h"
-
 #include <doctest/doctest.h>
 
 #include <thread>
 
+#include "components/vmm_alloc/core/sharing.h"
 #include "components/vmm_alloc/testing/rig.h"
 
 namespace mmgp::testing {

@@ -1,0 +1,26 @@
+// What GCC's output expects of a newer libstdc++ than PyTorch's oldest systems have, under its linker names. Only
+// Bazel's libraries get this, as only they run on another machine than built them. It is C++17, so `str` below is the
+// old one.
+#include <cxxabi.h>
+
+#include <exception>
+#include <new>
+#include <sstream>
+
+namespace mmgp::old_runtime {
+
+[[noreturn]] void call_terminate(void* exception) noexcept __asm__("__cxa_call_terminate");
+[[noreturn]] void throw_bad_array_new_length() __asm__("_ZSt28__throw_bad_array_new_lengthv");
+std::string text_of(const std::stringbuf* buffer) __asm__(
+    "_ZNKRSt7__cxx1115basic_stringbufIcSt11char_traitsIcESaIcEE3strEv");
+
+void call_terminate(void* exception) noexcept {
+  if (exception) abi::__cxa_begin_catch(exception);
+  std::terminate();
+}
+
+void throw_bad_array_new_length() { throw std::bad_array_new_length(); }
+
+std::string text_of(const std::stringbuf* buffer) { return buffer->str(); }
+
+}  // namespace mmgp::old_runtime

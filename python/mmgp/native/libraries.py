@@ -1,0 +1,138 @@
+"""Gets a library: one that was compiled here, or else the package's own, or else it compiles one."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmgp import notes
+from mmgp.errors import UnavailableError
+from mmgp.native import cache, compiler, sources
+
+if TYPE_CHECKING:
+    from mmgp.native.pytorch import Torch
+
+PREBUILT = sources.PACKAGE / "prebuilt"
+_SECONDS_FOR_A_TRIAL = 600
+REBUILD = "Reinstall mmgp from its repository, or run `python -m mmgp.allocator.build`."
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """One of the spec's libraries. All but vmm_alloc are for one PyTorch."""
+
+    name: str
+    torch: "Torch | None" = None
+    core: Path | None = None  # The vmm_alloc that it links.
+
+    def __post_init__(self) -> None:
+        if self.torch and self.torch.release < sources.known_releases(self.name)[0]:
+            raise UnavailableError(f"{self._written_for()} Upgrade PyTorch to get it.")
+
+    def path(self) -> Path:
+        """Where it is, or will be."""
+        return cache.find(self.name, self._variant) or self._prebuilt() or cache.path_of(self.name, self._variant)
+
+    def load(self, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+        """What it links must be loaded already."""
+        if sys.platform not in ("linux", "win32"):
+            raise UnavailableError("mmgp's libraries run on Linux and Windows only.")
+        if cached := cache.find(self.name, self._variant):
+            try:
+                return _open(cached, kind)
+            except UnavailableError:
+                if not self._prebuilt():
+                    raise
+        elif cache.discard_damaged(self.name, self._variant):
+            notes.tell("mmgp found damaged files in its cache of compiled libraries, and discarded them.")
+        if prebuilt := self._prebuilt():
+            try:
+                return _open(prebuilt, kind)
+            except UnavailableError as unfit:  # As with a libstdc++ that is too old for it.
+                with contextlib.suppress(UnavailableError):
+                    return _open(self.compile(), kind)
+                raise unfit
+        return _open(self.compile(), kind)
+
+    def compile(self, force: bool = False) -> Path:
+        return cache.make(self.name, self._variant, lambda target: self._build(target, force), force)
+
+    @property
+    def _variant(self) -> str:
+        return self.torch.variant if self.torch else "any"
+
+    def _prebuilt(self) -> Path | None:
+        folder = self.torch.abi if self.torch else ""
+        path = None if folder is None else PREBUILT / folder / compiler.file_name(self.name)
+        return path if path and path.is_file() else None
+
+    def _written_for(self) -> str:
+        oldest, newest = (".".join(map(str, each)) for each in sources.known_releases(self.name))
+        return f"{self.name} is written for PyTorch {oldest} to {newest}, not {self.torch and self.torch.version}."
+
+    def _build(self, target: Path, force: bool) -> None:
+        try:
+            if self.torch and self.torch.release > sources.known_releases(self.name)[1]:
+                self._build_for_unknown_torch(target, force)
+            else:
+                self._compile(target)
+        except compiler.CompileError as error:
+            raise UnavailableError(f"The library {target.name} is missing and could not be compiled. {error}") from None
+
+    def _compile(self, target: Path) -> None:
+        compiler.find_compiler()
+        inputs = self.torch.inputs(sources.spec()["LIBRARIES"][self.name]["links"], self.core) if self.torch else None
+        if sys.stderr and sys.stderr.isatty():
+            print(f"mmgp: compiling {target.name}, once", file=sys.stderr)
+        compiler.compile_library(sources.components(), self.name, target, inputs)
+
+    def _build_for_unknown_torch(self, target: Path, force: bool) -> None:
+        """A failure is kept, so that not every start waits for it again."""
+        verdict, tried_with = target.with_suffix(".failed"), f"{compiler.find_compiler().command}\n"
+        earlier = verdict.read_text(encoding="utf-8", errors="replace") if verdict.is_file() else ""
+        if force or not earlier.startswith(tried_with):
+            draft = target.parent / "on-trial" / target.name
+            try:
+                self._compile(draft)
+                _put_on_trial(self.name, draft)
+                draft.replace(target)
+                return verdict.unlink(missing_ok=True)
+            except compiler.CompileError as error:
+                verdict.write_text(f"{tried_with}{error}\n", encoding="utf-8")
+        raise UnavailableError(
+            f"{self._written_for()} Building it for that failed, as {verdict} tells. Upgrade mmgp, or try again with "
+            "`python -m mmgp.allocator.build`."
+        )
+
+
+def _open(path: Path, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
+    try:
+        return kind(str(path))
+    except OSError as error:
+        raise UnavailableError(f"The library {path.name} could not be loaded ({error}). {REBUILD}") from None
+
+
+def _put_on_trial(name: str, path: Path) -> None:
+    """In another process, which it may crash."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise compiler.CompileError("This application has no interpreter in which to try the library.")
+    folders = [str(sources.PACKAGE.parent.parent), *filter(None, sys.path[1:])]
+    try:
+        result = subprocess.run(
+            [sys.executable, "-m", "mmgp.native.trial", name, str(path)],
+            cwd=path.parent,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS_FOR_A_TRIAL,
+        )
+    except subprocess.TimeoutExpired:
+        raise compiler.CompileError("It compiled, but its trial did not end.") from None
+    if result.returncode != 0:
+        raise compiler.CompileError(f"It compiled, but its trial ended with {result.returncode}.\n{result.stderr}")

@@ -1,0 +1,32 @@
+"""Warnings about the set-up. One cause can hit several parts, so those of one call are told as one."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_gathered: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
+
+
+def tell(text: str) -> None:
+    if (texts := _gathered.get()) is None:
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    else:
+        texts.append(text)
+
+
+@contextmanager
+def gathered() -> Iterator[None]:
+    """The warning comes at the end of the outermost, names the caller of its function, and says no sentence twice."""
+    if _gathered.get() is not None:
+        yield
+        return
+    texts: list[str] = []
+    token = _gathered.set(texts)
+    try:
+        yield
+    finally:
+        _gathered.reset(token)
+        if sentences := [sentence for text in texts for sentence in re.split(r"(?<=\.) (?=[A-Z])", text)]:
+            warnings.warn(" ".join(dict.fromkeys(sentences)), RuntimeWarning, stacklevel=4)
