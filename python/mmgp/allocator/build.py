@@ -38,8 +38,8 @@ def main() -> int:
     except UnavailableError as error:
         print(error, file=sys.stderr)
         return 1
-    others = [partial(Wanted, "oom_error", torch), partial(Wanted, "ram_alloc", torch)]
-    built = [_build(each) for each in (*others, lambda: wanted_backend(torch, Library()))]
+    built = [_build(partial(Wanted, name, torch)) for name in ("oom_error", "ram_alloc")]
+    built.append(_build(lambda: wanted_backend(torch, Library())))
     return 0 if all(built) else 1
 
 

@@ -55,7 +55,13 @@ def _try_ram_alloc(path: str) -> None:
     _require(stats.live == 0, "a tensor is freed")
 
 
+def _try_oom_error(path: str) -> None:
+    """Its one job is to throw. Loading it shows that c10 has what that needs."""
+    _require(
+        divmod(ctypes.CDLL(path).mmgp_oom_error_torch(), 100) == Torch.installed().release, "it is for this release"
+    )
+
+
 if __name__ == "__main__":
-    # oom_error has one function, which only throws. Loading it shows that c10 has what that needs.
-    trial = {"vmm_backend": _try_backend, "ram_alloc": _try_ram_alloc, "oom_error": ctypes.CDLL}[sys.argv[1]]
+    trial = {"vmm_backend": _try_backend, "ram_alloc": _try_ram_alloc, "oom_error": _try_oom_error}[sys.argv[1]]
     trial(sys.argv[2] if sys.argv[2:] else str(Wanted(sys.argv[1], Torch.installed()).path()))
