@@ -50,7 +50,7 @@ def test_a_region_gives_up_its_vram_and_gets_it_back():
         pass
 
     large = empty(100)
-    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. .* 'weights' is still asleep"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"^CUDA out of memory\. .* 'weights' is still asleep"):
         mmgp.wake("weights")
     del large
     assert (mmgp.wake("weights"), mmgp.wake("weights"), mmgp.wake("cache")) == (46 * MIB, 0, 20 * MIB)
