@@ -21,11 +21,11 @@ VERSIONS = {"2.3": "2.3.1"} | {
 }
 # The ends of the range of Pythons go with the ends of that of torch. The others get this script's.
 PYTHONS = {"2.3": "3.10", "2.7": "3.10", list(VERSIONS)[-1]: "3.14"}
-PLUG_IN_ONLY = ("2.3", "2.6")
+PLUG_IN_ONLY = {"2.3": "plugin", "2.6": "(plugin or test_ram)"}  # The tests that apply.
 FOR_OLD_TORCH = {"2.3": ["numpy<2", "nvidia-cuda-nvcc-cu12==12.1.105"]}  # The stand-in needs its headers.
 EMULATED_TORCH = "2.9.1"
 CONTRACT = "backend backend_simulated graph_helpers history hooks install pinned pools ram regions sharing spill"
-TEST_PACKAGES = ["pytest", "pytest-xdist", "expecttest", "setuptools"]
+TEST_PACKAGES = ["pytest", "pytest-xdist", "setuptools"]
 INSTALLED = ["--override-ini", "pythonpath=. tests", "-p", "no:cacheprovider", "--quiet"]
 
 
@@ -96,13 +96,13 @@ def test_torch(release: str, scratch: Path) -> str:
     packages = [f"torch=={VERSIONS[release]}", *FOR_OLD_TORCH.get(release, ["numpy"]), *TEST_PACKAGES]
     run("uv", "pip", "install", "--python", python, wheel_for("manylinux*_x86_64"), *packages)
     files = [f"tests/test_{name}.py" for name in CONTRACT.split()]
-    only = ["-k", "plugin or test_ram" if release == "2.6" else "plugin"] if release in PLUG_IN_ONLY else []
+    chosen = PLUG_IN_ONLY.get(release, "test_") + " and not operator_database"  # That takes minutes, in scripts/test.
     pytest = ["-m", "pytest", *INSTALLED, "--numprocesses=auto", "--maxprocesses=8", "-m", "not gpu"]
-    result = tally(run(python, *pytest, *files, *only, XDG_CACHE_HOME=cache))
+    result = tally(run(python, *pytest, *files, "-k", chosen, XDG_CACHE_HOME=cache))
     compiled = sorted(path.name for path in cache.glob(f"mmgp/*torch{VERSIONS[release]}*/*.so"))
     if compiled != (["liboom_error.so"] if release == "2.3" else []):
         raise ValueError(f"these were compiled: {compiled}")
-    return f"{'plug-in' if only else 'backend and plug-in'}, {run(python, '--version').strip()}: {result}"
+    return f"{'plug-in' if release in PLUG_IN_ONLY else 'backend and plug-in'}, {run(python, '--version').strip()}: {result}"
 
 
 def test_natively(platform: str, *more: str) -> str:
@@ -180,7 +180,8 @@ def main() -> int:
     for case, program in (("aarch64", "qemu-aarch64"), ("windows", "wine")):
         if case in cases and not shutil.which(program):
             parser.error(f"the case {case} needs {program}")
-    shutil.rmtree(DIST, ignore_errors=True)
+    for folder in (DIST, WORK / "cache"):
+        shutil.rmtree(folder, ignore_errors=True)
     if subprocess.call([sys.executable, ROOT / "scripts/release.py", "--out", DIST]) != 0:
         return 1
     print("\n| Case | Result |\n|---|---|", flush=True)

@@ -40,9 +40,10 @@ def check_symbols(library: Path) -> None:
 def build_libraries(platform: str, torch: str | None, folder: Path) -> None:
     target = f"for_torch{torch}" if torch else "for_every_torch"
     options = ["--noshow_progress", f"--config={platform}", "--define=one_unit=1", f"//components:{target}"]
-    run("bazel", "build", *options)
-    root = Path(run("bazel", "info", "execution_root").strip())
-    for line in run("bazel", "cquery", "--output=files", *options).splitlines():
+    bazel = shutil.which("bazel") or sys.exit("Bazel is not on the PATH.")  # On Windows it may be a batch file.
+    run(bazel, "build", *options)
+    root = Path(run(bazel, "info", "execution_root").strip())
+    for line in run(bazel, "cquery", "--output=files", *options).splitlines():
         copy = folder / line.partition(f"/{target}/")[2]
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(root / line, copy)

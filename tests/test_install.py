@@ -116,7 +116,7 @@ def test_without_a_backend_or_oom_error_the_plug_in_serves_after_one_warning():
     Library()
     os.environ.update(CXX="false", MMGP_BINDING="backend")
     torch.__version__ = "2.6.0a0"
-    refused(r"written for PyTorch 2.7 to 2.\d+, not 2.6")
+    refused(r"written for PyTorch's releases 2.7 to 2.\d+, not 2.6")
     os.environ["MMGP_BINDING"] = "fastest"
     with pytest.raises(ValueError, match="MMGP_BINDING"):
         mmgp.install()

@@ -71,7 +71,9 @@ def test_install_turns_it_on_and_off_and_keeps_its_settings():
 def test_if_it_cannot_be_had_the_rest_is_installed_after_one_warning():
     mmgp.install(ram=False)
     torch.__version__ = "2.5.1"
-    with pytest.warns(RuntimeWarning, match="RAM allocator is skipped. ram_alloc is written for PyTorch 2.6") as caught:
+    with pytest.warns(
+        RuntimeWarning, match="RAM allocator is skipped. ram_alloc is written for PyTorch's releases 2.6"
+    ) as caught:
         report = str(mmgp.install())
     assert [each.filename for each in caught] == [__file__]
     assert "VRAM allocator: on" in report

@@ -35,7 +35,7 @@ jobs:
           sudo apt-get install --yes --no-install-recommends nix-bin
       - run: scripts/test
 
-  # MSVC comes from the runner. It is the one tool that is not pinned.
+  # MSVC comes from the runner. It is the one tool whose version is not pinned.
   windows:
     runs-on: windows-2022
     timeout-minutes: 180
@@ -53,8 +53,14 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - name: Keep Bazel's paths short enough for MSVC
-        run: echo "startup --output_base=D:/b" > "$USERPROFILE/.bazelrc"
+      - name: Get this version of Bazel, and keep its paths short enough for MSVC
+        run: |
+          version="$(cat .bazelversion)"
+          mkdir "$RUNNER_TEMP/bazel"
+          curl --fail --location --output "$RUNNER_TEMP/bazel/bazel.exe" \
+            "https://github.com/bazelbuild/bazel/releases/download/$version/bazel-$version-windows-x86_64.exe"
+          echo "$RUNNER_TEMP\bazel" >> "$GITHUB_PATH"
+          echo "startup --output_base=D:/b" > "$USERPROFILE/.bazelrc"
       - name: Pin the CUDA builds of torch that are not pinned yet
         run: python scripts/pin_torch.py msvc
       - name: Build and test with Bazel

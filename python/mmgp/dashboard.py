@@ -108,8 +108,8 @@ def _join(place: Path, port: int | None) -> Dashboard | None:
     for path in sorted(place.glob(f"{'*' if port is None else port}{leases.SOCKET}")):
         if lease := protocol.connect(path):
             return Dashboard(path.with_suffix(leases.URL).read_text(encoding="ascii"), lease)
-        if not path.exists():
-            files.remove(path.with_suffix(leases.URL))
+        for file in (path, path.with_suffix(leases.URL)):  # If it is only silent, the next rank need not wait too.
+            files.remove(file)
     return None
 
 

@@ -101,12 +101,37 @@ def test_with_a_read_only_home_the_cache_goes_elsewhere(temporary_folder_is_shar
         usual.chmod(0o777)
     backend, ram, (message,) = job()
     assert (backend, ram, machine.take_linked()) == ("mmgp", True, USED)
-    assert message.count("cannot write to its cache") == message.count("Set XDG_CACHE_HOME") == 1
+    assert message.count("cannot use its cache") == message.count("Set XDG_CACHE_HOME") == 1
     if temporary_folder_is_shared:
         assert not list(usual.iterdir())
     else:
         assert job() == ("mmgp", True, [])
         assert machine.take_linked() == []
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+@in_child("simulated")
+def test_a_cache_that_a_stranger_made_in_a_shared_folder_is_not_loaded():
+    machine = Machine()
+    job()
+    machine.take_linked()
+    (machine.root / "cache").chmod(0o1777)
+    os.chown(machine.root / "cache/mmgp", 4711, 4711)
+    backend, ram, (message,) = job()
+    assert (backend, ram, machine.take_linked()) == ("mmgp", True, USED)
+    assert "cannot use its cache" in message
+
+
+@in_child("simulated")
+def test_a_failure_for_a_vendors_build_is_not_repeated_at_each_start():
+    machine = Machine()
+    Wanted("vmm_alloc").compile()
+    torch.__version__ = "{}.{}.0a0+vendor".format(*Torch.installed().release)
+    (machine.root / "real/libvmm_backend.so").unlink()
+    assert job()[:2] == ("pluggable", True)
+    assert "libvmm_backend.so" in machine.take_linked()
+    assert job()[:2] == ("pluggable", True)
+    assert machine.take_linked() == []
 
 
 @pytest.mark.parametrize("damage", ["cut short", "one byte", "no checksum", "a folder"])
@@ -143,7 +168,10 @@ def test_with_no_compiler_the_job_runs_after_one_message(has_core, fallback):
     assert "RAM allocator is skipped" in message
 
 
-@pytest.mark.parametrize(("name", "message"), [("no-such", "CXX names no-such"), ("false", "This command failed")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("no-such", "CXX names no-such"), ("false", "This command failed"), ('g++ "', "CXX is no command")],
+)
 @in_child("simulated")
 def test_a_bad_compiler_is_named(name, message):
     Machine()
@@ -168,7 +196,7 @@ def test_for_a_newer_pytorch_what_is_compiled_is_tried_first(is_sound):
     else:
         backend, ram, (message,) = first
         assert (backend, ram) == ("pluggable", True)
-        assert f"vmm_backend is written for PyTorch 2.7 to 2.7, not {torch.__version__}" in message
+        assert f"vmm_backend is written for PyTorch's releases 2.7 to 2.7, not {torch.__version__}" in message
         (verdict,) = machine.root.glob("cache/**/*.failed")
         assert str(verdict) in message
         assert "mmgp_backend_abi" in verdict.read_text()

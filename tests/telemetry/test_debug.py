@@ -60,7 +60,7 @@ def test_peaks_failures_and_what_is_live_have_owners():
     (failure,) = report["failures"]
     assert (failure["requested"], failure["phase"], held(report, failure)) == (500 * MIB, "decode", [(40,), (20,)])
     ((_, line, stack),) = held(report, report["live"][0], "line", "stack")
-    assert line.endswith("tensors.py:9 in empty")
+    assert line.endswith(f"tensors.py:{empty.__code__.co_firstlineno + 1} in empty")
     assert any("test_debug.py" in frame and "test_peaks_failures" in frame for frame in stack)
     assert report["largest_live"][0]["bytes"] == kept.nbytes
     assert report["largest_live"][0]["age_s"] >= 0.05

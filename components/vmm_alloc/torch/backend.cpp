@@ -23,7 +23,8 @@ std::int64_t run_free_memory_callbacks() {
 }
 
 // After a refusal, cuDNN's convolutions go on to their next plan. Nothing but the stack says who asks: for a tensor,
-// the innermost exported function of ATen's is one that makes or resizes it.
+// the innermost exported function of ATen's is one that makes or resizes it. Windows names a hidden function after the
+// nearest export, so its stacks cannot tell, and their form matches nothing here.
 std::int32_t asks_for_a_convolutions_workspace() {
   const std::string stack = c10::get_backtrace(0, kFramesSearched);
   const std::size_t innermost = stack.find(": at::");

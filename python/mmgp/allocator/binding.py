@@ -33,7 +33,7 @@ def choose(torch: Torch, library: Library) -> Binding:
     reason = "MMGP_BINDING asks for it."
     if forced != "plugin":
         try:
-            return Binding(Backend(torch, library), None, reason if forced else "It builds and loads for this PyTorch.")
+            return Binding(Backend(torch, library), None, reason if forced else "It loads for this PyTorch.")
         except UnavailableError as error:
             if forced:
                 raise

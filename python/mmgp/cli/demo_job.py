@@ -19,6 +19,7 @@ def train(steps: int) -> tuple[float, int]:
     lengths = random.Random(0)
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config())
+    model.loss_type = "ForCausalLM"  # It is the default, which transformers would warn of.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     least_free = driver_free()
     for _ in range(steps):

@@ -36,10 +36,9 @@ def discard_damaged(name: str, variant: str) -> bool:
     for path in _copies(name, variant):
         if os.path.lexists(path) and not _is_sound(path):
             with contextlib.suppress(OSError, NotImplementedError), _lock(path):  # Its maker may still be at work.
-                if not os.path.lexists(path) or _is_sound(path):
-                    continue
-                _remove(path)
-            found = True
+                if os.path.lexists(path) and not _is_sound(path):
+                    _remove(path)
+                    found = True
     return found
 
 
@@ -53,10 +52,10 @@ def make(name: str, variant: str, build: Callable[[Path], None], force: bool = F
             with _lock(target):
                 if force or not _is_sound(target):
                     _build(target, build)
-                    if refusal:
+                    if root != _home():
                         notes.tell(
-                            f"mmgp cannot write to its cache, {_home()}, and keeps what it compiles in {root}. "
-                            "Set XDG_CACHE_HOME to a folder that lasts."
+                            f"mmgp cannot use its cache, {_home()}, and keeps what it compiles in {root}. "
+                            "Set XDG_CACHE_HOME to a folder of yours that lasts."
                         )
             return target
         except (OSError, NotImplementedError) as error:  # The second comes from a file system with no locks.
@@ -70,20 +69,24 @@ def make(name: str, variant: str, build: Callable[[Path], None], force: bool = F
 def _build(target: Path, build: Callable[[Path], None]) -> None:
     if not target.is_file():
         _remove(target)
-    build(target)
+    try:
+        build(target)
+    except PermissionError as error:
+        if sys.platform == "win32" and error.filename2 and Path(error.filename2) == target:
+            raise UnavailableError(f"{target} cannot be replaced. End the jobs that use it, and try again.") from None
+        raise
     _remove(_checksum_file(target))
     _checksum_file(target).write_bytes(_checksum(target))
 
 
 def _copies(name: str, variant: str) -> list[Path]:
-    return [path_of(name, variant, root) for root in (_home(), _in_temporary_folder(create=False), *_private) if root]
+    roots = (_trusted_home(), _in_temporary_folder(create=False), *_private)
+    return [path_of(name, variant, root) for root in roots if root]
 
 
 def _places_to_write() -> Iterator[Path]:
-    if _home().is_absolute():  # It is not for a user who has no home.
-        yield _home()
-    if root := _in_temporary_folder(create=True):
-        yield root
+    yield from filter(None, [_trusted_home()])
+    yield from filter(None, [_in_temporary_folder(create=True)])
     if not _private:
         with contextlib.suppress(OSError):
             _private.append(Path(tempfile.mkdtemp(prefix="mmgp-cache-")))
@@ -104,11 +107,30 @@ def _home() -> Path:
     return Path(os.path.expanduser("~/.cache/mmgp"))
 
 
+def _trusted_home() -> Path | None:
+    """None for a user who has no home, and if a stranger has made it in a folder such as /tmp."""
+    root = _home()
+    with contextlib.suppress(OSError):
+        if (
+            sys.platform != "win32"
+            and root.parent.stat().st_mode & stat.S_ISVTX
+            and root.lstat().st_uid not in (0, os.geteuid())
+        ):
+            return None
+    return root if root.is_absolute() else None
+
+
 def _in_temporary_folder(create: bool) -> Path | None:
-    """None unless it is this user's alone, since what it holds gets run. On Windows each user has their own."""
+    """None unless it is this user's alone, since what it holds gets run."""
     try:
         if sys.platform == "win32":
-            return Path(tempfile.gettempdir(), "mmgp-cache")
+            from mmgp.protocol import windows_access
+
+            root = Path(tempfile.gettempdir(), "mmgp-cache")
+            if create:
+                with contextlib.suppress(FileExistsError):
+                    windows_access.make_private_folder(root)
+            return root if root.is_dir() and windows_access.is_private(root) else None
         root = Path(tempfile.gettempdir(), f"mmgp-cache-{os.geteuid()}")
         if create:
             root.mkdir(mode=0o700, exist_ok=True)
@@ -140,7 +162,7 @@ def _checksum(path: Path) -> bytes:
 
 def _is_sound(path: Path) -> bool:
     try:
-        return path.is_absolute() and _checksum_file(path).read_bytes() == _checksum(path)
+        return _checksum_file(path).read_bytes() == _checksum(path)
     except OSError:
         return False
 

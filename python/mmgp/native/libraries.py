@@ -70,13 +70,17 @@ class Wanted:
         path = None if folder is None else PREBUILT / folder / compiler.file_name(self.name)
         return path if path and path.is_file() else None
 
+    def _is_newer(self) -> bool:
+        return self.torch is not None and self.torch.release > sources.known_releases(self.name)[1]
+
     def _written_for(self) -> str:
         oldest, newest = (".".join(map(str, each)) for each in sources.known_releases(self.name))
-        return f"{self.name} is written for PyTorch {oldest} to {newest}, not {self.torch and self.torch.version}."
+        found = self.torch and self.torch.version
+        return f"{self.name} is written for PyTorch's releases {oldest} to {newest}, not {found}."
 
     def _build(self, target: Path, force: bool) -> None:
         try:
-            if self.torch and self.torch.release > sources.known_releases(self.name)[1]:
+            if self._is_newer() or (self.torch and self.torch.abi is None):
                 self._build_for_unknown_torch(target, force)
             else:
                 self._compile(target)
@@ -98,7 +102,10 @@ class Wanted:
             draft = target.parent / "on-trial" / target.name
             try:
                 self._compile(draft)
-                _put_on_trial(self.name, draft)
+                if sys.executable and not getattr(sys, "frozen", False):
+                    _put_on_trial(self.name, draft)
+                elif self._is_newer():
+                    raise compiler.CompileError("This application has no interpreter in which to try the library.")
                 draft.replace(target)
                 return verdict.unlink(missing_ok=True)
             except compiler.CompileError as error:
@@ -118,14 +125,12 @@ def _open(path: Path, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
 
 def _put_on_trial(name: str, path: Path) -> None:
     """In another process, which it may crash."""
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise compiler.CompileError("This application has no interpreter in which to try the library.")
-    folders = [str(sources.PACKAGE.parent.parent), *filter(None, sys.path[1:])]
+    folders = [*map(os.path.abspath, sys.path), str(sources.PACKAGE.parent.parent)]
+    script = f"import runpy, sys; sys.path[:] = {folders!r}; runpy.run_module('mmgp.native.trial', run_name='__main__')"
     try:
         result = subprocess.run(
-            [sys.executable, "-m", "mmgp.native.trial", name, str(path)],
+            [sys.executable, "-c", script, name, str(path)],
             cwd=path.parent,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

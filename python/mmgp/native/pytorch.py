@@ -49,7 +49,7 @@ class Torch:
 
     @property
     def abi(self) -> str | None:
-        """Names the prebuilt libraries that suit it. None does for a nightly or a vendor's build."""
+        """Names the prebuilt libraries that suit it. None does if its version is a nightly's or a vendor's."""
         if not _OFFICIAL.fullmatch(self.version):
             return None
         return "torch{}.{}".format(*self.release) + ("" if self.cxx11_abi else "-old-abi")

@@ -1,5 +1,6 @@
 """What the two families of compilers have in common."""
 
+import os
 import shlex
 import subprocess
 from abc import ABC, abstractmethod
@@ -17,6 +18,13 @@ class CompileError(RuntimeError):
 
 class NoCompilerError(CompileError):
     pass
+
+
+def words_of_cxx(posix: bool) -> list[str]:
+    try:
+        return shlex.split(os.environ.get("CXX", ""), posix=posix)
+    except ValueError as error:
+        raise NoCompilerError(f"CXX is no command ({error}).") from None
 
 
 @dataclass(frozen=True)

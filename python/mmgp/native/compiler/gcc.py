@@ -1,12 +1,10 @@
 """GCC and Clang, on Linux."""
 
-import os
-import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from .base import Compiler, Inputs, NoCompilerError
+from .base import Compiler, Inputs, NoCompilerError, words_of_cxx
 
 
 class Gcc(Compiler):
@@ -14,7 +12,7 @@ class Gcc(Compiler):
 
     @staticmethod
     def find() -> "Gcc":
-        if command := shlex.split(os.environ.get("CXX", "")):
+        if command := words_of_cxx(posix=True):
             if not shutil.which(command[0]):
                 raise NoCompilerError(f"CXX names {command[0]}, which was not found.")
             return Gcc(command)

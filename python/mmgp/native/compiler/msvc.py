@@ -2,13 +2,12 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from .base import Compiler, Inputs, NoCompilerError
+from .base import Compiler, Inputs, NoCompilerError, words_of_cxx
 
 _VSWHERE = r"Microsoft Visual Studio\Installer\vswhere.exe"
 _TOOLS = "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"
@@ -22,7 +21,7 @@ class Msvc(Compiler):
     def find() -> "Msvc":
         environment = dict(os.environ) if os.environ.get("VSCMD_ARG_TGT_ARCH") == "x64" else _developer_environment()
         given = os.environ.get("CXX", "")
-        words = [given] if os.path.isfile(given) else [word.strip('"') for word in shlex.split(given, posix=False)]
+        words = [given] if os.path.isfile(given) else [word.strip('"') for word in words_of_cxx(posix=False)]
         name, *options = words or ["cl"]
         path = shutil.which(name, path=environment.get("PATH"))
         if path is None:
