@@ -102,7 +102,8 @@ def test_torch(release: str, scratch: Path) -> str:
     compiled = sorted(path.name for path in cache.glob(f"mmgp/*torch{VERSIONS[release]}*/*.so"))
     if compiled != (["liboom_error.so"] if release == "2.3" else []):
         raise ValueError(f"these were compiled: {compiled}")
-    return f"{'plug-in' if release in PLUG_IN_ONLY else 'backend and plug-in'}, {run(python, '--version').strip()}: {result}"
+    ways = "plug-in" if release in PLUG_IN_ONLY else "backend and plug-in"
+    return f"{ways}, {run(python, '--version').strip()}: {result}"
 
 
 def test_natively(platform: str, *more: str) -> str:

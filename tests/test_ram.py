@@ -206,7 +206,9 @@ def test_workers_are_forked_while_another_thread_allocates():
     thread.start()
     try:
         for _ in range(5):
-            for index, (tensor, *checks) in enumerate(DataLoader(data, None, num_workers=2, timeout=60)):
+            for index, (tensor, *checks) in enumerate(
+                DataLoader(data, None, num_workers=2, timeout=60, multiprocessing_context="fork")
+            ):
                 assert (holds(tensor, index), *checks) == (True, True, True)
     finally:
         done.set()
@@ -248,7 +250,7 @@ def test_each_sample_of_the_operator_database_gives_the_same_bits_with_every_ten
         if results(True) != expected:
             different.append(operator.full_name)
     print(f"{samples} samples, {raising} of which raise")
-    assert different == []
+    assert not different, different
     assert raising < samples / 50
     assert ram.stats()["allocations"] > 3 * samples > 45_000
     assert ram.stats()["fallbacks"] == 0

@@ -33,6 +33,7 @@ def test_a_region_gives_up_its_vram_and_gets_it_back():
         del holes[::2]
         weights = [filled(32, 1), filled(0.5, 2), filled(13.5, 3)]
         with mmgp.region("cache"):
+            torch.cuda.empty_cache()  # From PyTorch 2.16, the workspaces that entering makes are freed again.
             cache = filled(20, 4)
         thread = threading.Thread(target=lambda: outside.append(filled(2, 5)))
         thread.start()
