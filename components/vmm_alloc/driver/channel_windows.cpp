@@ -24,7 +24,9 @@ void Channel::send(const void* /*message*/, std::size_t /*size*/, FileHandle /*a
 
 File Channel::receive(void* /*message*/, std::size_t /*size*/) const { refuse(); }
 
-Listener::Listener(const std::string& /*name*/, std::function<void(const Channel&)> /*serve*/) { refuse(); }
+Listener::Listener(const std::string& /*name*/, std::function<void(const Channel&)> serve) : serve_(std::move(serve)) {
+  refuse();
+}
 
 Listener::~Listener() = default;
 

@@ -40,10 +40,6 @@ IDXGIAdapter3* adapter_of(const Adapter& adapter) {
   return entry->second;
 }
 
-using Question = BOOLEAN(NTAPI*)();
-const auto is_shutting_down =
-    reinterpret_cast<Question>(find_symbol(GetModuleHandleW(L"ntdll.dll"), "RtlDllShutdownInProgress"));
-
 }  // namespace
 
 void* open_cuda_library() { return open_system_library(L"nvcuda.dll"); }
@@ -93,6 +89,9 @@ void watch_process() {}  // Windows keeps the one state that there is.
 
 bool forked() { return exiting(); }
 
-bool exiting() { return is_shutting_down && is_shutting_down() != 0; }
+bool exiting() {
+  static void* const question = find_symbol(GetModuleHandleW(L"ntdll.dll"), "RtlDllShutdownInProgress");
+  return question && reinterpret_cast<BOOLEAN(NTAPI*)()>(question)() != 0;
+}
 
 }  // namespace mmgp::os

@@ -17,7 +17,7 @@ class Backing {
   };
 
   explicit Backing(Bytes granule);
-  ~Backing();
+  ~Backing();  // NOLINT(performance-trivially-destructible): not on Linux.
   Backing(const Backing&) = delete;
   Backing& operator=(const Backing&) = delete;
 
