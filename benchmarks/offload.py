@@ -103,6 +103,7 @@ def compare(bench: Bench) -> dict[str, Any]:
                 bench.card.shrink_to(SMALL_GPU)
             results[method] = bench.run(allocator, measure, method, bench.rounds)
         bench.run(allocator, clean_up)
+        results[method]["bus afterwards"] = bench.run("default", copy_rate)  # A shared host's varies.
     report(results, rate)
     return {"bytes a second": rate, **results}
 
@@ -129,6 +130,7 @@ def report(results: dict[str, Any], rate: float) -> None:
             ),
         ],
     )
+    print("The bus after each, in GB/s:", *(f"{runs['bus afterwards'] / 1e9:.1f}" for runs in results.values()))
     print(
         "Sizes that alternate:",
         "; ".join(f"{size}: {cell(size, run)}" for size, run in results[PRELOAD]["alternating"]),

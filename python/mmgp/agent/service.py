@@ -23,9 +23,9 @@ _DETAIL = 200
 _MOST_LINKS = 8
 # In seconds.
 _TICK = 0.08
-_SAMPLES_WATCHED, _SAMPLES_UNWATCHED = 0.25, 1.0
+_SAMPLES_WATCHED, _SAMPLES_UNWATCHED = 0.5, 1.0
 _LAST_WORDS = 2
-_IDLE_PER_BUSY = 400  # After it has worked out the holders, it rests this many times as long.
+_IDLE_PER_BUSY = 1000  # After it has worked out the holders, it rests this many times as long.
 _LEAST_REST, _MOST_REST = 1, 5
 
 
@@ -39,6 +39,7 @@ class Agent:
         self._door = protocol.TRANSPORT.door(protocol.listen(self._path), self._path)
         self._bell, self._clapper = socket.socketpair()
         self._links: list[Link] = []
+        self._selector, self._awaited = protocol.TRANSPORT.selector(), list[tuple[socket.socket, int, Link | None]]()
         self._history = History(_DETAIL)
         self._sampler = Sampler()
         self._hello = messages.hello(self.name)
@@ -106,14 +107,18 @@ class Agent:
         self._post_mortem.complete(is_urgent=self._is_closing)
 
     def _wait(self, seconds: float) -> None:
-        with protocol.TRANSPORT.selector() as selector:
-            for each in (*self._door.sockets, self._bell):
-                selector.register(each, selectors.EVENT_READ)
-            for link in self._links:
-                selector.register(
-                    link.connection, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(link.unsent), link
-                )
-            ready = [key.data for key, _ in selector.select(seconds)]
+        wanted: list[tuple[socket.socket, int, Link | None]] = [
+            *((each, selectors.EVENT_READ, None) for each in (*self._door.sockets, self._bell)),
+            *(
+                (link.connection, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(link.unsent), link)
+                for link in self._links
+            ),
+        ]
+        if wanted != self._awaited:  # A selector holds nothing of the system's, so it needs no closing.
+            self._selector, self._awaited = protocol.TRANSPORT.selector(), wanted
+            for each in wanted:
+                self._selector.register(*each)
+        ready = [key.data for key, _ in self._selector.select(seconds)]
         for link in filter(None, ready):
             self._guarded(link, self._serve, link)
         if None in ready or len(self._door.sockets) > 1:  # A caller that stays silent is turned away in time.

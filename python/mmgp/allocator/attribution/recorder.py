@@ -13,7 +13,7 @@ from typing import Any
 from mmgp.allocator import callbacks
 from mmgp.allocator.attribution.names import NAMES
 from mmgp.allocator.timeline import clean
-from mmgp.native.ledger import Group, Ledger, Moment, Totals
+from mmgp.native.ledger import Group, Ledger, Moment, Origin, Totals
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.sizes import MIB, bytes_of
 
@@ -59,6 +59,7 @@ class Recorder:
         self._peaks: dict[tuple[str, int], Moment] = {}
         self._at_stop: Findings | None = None
         self._described: dict[int, dict[str, Any]] = {}
+        self._unnamed: dict[int, tuple[Origin, dict[str, Any]]] = {}  # Good until the next search for models.
         self._edition = 0
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
@@ -69,7 +70,7 @@ class Recorder:
         self._lock = threading.RLock()
         if self.core is not None:
             self.ledger = self.core = None
-            self._described = {}
+            self._described, self._unnamed = {}, {}
             self.reset()
 
     def open(self, library: Library) -> Ledger:
@@ -172,13 +173,15 @@ class Recorder:
         """For up to `patience` seconds, a model that has no name may be known by its classes alone."""
         if self.ledger is None:
             return {}
-        if self._edition != NAMES.edition or len(self._described) > _MOST_DESCRIBED:
-            self._edition, self._described = NAMES.edition, {}
-        described, wanted = self._described, list(origins)
-        fresh = {number: self.ledger.origin(number) for number in wanted if number not in described}
-        if not NAMES.discover(fresh.values(), patience):
-            described = dict(described)
-        described.update({number: NAMES.describe(origin) for number, origin in fresh.items()})
+        if self._edition != NAMES.edition or len(self._described) + len(self._unnamed) > _MOST_DESCRIBED:
+            self._edition, self._described, self._unnamed = NAMES.edition, {}, {}
+        described, unnamed, wanted = self._described, self._unnamed, list(origins)
+        fresh = {n: unnamed[n][0] if n in unnamed else self.ledger.origin(n) for n in wanted if n not in described}
+        if NAMES.discover(fresh.values(), patience):
+            described.update({number: NAMES.describe(origin) for number, origin in fresh.items()})
+        else:
+            unnamed.update({n: (origin, NAMES.describe(origin)) for n, origin in fresh.items() if n not in unnamed})
+            described = described | {number: unnamed[number][1] for number in fresh}
         if 0 in fresh:
             described[0]["line"] = "the table of origins was full"
         return {number: described[number] for number in wanted}

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import sys
 
 if sys.platform == "win32":
@@ -38,8 +39,11 @@ else:
 
     def private_and_resident() -> tuple[int, int]:
         try:
-            with open("/proc/self/statm", encoding="ascii") as file:
-                resident, shared = map(int, file.read().split()[1:3])
+            file = os.open("/proc/self/statm", os.O_RDONLY)  # `open` makes more calls, and each gives up the GIL.
+            try:
+                resident, shared = map(int, os.read(file, 256).split()[1:3])
+            finally:
+                os.close(file)
         except OSError:
             return 0, 0
         return (resident - shared) * mmap.PAGESIZE, resident * mmap.PAGESIZE
