@@ -78,6 +78,7 @@ def _calls_in_each_pass() -> list[int]:
 
 
 def compare(bench: Bench) -> dict[str, Any]:
+    bench.run("mmgp", give_all_back)
     calls = bench.run("mmgp", _calls_in_each_pass)
     bench.run("mmgp", give_all_back)
     print_table("A repeating loop", ["pass", *map(str, range(1, _PASSES + 1))], [["driver calls", *map(str, calls)]])
