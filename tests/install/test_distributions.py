@@ -114,7 +114,7 @@ def test_a_git_url_installs(tmp_path):
     for command in (["init", "--quiet"], ["add", "."], [*author, "commit", "--quiet", "--message=All"]):
         subprocess.run(["git", *command], cwd=repository, check=True)
     new = Environment(tmp_path, has_compiler=True)
-    new.install(f"mmgp[dashboard] @ git+{repository.as_uri()}")
+    new.install(f"mmgp[dashboard] @ git+file://localhost{repository}")  # An older pip wants a host.
     shutil.rmtree(repository)
     new.check_demo_and_dashboard()
 
