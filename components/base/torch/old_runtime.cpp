@@ -24,3 +24,7 @@ void throw_bad_array_new_length() { throw std::bad_array_new_length(); }
 std::string text_of(const std::stringbuf* buffer) { return buffer->str(); }
 
 }  // namespace mmgp::old_runtime
+
+#if _GLIBCXX_RELEASE >= 13
+template void std::basic_string<char>::_M_replace_cold(char*, size_type, const char*, size_type, size_type);
+#endif
