@@ -45,7 +45,6 @@ jobs:
     env:
       MSYS2_ARG_CONV_EXCL: "*" # Bazel's labels are not paths.
     steps:
-      - run: git config --global core.autocrlf false
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
