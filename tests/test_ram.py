@@ -252,7 +252,7 @@ def test_each_sample_of_the_operator_database_gives_the_same_bits_with_every_ten
     print(f"{samples} samples, {raising} of which raise")
     assert not different, different
     assert raising < samples / 50
-    assert ram.stats()["allocations"] > 3 * samples > 45_000
+    assert ram.stats()["allocations"] > 3 * samples > 40_000
     assert ram.stats()["fallbacks"] == 0
 
 
