@@ -17,7 +17,7 @@ import httpx
 import pytest
 
 import mmgp
-from mmgp import protocol
+from mmgp import private_folder, protocol
 from mmgp.allocator import events
 from mmgp.allocator.attribution import names
 from mmgp.protocol import files, leases, tcp
@@ -180,10 +180,18 @@ def test_a_file_that_is_open_for_a_moment_is_replaced_and_removed(tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="making a link takes a privilege there")
+def test_a_link_to_a_private_folder_is_not_private(tmp_path):
+    private_folder.make(tmp_path / "own")
+    (tmp_path / "link").symlink_to(tmp_path / "own")
+    private_folder.make(tmp_path / "link")
+    assert [private_folder.is_private(tmp_path / name) for name in ("own", "link")] == [True, False]
+
+
 def test_the_folder_is_made_private_and_an_open_one_is_refused(tmp_path, monkeypatch):
     shared = tmp_path / "shared"
     if IS_WINDOWS:
-        from mmgp.protocol import windows_access
+        from mmgp.private_folder import windows_access
 
         with monkeypatch.context() as patch:
             patch.setattr(windows_access, "_SYSTEM", "S-1-1-0")  # Everyone.

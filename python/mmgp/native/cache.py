@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mmgp import notes
+from mmgp import notes, private_folder
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler, sources
 
@@ -108,35 +108,26 @@ def _home() -> Path:
 
 
 def _trusted_home() -> Path | None:
-    """None for a user who has no home, and if a stranger has made it in a folder such as /tmp."""
+    """None for a user who has no home, and if a stranger has made it, or a folder above it, in one such as /tmp."""
     root = _home()
-    with contextlib.suppress(OSError):
-        if (
-            sys.platform != "win32"
-            and root.parent.stat().st_mode & stat.S_ISVTX
-            and root.lstat().st_uid not in (0, os.geteuid())
-        ):
-            return None
+    if sys.platform != "win32":
+        for folder in (root, *root.parents):
+            with contextlib.suppress(OSError):
+                if folder.parent.stat().st_mode & stat.S_ISVTX and folder.lstat().st_uid not in (0, os.geteuid()):
+                    return None
     return root if root.is_absolute() else None
 
 
 def _in_temporary_folder(create: bool) -> Path | None:
     """None unless it is this user's alone, since what it holds gets run."""
+    name = "mmgp-cache"
+    if sys.platform != "win32":
+        name += f"-{os.geteuid()}"
     try:
-        if sys.platform == "win32":
-            from mmgp.protocol import windows_access
-
-            root = Path(tempfile.gettempdir(), "mmgp-cache")
-            if create:
-                with contextlib.suppress(FileExistsError):
-                    windows_access.make_private_folder(root)
-            return root if root.is_dir() and windows_access.is_private(root) else None
-        root = Path(tempfile.gettempdir(), f"mmgp-cache-{os.geteuid()}")
+        root = Path(tempfile.gettempdir(), name)
         if create:
-            root.mkdir(mode=0o700, exist_ok=True)
-        status = root.lstat()
-        is_own = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
-        return root if is_own else None
+            private_folder.make(root)
+        return root if private_folder.is_private(root) else None
     except OSError:
         return None
 

@@ -4,26 +4,19 @@ import contextlib
 import os
 import selectors
 import socket
-import stat
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from mmgp.protocol.transport import not_private
+from mmgp.protocol.transport import runtime_folder
 
 assert sys.platform != "win32"
 
 
 def folder() -> Path:
-    shared = Path("/tmp")  # A job's own TMPDIR would hide it.
-    path = Path(os.environ.get("MMGP_RUNTIME_DIR") or shared / f"mmgp-{os.getuid()}")
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = path.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise not_private(path)
-    return path
+    return runtime_folder(Path("/tmp", f"mmgp-{os.getuid()}"))  # A job's own TMPDIR would hide it.
 
 
 def listen(path: Path) -> socket.socket:

@@ -1,10 +1,13 @@
 """What the protocol needs of a system. The modules `posix` and `windows` each give it."""
 
+import os
 import selectors
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
+
+from mmgp import private_folder
 
 
 class Door(Protocol):
@@ -47,5 +50,9 @@ class Transport(Protocol):
         """That process calls it first of all, with the arguments that follow those of `command`."""
 
 
-def not_private(path: Path) -> PermissionError:
-    return PermissionError(f"{path} must be a folder that is yours alone. Fix it, or set MMGP_RUNTIME_DIR.")
+def runtime_folder(default: Path) -> Path:
+    path = Path(os.environ.get("MMGP_RUNTIME_DIR") or default)
+    private_folder.make(path)
+    if not private_folder.is_private(path):
+        raise PermissionError(f"{path} must be a folder that is yours alone. Fix it, or set MMGP_RUNTIME_DIR.")
+    return path

@@ -4,7 +4,6 @@ import contextlib
 import os
 import selectors
 import socket
-import stat
 import subprocess
 import sys
 import threading
@@ -12,9 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from mmgp.protocol import windows_access
 from mmgp.protocol.tcp import connect, door, listen, listen_on_port, remove_if_stale
-from mmgp.protocol.transport import not_private
+from mmgp.protocol.transport import runtime_folder
 from mmgp.protocol.wide_selector import WideSelector
 
 assert sys.platform == "win32"
@@ -26,15 +24,7 @@ _MARK = b"mmgp-handover:"  # Python's start-up may print too.
 
 def folder() -> Path:
     local = Path(os.environ.get("LOCALAPPDATA") or os.path.expanduser(r"~\AppData\Local"))
-    path = Path(os.environ.get("MMGP_RUNTIME_DIR") or local / "mmgp-runtime").absolute()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        windows_access.make_private_folder(path)
-    status = path.lstat()
-    is_junction = status.st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
-    if not stat.S_ISDIR(status.st_mode) or is_junction or not windows_access.is_private(path):
-        raise not_private(path)
-    return path
+    return runtime_folder(local / "mmgp-runtime").absolute()
 
 
 def selector() -> selectors.BaseSelector:
