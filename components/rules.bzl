@@ -90,7 +90,7 @@ def torch_library(name, deps = []):
         _one_release(name, release, sources, deps)
 
 def _layout(releases, platform):
-    """As mmgp.native.prebuilt expects it."""
+    """The folders have the names that `Torch.abi` gives, in python/mmgp/native/pytorch.py."""
     return {"//components/vmm_alloc": ""} | {
         "//components/%s:%s/%s" % (package, release, library): "torch" + release + ("" if _wheel(release, platform)["cxx11_abi"] else "-old-abi")
         for release in releases

@@ -16,7 +16,7 @@ import torch
 
 import mmgp
 from isolation import in_child
-from mmgp.native import libraries, sources
+from mmgp.native import cache, libraries, sources
 from mmgp.native.libraries import Wanted
 from mmgp.native.pytorch import Torch
 from tensors import filled, holds
@@ -110,28 +110,59 @@ def test_with_a_read_only_home_the_cache_goes_elsewhere(temporary_folder_is_shar
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+@pytest.mark.parametrize("theirs", ["cache/mmgp", "cache"])
 @in_child("simulated")
-def test_a_cache_that_a_stranger_made_in_a_shared_folder_is_not_loaded():
+def test_a_cache_that_a_stranger_made_in_a_shared_folder_is_not_loaded(theirs):
     machine = Machine()
     job()
     machine.take_linked()
-    (machine.root / "cache").chmod(0o1777)
-    os.chown(machine.root / "cache/mmgp", 4711, 4711)
+    (machine.root / theirs).parent.chmod(0o1777)
+    os.chown(machine.root / theirs, 4711, 4711)
     backend, ram, (message,) = job()
     assert (backend, ram, machine.take_linked()) == ("mmgp", True, USED)
     assert "cannot use its cache" in message
 
 
 @in_child("simulated")
-def test_a_failure_for_a_vendors_build_is_not_repeated_at_each_start():
+def test_a_failure_for_a_vendors_build_is_kept_for_a_day():
     machine = Machine()
     Wanted("vmm_alloc").compile()
     torch.__version__ = "{}.{}.0a0+vendor".format(*Torch.installed().release)
     (machine.root / "real/libvmm_backend.so").unlink()
-    assert job()[:2] == ("pluggable", True)
+    backend, ram, (message,) = job()
+    assert (backend, ram, "Building vmm_backend for this PyTorch failed" in message) == ("pluggable", True, True)
     assert "libvmm_backend.so" in machine.take_linked()
     assert job()[:2] == ("pluggable", True)
     assert machine.take_linked() == []
+    (verdict,) = machine.root.glob("cache/**/*.failed")
+    os.utime(verdict, (0, verdict.stat().st_mtime - 25 * 3600))
+    job()
+    assert machine.take_linked() == ["libvmm_backend.so"]
+
+
+@in_child("simulated")
+def test_a_trial_does_not_wait_for_its_parent_when_every_interpreter_installs_mmgp():
+    machine = Machine()
+    sources.spec()["TORCH_RELEASES"] = {"2.6": {}}
+    libraries._SECONDS_FOR_A_TRIAL = 120
+    (machine.root / "empty/sitecustomize.py").write_text("import mmgp\nmmgp.install()\n")
+    os.environ["PYTHONPATH"] += os.pathsep + str(machine.root / "empty")
+    assert Wanted("ram_alloc", Torch.installed()).compile().is_file()
+    assert machine.take_linked() == ["libram_alloc.so"]
+
+
+@in_child("simulated")
+def test_a_cached_library_that_does_not_load_gives_way_to_another_copy():
+    machine = Machine()
+    at_home = cache.make("vmm_alloc", "any", lambda target: target.write_text("for another system"))
+    at_home.with_suffix(".lock").unlink(missing_ok=True)
+    at_home.with_suffix(".lock").mkdir()  # The cache cannot be written.
+    with pytest.raises(RuntimeError, match="could not be loaded"):
+        Wanted("vmm_alloc").load()
+    with pytest.warns(Warning, match="cannot use its cache"):
+        elsewhere = Wanted("vmm_alloc").compile(force=True)
+    assert elsewhere.is_relative_to(machine.root / "tmp")
+    assert Wanted("vmm_alloc").load()._name == str(elsewhere)
 
 
 @pytest.mark.parametrize("damage", ["cut short", "one byte", "no checksum", "a folder"])
@@ -199,7 +230,7 @@ def test_for_a_newer_pytorch_what_is_compiled_is_tried_first(is_sound):
         assert f"vmm_backend is written for PyTorch's releases 2.7 to 2.7, not {torch.__version__}" in message
         (verdict,) = machine.root.glob("cache/**/*.failed")
         assert str(verdict) in message
-        assert "mmgp_backend_abi" in verdict.read_text()
+        assert "was built for another PyTorch or mmgp" in verdict.read_text()
 
 
 @pytest.mark.parametrize("fits", ["yes", "another ABI", "it does not load"])

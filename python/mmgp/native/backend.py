@@ -3,9 +3,8 @@
 import ctypes
 from pathlib import Path
 
-from mmgp.errors import UnavailableError
 from mmgp.native import abi
-from mmgp.native.libraries import REBUILD, Wanted
+from mmgp.native.libraries import Wanted, require_built_for
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core, Library
 
@@ -21,9 +20,7 @@ class Backend:
     def __init__(self, torch: Torch, library: Library, loaded: ctypes.CDLL | None = None) -> None:
         self._functions = loaded or wanted_backend(torch, library).load()
         self.path = Path(self._functions._name)
-        built_for = (self._functions.mmgp_backend_abi(), divmod(self._functions.mmgp_backend_torch(), 100))
-        if built_for != (abi.NUMBER, torch.release):
-            raise UnavailableError(f"{self.path} was built for another PyTorch or vmm_alloc. {REBUILD}")
+        require_built_for(torch, self._functions, "mmgp_backend", abi.NUMBER)
         self._functions.mmgp_backend_install.argtypes = (ctypes.c_void_p,)
         self._functions.mmgp_backend_install.restype = ctypes.c_char_p
 

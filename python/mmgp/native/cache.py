@@ -25,9 +25,9 @@ def path_of(name: str, variant: str = "any", root: Path | None = None) -> Path:
     return (root or _home()) / f"{_platform()}-{variant}-{sources.digest()}" / compiler.file_name(name)
 
 
-def find(name: str, variant: str) -> Path | None:
-    """Only a whole one: loading a library that was cut short would crash the process."""
-    return next(filter(_is_sound, _copies(name, variant)), None)
+def find(name: str, variant: str) -> list[Path]:
+    """Only whole ones: loading a library that was cut short would crash the process."""
+    return list(filter(_is_sound, _copies(name, variant)))
 
 
 def discard_damaged(name: str, variant: str) -> bool:
@@ -81,7 +81,7 @@ def _build(target: Path, build: Callable[[Path], None]) -> None:
 
 def _copies(name: str, variant: str) -> list[Path]:
     roots = (_trusted_home(), _in_temporary_folder(create=False), *_private)
-    return [path_of(name, variant, root) for root in roots if root]
+    return [path_of(name, variant, root) for root in roots if root and os.path.isdir(root)]
 
 
 def _places_to_write() -> Iterator[Path]:

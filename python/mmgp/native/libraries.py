@@ -5,6 +5,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 PREBUILT = sources.PACKAGE / "prebuilt"
 _SECONDS_FOR_A_TRIAL = 600
-REBUILD = "Reinstall mmgp from its repository, or run `python -m mmgp.allocator.build`."
+_SECONDS_A_FAILURE_IS_KEPT = 24 * 3600
+_ON_TRIAL = "_MMGP_ON_TRIAL"  # Set while a trial's interpreter starts, when a sitecustomize may install mmgp.
+_REBUILD = "Reinstall mmgp from its repository, or run `python -m mmgp.allocator.build`."
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,23 @@ class Wanted:
 
     def path(self) -> Path:
         """Where it is, or will be."""
-        return cache.find(self.name, self._variant) or self._prebuilt() or cache.path_of(self.name, self._variant)
+        cached = cache.find(self.name, self._variant)
+        return cached[0] if cached else self._prebuilt() or cache.path_of(self.name, self._variant)
 
     def load(self, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
         """What it links must be loaded already."""
         if sys.platform not in ("linux", "win32"):
             raise UnavailableError("mmgp's libraries run on Linux and Windows only.")
-        if cached := cache.find(self.name, self._variant):
+        if _ON_TRIAL in os.environ:  # Its parent holds the cache's lock, and it must find PyTorch untouched.
+            raise UnavailableError("This process only tries out a library.")
+        cached = cache.find(self.name, self._variant)
+        for path in cached:
             try:
-                return _open(cached, kind)
+                return _open(path, kind)
             except UnavailableError:
-                if not self._prebuilt():
+                if path == cached[-1] and not self._prebuilt():
                     raise
-        elif cache.discard_damaged(self.name, self._variant):
+        if not cached and cache.discard_damaged(self.name, self._variant):
             notes.tell("mmgp found damaged files in its cache of compiled libraries, and discarded them.")
         if prebuilt := self._prebuilt():
             try:
@@ -80,28 +87,29 @@ class Wanted:
 
     def _build(self, target: Path, force: bool) -> None:
         try:
+            tool = compiler.find_compiler()
             if self._is_newer() or (self.torch and self.torch.abi is None):
-                self._build_for_unknown_torch(target, force)
+                self._build_for_unknown_torch(target, tool, force)
             else:
-                self._compile(target)
+                self._compile(target, tool)
         except compiler.CompileError as error:
             raise UnavailableError(f"The library {target.name} is missing and could not be compiled. {error}") from None
 
-    def _compile(self, target: Path) -> None:
-        compiler.find_compiler()
+    def _compile(self, target: Path, tool: compiler.Compiler) -> None:
         inputs = self.torch.inputs(sources.spec()["LIBRARIES"][self.name]["links"], self.core) if self.torch else None
         if sys.stderr and sys.stderr.isatty():
             print(f"mmgp: compiling {target.name}, once", file=sys.stderr)
-        compiler.compile_library(sources.components(), self.name, target, inputs)
+        compiler.compile_library(sources.components(), self.name, target, inputs, tool)
 
-    def _build_for_unknown_torch(self, target: Path, force: bool) -> None:
-        """A failure is kept, so that not every start waits for it again."""
-        verdict, tried_with = target.with_suffix(".failed"), f"{compiler.find_compiler().command}\n"
-        earlier = verdict.read_text(encoding="utf-8", errors="replace") if verdict.is_file() else ""
+    def _build_for_unknown_torch(self, target: Path, tool: compiler.Compiler, force: bool) -> None:
+        """A failure is kept, so that not every start waits for it again. Not for good, as its cause may pass."""
+        verdict, tried_with = target.with_suffix(".failed"), f"{tool.command}\n"
+        is_recent = verdict.is_file() and time.time() - verdict.stat().st_mtime < _SECONDS_A_FAILURE_IS_KEPT
+        earlier = verdict.read_text(encoding="utf-8", errors="replace") if is_recent else ""
         if force or not earlier.startswith(tried_with):
             draft = target.parent / "on-trial" / target.name
             try:
-                self._compile(draft)
+                self._compile(draft, tool)
                 if sys.executable and not getattr(sys, "frozen", False):
                     _put_on_trial(self.name, draft)
                 elif self._is_newer():
@@ -110,27 +118,43 @@ class Wanted:
                 return verdict.unlink(missing_ok=True)
             except compiler.CompileError as error:
                 verdict.write_text(f"{tried_with}{error}\n", encoding="utf-8")
+        retry = "try again with `python -m mmgp.allocator.build`."
+        if self._is_newer():
+            raise UnavailableError(
+                f"{self._written_for()} Building it for that failed, as {verdict} tells. Upgrade mmgp, or {retry}"
+            )
         raise UnavailableError(
-            f"{self._written_for()} Building it for that failed, as {verdict} tells. Upgrade mmgp, or try again with "
-            "`python -m mmgp.allocator.build`."
+            f"Building {self.name} for this PyTorch failed, as {verdict} tells. Mend that, and {retry}"
         )
+
+
+def require_built_for(torch: "Torch", library: ctypes.CDLL, prefix: str, abi: int) -> None:
+    """Each library for one PyTorch has the functions `prefix`_abi and `prefix`_torch."""
+    with contextlib.suppress(AttributeError):
+        if (library[f"{prefix}_abi"](), divmod(library[f"{prefix}_torch"](), 100)) == (abi, torch.release):
+            return
+    raise UnavailableError(f"{library._name} was built for another PyTorch or mmgp. {_REBUILD}")
 
 
 def _open(path: Path, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     try:
         return kind(str(path))
     except OSError as error:
-        raise UnavailableError(f"The library {path.name} could not be loaded ({error}). {REBUILD}") from None
+        raise UnavailableError(f"The library {path.name} could not be loaded ({error}). {_REBUILD}") from None
 
 
 def _put_on_trial(name: str, path: Path) -> None:
     """In another process, which it may crash."""
     folders = [*map(os.path.abspath, sys.path), str(sources.PACKAGE.parent.parent)]
-    script = f"import runpy, sys; sys.path[:] = {folders!r}; runpy.run_module('mmgp.native.trial', run_name='__main__')"
+    script = (
+        f"import os, runpy, sys; del os.environ[{_ON_TRIAL!r}]; sys.path[:] = {folders!r}; "
+        "runpy.run_module('mmgp.native.trial', run_name='__main__')"
+    )
     try:
         result = subprocess.run(
             [sys.executable, "-c", script, name, str(path)],
             cwd=path.parent,
+            env={**os.environ, _ON_TRIAL: "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -2,15 +2,13 @@
 
 import ctypes
 
-from mmgp.errors import UnavailableError
-from mmgp.native.libraries import REBUILD, Wanted
+from mmgp.native.libraries import Wanted, require_built_for
 from mmgp.native.pytorch import Torch
 
 ABI = 2
 
 
-def load_oom_error(torch: Torch) -> ctypes.CDLL:
-    library = Wanted("oom_error", torch).load()
-    if library.mmgp_oom_error_abi() != ABI or divmod(library.mmgp_oom_error_torch(), 100) != torch.release:
-        raise UnavailableError(f"{library._name} was built for another PyTorch or mmgp. {REBUILD}")
+def load_oom_error(torch: Torch, loaded: ctypes.CDLL | None = None) -> ctypes.CDLL:
+    library = loaded or Wanted("oom_error", torch).load()
+    require_built_for(torch, library, "mmgp_oom_error", ABI)
     return library

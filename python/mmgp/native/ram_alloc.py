@@ -3,8 +3,7 @@
 import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
 
-from mmgp.errors import UnavailableError
-from mmgp.native.libraries import REBUILD, Wanted
+from mmgp.native.libraries import Wanted, require_built_for
 from mmgp.native.pytorch import Torch
 
 ABI = 2
@@ -41,8 +40,7 @@ def load_ram_alloc(torch: Torch) -> ctypes.CDLL:
 
 
 def declare(library: ctypes.CDLL, torch: Torch) -> ctypes.CDLL:
-    if (library.mmgp_ram_abi(), divmod(library.mmgp_ram_torch(), 100)) != (ABI, torch.release):
-        raise UnavailableError(f"{library._name} was built for another PyTorch or mmgp. {REBUILD}")
+    require_built_for(torch, library, "mmgp_ram", ABI)
     for name, (result, *parameters) in _FUNCTIONS.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters

@@ -8,6 +8,7 @@ import torch
 from mmgp.native import ram_alloc
 from mmgp.native.backend import Backend
 from mmgp.native.libraries import Wanted
+from mmgp.native.oom_error import load_oom_error
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core, Library
 
@@ -57,9 +58,7 @@ def _try_ram_alloc(path: str) -> None:
 
 def _try_oom_error(path: str) -> None:
     """Its one job is to throw. Loading it shows that c10 has what that needs."""
-    _require(
-        divmod(ctypes.CDLL(path).mmgp_oom_error_torch(), 100) == Torch.installed().release, "it is for this release"
-    )
+    load_oom_error(Torch.installed(), ctypes.CDLL(path))
 
 
 if __name__ == "__main__":

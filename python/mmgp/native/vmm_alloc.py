@@ -11,7 +11,7 @@ from mmgp.native.libraries import Wanted
 
 def library_path() -> Path:
     """The path of this platform's vmm_alloc. A checkout has none until its first use compiles it."""
-    return Wanted("vmm_alloc").path()
+    return Path(Library._loaded._name) if Library._loaded else Wanted("vmm_alloc").path()
 
 
 class Library:

@@ -16,6 +16,7 @@ from .msvc import Msvc
 
 __all__ = [
     "CompileError",
+    "Compiler",
     "Inputs",
     "NoCompilerError",
     "compile_library",
@@ -44,8 +45,10 @@ def find_compiler() -> Compiler:
     return Msvc.find() if sys.platform == "win32" else Gcc.find()
 
 
-def compile_library(components: Path, name: str, target: Path, inputs: Inputs | None = None) -> None:
-    spec, compiler, inputs = read_spec(components), find_compiler(), inputs or Inputs()
+def compile_library(
+    components: Path, name: str, target: Path, inputs: Inputs | None = None, compiler: Compiler | None = None
+) -> None:
+    spec, compiler, inputs = read_spec(components), compiler or find_compiler(), inputs or Inputs()
     library, flags = spec["LIBRARIES"][name], spec["FLAGS"][compiler.family]
     system = "_windows." if sys.platform == "win32" else "_linux."
     sources = [
