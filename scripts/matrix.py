@@ -12,13 +12,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from pin_torch import ROOT, read_literals
+from pin_torch import ROOT, read_table
 
 WORK = ROOT / ".venvs/matrix"
 DIST = WORK / "dist"
-VERSIONS = {"2.3": "2.3.1"} | {
-    release: row["version"] for release, row in read_literals(ROOT / "components/spec.bzl")["TORCH_RELEASES"].items()
-}
+VERSIONS = {"2.3": "2.3.1"} | {release: row["version"] for release, row in read_table().items()}
 # The ends of the range of Pythons go with the ends of that of torch. The others get this script's.
 PYTHONS = {"2.3": "3.10", "2.7": "3.10", list(VERSIONS)[-1]: "3.14"}
 PLUG_IN_ONLY = {"2.3": "plugin", "2.6": "(plugin or test_ram)"}  # The tests that apply.

@@ -1,9 +1,9 @@
 """Pins the wheels of each release in components/spec.bzl that lacks them, in bazel/torch/lock.bzl."""
 
 import argparse
-import ast
 import hashlib
 import json
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -21,9 +21,9 @@ TAGS = {
 TAKES_AN_OLD_STRING = b"_ZN3c106detail14torchCheckFailEPKcS2_jRKSs"
 
 
-def read_literals(file: Path) -> dict[str, Any]:
-    assignments = (node for node in ast.parse(file.read_text(encoding="utf-8")).body if isinstance(node, ast.Assign))
-    return {ast.unparse(node.targets[0]): ast.literal_eval(node.value) for node in assignments}
+def read_table() -> dict[str, dict[str, str]]:
+    """The spec and the lock are Starlark, and Python too."""
+    return dict(runpy.run_path(str(ROOT / "components/spec.bzl"))["TORCH_RELEASES"])
 
 
 def pin(row: dict[str, str], platform: str) -> dict[str, object]:
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("platform", nargs="?", choices=TAGS, help="by default both of Linux")
     chosen = parser.parse_args().platform
-    table, lock = read_literals(ROOT / "components/spec.bzl")["TORCH_RELEASES"], read_literals(LOCK)
+    table, lock = read_table(), runpy.run_path(str(LOCK))
     lock["WHEELS"] = {
         release: {
             name: wheel
