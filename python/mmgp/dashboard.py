@@ -105,12 +105,20 @@ def find_server() -> Path:
 
 
 def _join(place: Path, port: int | None) -> Dashboard | None:
-    for path in sorted(place.glob(f"{'*' if port is None else port}{leases.SOCKET}")):
+    """The newest comes first, so that only one rank waits for a server that has fallen silent."""
+    for path in sorted(place.glob(f"{'*' if port is None else port}{leases.SOCKET}"), key=_made_at, reverse=True):
         if lease := protocol.connect(path):
             return Dashboard(path.with_suffix(leases.URL).read_text(encoding="ascii"), lease)
-        for file in (path, path.with_suffix(leases.URL)):  # If it is only silent, the next rank need not wait too.
-            files.remove(file)
+        if not path.exists():
+            files.remove(path.with_suffix(leases.URL))
     return None
+
+
+def _made_at(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0
 
 
 def _start(place: Path, port: int | None) -> Dashboard:

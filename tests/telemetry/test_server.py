@@ -70,6 +70,20 @@ def test_ports_reuse_and_stop(url, monkeypatch):
         mmgp.dashboard.serve("80")
 
 
+def test_a_server_that_was_silent_once_can_still_be_joined(url, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(protocol, "connect", lambda path: None)
+        second = mmgp.dashboard.launch(None, False)
+    with (
+        second,
+        mmgp.dashboard.launch(None, False) as any_one,
+        mmgp.dashboard.launch(httpx.URL(url).port, False) as first,
+    ):
+        assert (any_one.url, first.url) == (second.url, url)
+        assert url != second.url
+        assert is_up(url)
+
+
 def test_missing_packages_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(mmgp.errors.UnavailableError, match=r"pip install uvicorn$"):
