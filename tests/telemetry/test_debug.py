@@ -13,6 +13,9 @@ import mmgp
 from isolation import in_child, python
 from mmgp.agent import messages
 from mmgp.allocator import debug, ram_debug
+from mmgp.allocator.attribution import names
+from mmgp.allocator.attribution.names import NAMES
+from mmgp.allocator.attribution.recorder import VRAM
 from mmgp.sizes import MIB
 from tensors import empty
 
@@ -85,6 +88,25 @@ def test_large_allocations_have_owners_unasked_and_stop_and_reset_hold():
     debug.reset()
     assert held(report := report_of(), report["phases"][0]) == [(30,), (4,)]
     assert not any(each["allocations"] for each in report["origins"])
+
+
+@in_child()
+def test_an_origin_that_waits_for_a_search_is_named_by_anyones():
+    mmgp.install()
+    names._IDLE_PER_SEARCH = 1e9
+    models, kept = [Outer() for _ in range(3)], []
+
+    def origin_of(model, mib):
+        kept.append(model(mib))
+        return next(each.origin for each in VRAM.live()[0].groups() if each.bytes == mib * MIB)
+
+    VRAM.describe([origin_of(models[0], 20)])
+    second = origin_of(models[1], 22)
+    assert VRAM.describe([second], patience=1000)[second]["module"] == "Keeper"
+    NAMES.discover([VRAM.ledger.origin(second)], 0)
+    third = origin_of(models[2], 24)
+    described = VRAM.describe([second, third], patience=1000)
+    assert (described[second]["module"], described[third]["module"]) == ("blocks.0", "Keeper")
 
 
 @in_child()

@@ -44,6 +44,7 @@ class _Place(NamedTuple):
 class Names:
     def __init__(self) -> None:
         self.edition = 0  # It rises when a name may have changed.
+        self.searches = 0
         self.note_deaths: Callable[[Sequence[int]], int] = lambda modules: 0
         self._places: dict[int, tuple[_Place, ...]] = {}  # The modules that have had an address, in their order.
         self._place_count = 0
@@ -87,6 +88,7 @@ class Names:
                 with contextlib.suppress(RuntimeError, AttributeError):  # Another thread is building it.
                     self._learn(type(model).__name__, model, overrules=False)
             self._last_search = (time.monotonic(), time.monotonic() - start)
+            self.searches += 1
         return True
 
     def describe(self, origin: Origin) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Recorder:
         self._at_stop: Findings | None = None
         self._described: dict[int, dict[str, Any]] = {}
         self._unnamed: dict[int, tuple[Origin, dict[str, Any]]] = {}  # Good until the next search for models.
-        self._edition = 0
+        self._edition = self._searches = 0
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -175,6 +175,8 @@ class Recorder:
             return {}
         if self._edition != NAMES.edition or len(self._described) + len(self._unnamed) > _MOST_DESCRIBED:
             self._edition, self._described, self._unnamed = NAMES.edition, {}, {}
+        if self._searches != NAMES.searches:
+            self._searches, self._unnamed = NAMES.searches, {}
         described, unnamed, wanted = self._described, self._unnamed, list(origins)
         fresh = {n: unnamed[n][0] if n in unnamed else self.ledger.origin(n) for n in wanted if n not in described}
         if NAMES.discover(fresh.values(), patience):
