@@ -27,6 +27,7 @@ class Bench:
     def __init__(self, rounds: int) -> None:
         self.rounds = rounds
         self.card = Card()
+        self.spills = False
         os.environ["PYTHONHASHSEED"] = "0"  # Every worker lays out its dictionaries alike.
         spawn = multiprocessing.get_context("spawn")
         self.workers = {name: ProcessPoolExecutor(1, spawn, _set_up, (name,)) for name in ALLOCATORS}
@@ -47,6 +48,7 @@ class Bench:
         return [future.result() for future in futures]
 
     def set_spill(self, spill: bool) -> None:
+        self.spills = spill
         self.run("mmgp", _set_spill, spill)
 
     def describe(self) -> str:

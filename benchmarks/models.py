@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.harness import ALLOCATORS, Bench, give_all_back, in_turns, print_table
 
 TIGHT = 1.03
-_IN_EVERY_ROUND = ("default", "mmgp", "mmgp tight")
+_IN_EVERY_ROUND = ("default", "mmgp", "mmgp tight", "mmgp with spill")
 
 Run = dict[str, Any]
 
@@ -46,8 +46,11 @@ def _warm_up(first: int) -> None:
 def _measure(bench: Bench, name: str) -> dict[str, list[Run]]:
     """The default and mmgp get every round, with two passes. The other cases get one pass."""
     runs: dict[str, list[Run]] = {f"{each}{place}": [] for each in ALLOCATORS for place in ("", " tight")}
+    runs["mmgp with spill"] = []
+    always_spills = bench.spills
 
     def take(case: str, passes: int) -> None:
+        bench.set_spill(always_spills or case.endswith("spill"))
         with bench.card.shrinkable():
             if case.endswith("tight"):
                 bench.card.shrink_to(int(TIGHT * runs["default"][0]["live"]))
@@ -59,6 +62,7 @@ def _measure(bench: Bench, name: str) -> dict[str, list[Run]]:
     for case in runs:
         if case not in _IN_EVERY_ROUND:
             take(case, 1)
+    bench.set_spill(always_spills)
     return runs
 
 
@@ -71,7 +75,7 @@ def _time(runs: dict[str, list[Run]], case: str, which_pass: int) -> str:
 
 def _verdict(runs: dict[str, list[Run]]) -> str:
     theirs = [value for run in runs["default"] for value in run["checksums"]]
-    ours = [value for run in runs["mmgp"] + runs["mmgp tight"] for value in run["checksums"]]
+    ours = [value for case in runs if case.startswith("mmgp") for run in runs[case] for value in run["checksums"]]
     if not ours:
         return "mmgp has none"
     if len({*theirs, *ours}) == 1:
@@ -91,9 +95,13 @@ def compare(bench: Bench) -> dict[str, Any]:
     results = {name: _measure(bench, name) for name in workloads.ALL}
     print_table(
         f"Workloads from an empty cache, over the default's time: with room to spare, in {TIGHT} times the live peak",
-        ["workload", *ALLOCATORS],
+        ["workload", *ALLOCATORS, "mmgp with spill"],
         [
-            [name, *(f"{_time(runs, each, 0)}, {_time(runs, each + ' tight', 0)}" for each in ALLOCATORS)]
+            [
+                name,
+                *(f"{_time(runs, each, 0)}, {_time(runs, each + ' tight', 0)}" for each in ALLOCATORS),
+                _time(runs, "mmgp with spill", 0),
+            ]
             for name, runs in results.items()
         ],
     )
