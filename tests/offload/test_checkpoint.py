@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from pathlib import Path
@@ -145,7 +146,8 @@ def test_a_pretrained_model_generates_as_when_transformers_loads_it(machine):
     from transformers import GPT2LMHeadModel
 
     name = "distilbert/distilgpt2"
-    twin = GPT2LMHeadModel.from_pretrained(name).to(machine.device)
+    # A copy is aligned, as weights on a GPU are. Those in the mapped file are not, and some CPUs round by alignment.
+    twin = copy.deepcopy(GPT2LMHeadModel.from_pretrained(name)).to(machine.device)
     with init_empty_weights():
         model = GPT2LMHeadModel(twin.config).eval()
     load_model_data(model, hf_hub_download(name, "model.safetensors"), writable_tensors=False)
