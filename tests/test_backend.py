@@ -49,7 +49,7 @@ def test_a_huge_size_is_served_again_after_small_survivors():
 
 @in_child(both_bindings=True)
 def test_empty_tensors_and_null_pointers_cost_no_driver_call():
-    mmgp.install()
+    allocator.install()  # With no agent, whose thread calls the driver too.
     empty(1)
     calls = allocator.stats()["driver_calls"]
     assert torch.empty(0, 3).cuda().data_ptr() == 0

@@ -69,7 +69,7 @@ def test_driver_failures_are_retried_or_reported():
 @in_child("simulated")
 def test_a_repeating_loop_makes_no_driver_call_and_the_cache_goes_back():
     gpu = stand_in.controls()
-    mmgp.install()
+    allocator.install()  # With no agent, whose thread calls the driver too.
     calls = []
     for _ in range(6):
         blocks = [empty(size) for size in (9.5, 0.1, 30, 4, 17.25, 0.9)]
