@@ -39,6 +39,7 @@ SOURCES = {
         "device_reports.cpp",
         "device_sharing.cpp",
         "device_spill.cpp",
+        "device_timeline.cpp",
         "exports.cpp",
         "foresight.cpp",
         "habits.cpp",

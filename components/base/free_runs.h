@@ -11,7 +11,7 @@
 
 namespace mmgp {
 
-// A stretch of a GPU stream's history (see vmm_alloc/core/timeline.h). Epoch 0 has always passed.
+// A stretch of the history of a GPU's work (see vmm_alloc/core/timeline.h). Epoch 0 has always passed.
 using Epoch = std::uint64_t;
 
 struct Run {

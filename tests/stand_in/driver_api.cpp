@@ -143,6 +143,9 @@ Status cuEventDestroy_v2(EventHandle event) { return gpu().destroy_event(current
 Status cuEventRecord(EventHandle event, StreamHandle stream) {
   return gpu().record_event(current_context, event, stream);
 }
+Status cuCtxRecordEvent(Context context, EventHandle event) {
+  return gpu().record_device_event(device_of(context), event);
+}
 Status cuEventSynchronize(EventHandle event) { return gpu().finish_event(current_context, event); }
 Status cuEventQuery(EventHandle event) { return gpu().query_event(current_context, event); }
 }

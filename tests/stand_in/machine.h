@@ -21,6 +21,7 @@ struct Machine {
     chosen.devices = static_cast<int>(setting("STAND_IN_DEVICES", 1));
     chosen.vram = static_cast<mmgp::Bytes>(setting("STAND_IN_VRAM_MIB", 1024)) * mmgp::MiB;
     chosen.ram_pages = setting("STAND_IN_RAM_PAGES", 1) != 0;
+    chosen.device_events = setting("STAND_IN_VERSION", 13000) >= 12050;
     chosen.oversubscribes = setting("STAND_IN_OVERSUBSCRIBES", 0) != 0;
     chosen.backed = true;
     return chosen;

@@ -78,7 +78,7 @@ class Allocator {
   const std::shared_ptr<Ram> ram_;
   std::atomic<Spill> spill_{Spill::kOff};
   std::atomic<bool> has_callback_{false};
-  Captures captures_{};
+  Captures captures_;
   std::mutex mutex_;  // Guards what follows, and is taken before any device's lock.
   std::array<std::unique_ptr<Device>, kMaxDevices> owned_;
   std::array<Limits, kMaxDevices> limits_;

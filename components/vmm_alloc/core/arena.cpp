@@ -16,11 +16,11 @@ bool Arena::has_free_anywhere(const Place& place) const {
   return all;
 }
 
-Bytes Arena::borrow_idle(Arena& other, const Pages& pages, Bytes wanted) {
+Bytes Arena::steal(Arena& other, const DeviceTimeline& device, const Pages& pages, Bytes wanted) {
   std::vector<Range> chosen;
   Bytes total = 0;
   other.free.largest_first([&](Run run) {
-    if (!other.timeline.has_passed(run.epoch)) return true;
+    if (!device.has_passed(run.epoch)) return true;
     Range part = run.range;
     if (part.size() > wanted - total) part = part.clip(pages.around(Range::of(part.begin, wanted - total)));
     chosen.push_back(part);
@@ -31,22 +31,21 @@ Bytes Arena::borrow_idle(Arena& other, const Pages& pages, Bytes wanted) {
     other.free.take(range);
     free.add(range);
   }
+  other.activity.note_loss(total);
   return total;
 }
 
-bool Arena::absorb(Arena& other, bool in_ram) {
+bool Arena::absorb(Arena& other, DeviceTimeline& device, bool in_ram) {
   FreeRuns& theirs = other.free_where(in_ram);
   Epoch latest = 0;
   theirs.largest_first([&](Run run) {
     latest = std::max(latest, run.epoch);
     return true;
   });
-  // If the old users may still run, a third stream must wait for this one, which now waits for them.
-  const Epoch epoch = other.timeline.has_passed(latest) ? 0 : timeline.now();
-  if (theirs.total() == 0 || !timeline.wait_for(other.timeline, latest)) return false;
+  if (theirs.total() == 0 || !device.make_wait(timeline, latest)) return false;
   while (const auto run = theirs.best_fit(1)) {
     theirs.take(run->range);
-    free_where(in_ram).add(run->range, epoch);
+    free_where(in_ram).add(run->range, run->epoch);
   }
   return true;
 }

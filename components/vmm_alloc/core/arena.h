@@ -4,9 +4,10 @@
 #include <memory>
 #include <vector>
 
+#include "components/vmm_alloc/core/device_timeline.h"
 #include "components/vmm_alloc/core/habits.h"
 #include "components/vmm_alloc/core/slabs.h"
-#include "components/vmm_alloc/core/timeline.h"
+#include "components/vmm_alloc/core/stream_activity.h"
 
 namespace mmgp {
 
@@ -20,16 +21,17 @@ struct Arena {
   }
   // In VRAM or in RAM.
   bool has_free_anywhere(const Place& place) const;
-  // Takes runs of `other` that its stream has finished with, about `wanted` bytes of them. Returns how many.
-  Bytes borrow_idle(Arena& other, const Pages& pages, Bytes wanted);
+  // Takes runs of `other` that the device has finished with, about `wanted` bytes of them. Returns how many.
+  Bytes steal(Arena& other, const DeviceTimeline& device, const Pages& pages, Bytes wanted);
   // Takes all of `other`'s runs, if this stream can be made to wait for them on the GPU.
-  bool absorb(Arena& other, bool in_ram);
+  bool absorb(Arena& other, DeviceTimeline& device, bool in_ram);
   FreeRuns& free_where(bool in_ram) { return in_ram ? free_in_ram : free; }
 
   Timeline& timeline;
-  FreeRuns free;         // By home address, with epochs of `timeline`.
+  FreeRuns free;         // By home address, with the device's epochs.
   FreeRuns free_in_ram;  // The same for spilled pages. They serve only what VRAM cannot.
   Slabs slabs;
+  StreamActivity activity;
   Habits::Signature live;  // Of its large blocks and slabs.
 };
 

@@ -22,8 +22,9 @@ class Hold {
 Device::Device(Driver& driver, int index, const Policy& policy, Captures& captures, Ram& ram)
     : policy_(policy),
       resources_(driver, index, ram),
+      captures_(captures),
       streams_(driver, index, captures),
-      pools_(resources_, room_, policy_, observer_, captures[static_cast<std::size_t>(index)]),
+      pools_(resources_, room_, timeline_, policy_, observer_, captures.on(index)),
       deferred_([this](const Block& block) { release(block); }) {}
 
 Device::~Device() {
@@ -122,6 +123,7 @@ void Device::empty_cache(std::optional<PoolId> only) {
 void Device::set_limits(const Limits& limits) {
   const std::lock_guard lock(mutex_);
   room_.set(limits);
+  pools_.main().heap.forget_shortage();
   foresight_.forget();
 }
 
@@ -133,11 +135,13 @@ void Device::shrink_to_limit() {
 void Device::add_peer(int peer) {
   const std::lock_guard lock(mutex_);
   check(resources_.driver(), resources_.driver().enable_peer(resources_.device(), peer), "give a peer access");
+  streams_.add_peer(peer);
   resources_.add_peer(peer);
 }
 
 void Device::grant_peer(int peer) {
   const std::lock_guard lock(mutex_);
+  streams_.add_peer(peer);
   resources_.add_peer(peer);
 }
 
@@ -282,6 +286,7 @@ void Device::note_released(const Block& block) {
 bool Device::synchronize() {
   if (!streams_.synchronize()) return false;
   deferred_.collect();
+  timeline_.all_passed();
   imports_.drop_retired();
   return true;
 }

@@ -211,7 +211,9 @@ class Device {
   Observer observer_;
   Resources resources_;
   Room room_{resources_};
+  Captures& captures_;
   Streams streams_;
+  DeviceTimeline timeline_{resources_.driver(), streams_, captures_};
   Pools pools_;
   DeferredFrees deferred_;
   BlockTable blocks_;

@@ -24,7 +24,11 @@ void Device::open_route(Route route) {
   for (auto& [serial, plan] : plans_) {
     if (route.for_capture && plan.concerns(route.pool)) plan.restart();
   }
+  // Its stream is then asked before any wait for the device, even while the route counts as abandoned.
+  if (route.origin) Streams::Named(streams_, {resources_.device(), *route.origin, true});
+  std::unique_lock announcing(captures_.announcing);
   pools_.open(std::move(route));
+  announcing.unlock();
   update_levels();
 }
 

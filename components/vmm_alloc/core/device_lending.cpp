@@ -100,7 +100,7 @@ bool Device::lend(Address address, StreamRef hint) {
     // Work from before the capture is ordered by whoever fills the input. Work in another branch of it is not.
     const bool outside = owner.stream().permanent ? !owner.known_to_capture() : !block.pool->heap.keeps_views();
     if (&owner != &user && !outside) return false;
-  } else if (!user.wait_for(owner, owner.now()) && !synchronize()) {
+  } else if (&owner != &user && !timeline_.make_wait(user, timeline_.now()) && !synchronize()) {
     return false;
   }
   Loan* loan = heap.find_loan(address);

@@ -40,6 +40,7 @@ Arena& Heap::arena_of(Timeline& timeline) {
 }
 
 std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
+  arena.activity.note_allocation(++allocations_);
   if (has_slabs_ && size <= kLargestSmallBlock) {
     const SlabChange change(slab_totals_, arena.slabs);
     if (const auto extent = arena.slabs.take(size)) return extent;
@@ -73,15 +74,15 @@ bool Heap::gather(Arena& arena) {
   drop_spare_slabs();
   for (const auto& other : arenas_) {
     if (other.get() == &arena) continue;
-    arena.absorb(*other, false);
-    arena.absorb(*other, true);
+    arena.absorb(*other, timeline_, false);
+    arena.absorb(*other, timeline_, true);
   }
   return arena.free.total() > before;
 }
 
 void Heap::drop_idle_views() {
   drop_spare_slabs();
-  for (const auto& arena : arenas_) arena->timeline.all_passed();
+  timeline_.all_passed();
   views_.retire_down_to(0);
   views_.sweep();
 }
@@ -94,6 +95,7 @@ void Heap::release_free_pages(bool in_ram_too) {
   release_whole_pages(all.free);
   if (in_ram_too) release_whole_pages(all.free_in_ram);
   placer_.forget_habits();
+  placer_.forget_shortage();
   peak_in_use_ = in_use_;
 }
 
@@ -158,14 +160,14 @@ void Heap::occupy(Arena& arena, const Place& place) {
 // The block's addresses are out of use, whatever becomes of its bytes.
 void Heap::leave(Arena& arena, const Place& place) {
   if (place.view) {
-    place.view->used_until({&arena.timeline, arena.timeline.now()});
+    place.view->used_until(timeline_.now());
     Views::block_removed(*place.view);
   }
   arena.live ^= Habits::signature(place.range);
 }
 
 void Heap::vacate(Arena& arena, const Place& place) {
-  const Epoch now = arena.timeline.now();
+  const Epoch now = timeline_.now();
   leave(arena, place);
   for_each_part(place, [&](Range home, bool in_ram) {
     arena.free_where(in_ram).add(home, now);

@@ -15,11 +15,13 @@ class Heap {
  public:
   // A private heap has no slabs, so that a block can always be put back at its old address. Its streams share nothing
   // of their own accord, because a graph's replays leave no trace in their timelines.
-  Heap(Resources& resources, Room& room, const Policy& policy, bool is_private, Pages::Listener listener)
+  Heap(Resources& resources, Room& room, DeviceTimeline& timeline, const Policy& policy, bool is_private,
+       Pages::Listener listener)
       : resources_(resources),
+        timeline_(timeline),
         pages_(resources, std::move(listener)),
-        views_(resources, pages_),
-        placer_(resources, room, policy, pages_, views_, arenas_, is_private),
+        views_(resources, timeline, pages_),
+        placer_(resources, room, timeline, policy, pages_, views_, arenas_, is_private),
         has_slabs_(!is_private) {}
 
   // From now on a view goes only with its pages: a graph may have its addresses, and those of the loans in use.
@@ -37,11 +39,13 @@ class Heap {
   std::optional<Extent> allocate(Arena& arena, Bytes size);
   // Nothing unless all of `range` is free in `arena`.
   std::optional<Extent> allocate_at(Arena& arena, Range range);
-  // Only `arena`'s stream may still have work queued on the block.
+  // `arena`'s stream may reuse the bytes at once, and any other after the work that is queued on the device now.
   void free(Arena& arena, const Extent& extent);
 
   // Moves every free byte to `arena`, as far as waits on the GPU can order that. True if it got any.
   bool gather(Arena& arena);
+  // There may be room again, so busy streams keep their bytes until the next shortage.
+  void forget_shortage() { placer_.forget_shortage(); }
   // These two need an idle device.
   void drop_idle_views();
   void release_free_pages(bool in_ram_too = true);
@@ -77,7 +81,7 @@ class Heap {
   bool has_spare_ram() const {
     return has_whole_free_ram_page() || pages_.has_standby() || (pages_.asleep() && has_whole_free_page());
   }
-  // Retired views pile up when their streams never confirm anything.
+  // Retired views pile up when no event confirms anything.
   bool too_many_mappings() const {
     return !keeps_views() && views_.mappings() > 4 * Policy::mappings_kept(pages_.count() + pages_.ram_count());
   }
@@ -111,9 +115,10 @@ class Heap {
   void release_whole_pages(FreeRuns& free);
   void occupy(Arena& arena, const Place& place);
   void vacate(Arena& arena, const Place& place);
-  static void leave(Arena& arena, const Place& place);
+  void leave(Arena& arena, const Place& place);
   void drop_spare_slabs();
   std::optional<Place> place_outside_loans(Arena& arena, Bytes size);
+  bool order_after(Loan::Use use, Timeline& stream);
   void withhold(Loan& loan);
   void withhold_closed(const Place& freed);
   void pass_on(Loan& loan);
@@ -124,6 +129,7 @@ class Heap {
   void note_use(Range range, bool in_use);
 
   Resources& resources_;
+  DeviceTimeline& timeline_;
   Pages pages_;
   Views views_;
   Arenas arenas_;
@@ -131,6 +137,7 @@ class Heap {
   std::vector<Loan> loans_;
   const bool has_slabs_;
   Arena* last_arena_ = nullptr;
+  std::uint64_t allocations_ = 0;
   SlabTotals slab_totals_;
   Bytes in_use_ = 0;  // Apart from what is spilled.
   Bytes spilled_ = 0;

@@ -26,9 +26,9 @@ Loan& Heap::add_loan(const Heap& owner, const Place& block, Timeline& user) {
 void Heap::open_loan(Loan& loan, Arena& arena) {
   loan.open = true;
   for (const Loan::Withheld& each : std::exchange(loan.withheld, {})) {
-    if (arena.timeline.wait_for(*each.last_use.timeline, each.last_use.epoch)) {
+    if (order_after(each.last_use, arena.timeline)) {
       note_use(each.range, false);
-      arena.free.add(each.range, arena.timeline.now());
+      arena.free.add(each.range, timeline_.now());
     } else {
       loan.withheld.push_back(each);
     }
@@ -52,7 +52,7 @@ bool Heap::free_lender(Arena& arena, const Place& place) {
   leave(arena, place);
   loan->lender = {};
   loan->open = false;
-  Loan::Estate& estate = loan->estate.emplace(Loan::Estate{{&arena.timeline, arena.timeline.now()}, {}, {}});
+  Loan::Estate& estate = loan->estate.emplace(Loan::Estate{{&arena.timeline, timeline_.now()}, {}, {}});
   place.for_each_home([&](Range home) {
     estate.homes.push_back(home);
     estate.owed.add(home);
@@ -113,6 +113,10 @@ std::optional<Place> Heap::place_outside_loans(Arena& arena, Bytes size) {
   return place(arena, size);
 }
 
+bool Heap::order_after(Loan::Use use, Timeline& stream) {
+  return use.stream == &stream || timeline_.make_wait(stream, use.epoch);
+}
+
 void Heap::withhold(Loan& loan) {
   take_free(loan.bytes, [&](Arena& holder, Run run) {
     note_use(run.range, true);
@@ -125,8 +129,8 @@ void Heap::pass_on(Loan& loan) {
   if (!loan.estate) return;
   Loan::Estate& estate = *loan.estate;
   for (Loan::Withheld& each : loan.withheld) {
-    Timeline& user = *each.last_use.timeline;
-    if (each.passed_on || !user.wait_for(*estate.freed.timeline, estate.freed.epoch)) continue;
+    Timeline& user = *each.last_use.stream;
+    if (each.passed_on || !order_after(estate.freed, user)) continue;
     each.passed_on = true;
     Address at = loan.bytes.begin;
     for (const Range home : estate.homes) {
@@ -144,7 +148,7 @@ void Heap::pass_on(Loan::Estate& estate, Range home, Arena& arena) {
   for (const Range rest : {Range{before.begin, home.begin}, Range{home.end, before.end}}) {
     if (!rest.empty()) note_use(rest, true);
   }
-  arena.free.add(home, arena.timeline.now());
+  arena.free.add(home, timeline_.now());
   withhold_closed(Place{home});
 }
 

@@ -82,7 +82,8 @@ void run_pass(Rig& rig, std::uint64_t seed, const std::vector<StreamRef>& stream
       rig.drop(live.back());
       live.pop_back();
     }
-    if (streams_keep_up) rig.gpu.synchronize(0);
+    if (!streams_keep_up) continue;
+    for (const StreamRef stream : streams) rig.gpu.finish_stream(0, stream.handle);
   }
   for (const Tensor& tensor : live) rig.drop(tensor);
   for (const StreamRef stream : streams) rig.gpu.finish_stream(0, stream.handle);
@@ -100,14 +101,14 @@ TEST_CASE("a loop makes no driver call after its third pass") {
   }
 }
 
-TEST_CASE("a loop on two streams that share their pages maps nothing after its third pass") {
+TEST_CASE("a loop on two streams makes no driver call after its third pass") {
   for (std::uint64_t seed = 0; seed < 30; ++seed) {
     CAPTURE(seed);
     Rig rig;
     const std::vector<StreamRef> streams{kMain, rig.new_stream()};
     const auto run_passes = [&](int count) {
       for (int pass = 0; pass < count; ++pass) run_pass(rig, seed, streams, true);
-      return rig.counters().mappings_made;
+      return rig.gpu.usage().calls;
     };
     const std::uint64_t settled = run_passes(3);
     CHECK(run_passes(5) == settled);
@@ -134,10 +135,10 @@ TEST_CASE("hundreds of live blocks leave crumbs that never make a request fail")
 }
 
 TEST_CASE("views that no event can confirm are dropped after one wait, before they pile up") {
-  Rig rig(gpu_of(600 * MiB));
+  sim::Options options = gpu_of(600 * MiB);
+  options.device_events = false;
+  Rig rig(options);
   const StreamRef foreign = rig.new_stream(0, false);
-  // With no event, and a stream that is always busy, nothing is ever seen to have passed.
-  rig.gpu.inject([](const char* call) { return std::string(call) == "record_event" ? Status::kUnknown : Status::kOk; });
   std::mt19937_64 random(0);
   std::vector<Address> live(256);
   for (Address& block : live) block = rig.allocator().allocate(2 * MiB, foreign).address;

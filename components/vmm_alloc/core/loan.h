@@ -12,16 +12,21 @@
 namespace mmgp {
 
 struct Loan {
+  // Where bytes were last used: the stream that may reuse them at once, and the device's epoch for any other.
+  struct Use {
+    Timeline* stream;
+    Epoch epoch;
+  };
   // Bytes that are in no block and no arena.
   struct Withheld {
     Range range;
-    Fence last_use;
+    Use last_use;
     bool passed_on = false;
   };
   // A lender that was this heap's own block has been freed. Each byte is passed on to its first home once no block
   // has it here.
   struct Estate {
-    Fence freed;
+    Use freed;
     std::vector<Range> homes;  // The lender's, in order.
     FreeRuns owed;
   };

@@ -11,7 +11,7 @@ constexpr std::size_t kGapsCompared = 64;
 }  // namespace
 
 std::optional<Place> Placer::find(const Request& request) {
-  if (arenas_.size() == 1 || !streams_share()) return find_by_own_habit(request);
+  if (arenas_.size() == 1 || !streams_share_all()) return find_by_own_habit(request);
   // Streams that share bytes repeat themselves only together, so what all of them hold decides first.
   Habits::Signature everything = Habits::signature(Range::of(Address{request.arena.live}, 1));
   for (const auto& arena : arenas_) everything += arena->live;
@@ -25,7 +25,8 @@ std::optional<Place> Placer::find(const Request& request) {
 Bytes Placer::page_size(const Request& request) const {
   const Bytes granule = pages_.granule();
   if (warming_up_) return granule;
-  const Bytes usual = policy_.page_size(request.size, request.peak, granule);
+  Bytes usual = policy_.page_size(request.size, request.peak, granule);
+  if (arenas_.size() > 1) usual = std::min(usual, Policy::page_size_for_streams(room_.limit(), granule));
   return room_.may_come_to_spill() ? std::min(usual, round_up(Policy::kSpillPage, granule)) : usual;
 }
 
@@ -48,7 +49,7 @@ std::optional<Place> Placer::place_at(Address address, Bytes size) const {
   return view ? std::optional(Place{range, view}) : std::nullopt;
 }
 
-// Moves the place's bytes to `arena`, if each is free there or in an arena whose stream has finished with it.
+// Moves the place's bytes to `arena`, if each is free there or in another and the device has finished with it.
 bool Placer::reclaim(Arena& arena, const Place& place) {
   if (arena.has_free(place)) return true;
   std::vector<std::pair<Arena*, Range>> moves;
@@ -59,8 +60,8 @@ bool Placer::reclaim(Arena& arena, const Place& place) {
         const auto run = holder->free.run_at(home.begin);
         if (!run) return false;
         if (holder.get() != &arena) {
-          if (!holder->timeline.has_passed(run->epoch)) holder->timeline.catch_up();
-          if (!holder->timeline.has_passed(run->epoch)) return false;
+          if (!timeline_.has_passed(run->epoch)) timeline_.catch_up();
+          if (!timeline_.has_passed(run->epoch)) return false;
           moves.emplace_back(holder.get(), run->range.clip(home));
         }
         home.begin = run->range.end;
@@ -92,14 +93,22 @@ std::optional<Place> Placer::grow_for_trend(const Request& request) {
   return grow_if_possible(request, site.at, site.needed);
 }
 
+std::optional<Place> Placer::grow_for_busy_stream(const Request& request) {
+  StreamActivity& activity = request.arena.activity;
+  const auto is_busy = [&](const auto& other) { return activity.finds_busy(other->activity); };
+  if (is_private_ || is_short_ || std::none_of(arenas_.begin(), arenas_.end(), is_busy)) return std::nullopt;
+  const Site site = growth_site(request);
+  if (!activity.may_grow_by(site.needed) || site.needed > room_.left_up_to(site.needed)) return std::nullopt;
+  activity.note_growth(site.needed);
+  return grow_if_possible(request, site.at, site.needed);
+}
+
 std::optional<Place> Placer::make_place(const Request& request) {
   Arena& arena = request.arena;
   StitchPlan plan = plan_stitch(arena.free, pages_, request.size);
-  for (const auto& other : arenas_) {
-    if (streams_share() && plan.missing > 0 && other.get() != &arena && other->free.total() > 0)
-      other->timeline.catch_up();
-  }
-  while (streams_share() && plan.missing > 0 && borrow(arena, plan.missing)) {
+  if (plan.missing > 0 && arenas_.size() > 1 && !is_private_) note_whether_short(arena, plan.missing);
+  bool has_asked = false;
+  while (streams_share() && plan.missing > 0 && steal(arena, plan.missing, has_asked)) {
     if (const auto cached = find_cached(request)) return cached;
     plan = plan_stitch(arena.free, pages_, request.size);
   }
@@ -107,6 +116,7 @@ std::optional<Place> Placer::make_place(const Request& request) {
   const Bytes granule = pages_.granule();
   const Bytes least = round_up(plan.missing, granule);
   const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.own_bytes()), granule);
+  if (const auto grown = least == 0 && !has_asked ? grow_for_busy_stream(request) : std::nullopt) return grown;
   if (least == 0 && allowance == 0) return stitch(plan.pieces);
   const Bytes spare = round_down(room_.left_up_to(std::max(least, allowance)), granule);
   if (least > spare) return std::nullopt;
@@ -145,10 +155,28 @@ std::optional<Place> Placer::grow_if_possible(const Request& request, Address at
   return unless_short([&] { return grow_and_place(request, at, bytes); });
 }
 
-bool Placer::borrow(Arena& arena, Bytes wanted) {
-  return std::any_of(arenas_.begin(), arenas_.end(), [&](const auto& other) {
-    return other.get() != &arena && arena.borrow_idle(*other, pages_, wanted) > 0;
-  });
+// A request that could not fit anyway says nothing: cuDNN makes those as a matter of course.
+void Placer::note_whether_short(const Arena& arena, Bytes missing) {
+  Bytes elsewhere = 0;
+  for (const auto& other : arenas_) elsewhere += other.get() == &arena ? 0 : other->free.total();
+  if (elsewhere == 0) return;
+  const Bytes least = round_up(missing, pages_.granule());
+  const Bytes room = room_.left_up_to(least);
+  if (missing <= room + elsewhere) is_short_ = room < least;
+}
+
+// The driver is asked for the device's progress only if that could gain something, and once for a request.
+bool Placer::steal(Arena& arena, Bytes wanted, bool& has_asked) {
+  const auto is_source = [&](const auto& other) {
+    return other.get() != &arena && other->free.total() > 0 &&
+           (streams_share_all() || arena.activity.may_take_from(other->activity, wanted));
+  };
+  const auto yields = [&](const auto& other) {
+    return is_source(other) && arena.steal(*other, timeline_, pages_, wanted) > 0;
+  };
+  if (std::none_of(arenas_.begin(), arenas_.end(), is_source)) return false;
+  if (!std::exchange(has_asked, true)) timeline_.catch_up();
+  return std::any_of(arenas_.begin(), arenas_.end(), yields);
 }
 
 Placer::Site Placer::growth_site(const Request& request) {

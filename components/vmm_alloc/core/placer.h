@@ -19,10 +19,11 @@ class Placer {
     Bytes peak;  // Of the bytes in use, with this request, less those that are borrowed.
   };
 
-  Placer(Resources& resources, Room& room, const Policy& policy, Pages& pages, Views& views, const Arenas& arenas,
-         bool is_private)
+  Placer(Resources& resources, Room& room, DeviceTimeline& timeline, const Policy& policy, Pages& pages, Views& views,
+         const Arenas& arenas, bool is_private)
       : resources_(resources),
         room_(room),
+        timeline_(timeline),
         policy_(policy),
         pages_(pages),
         views_(views),
@@ -40,6 +41,7 @@ class Placer {
   void set_warming_up(bool warming_up) { warming_up_ = warming_up; }
   void keep_views() { keeps_views_ = true; }
   bool keeps_views() const { return keeps_views_; }
+  void forget_shortage() { is_short_ = false; }
   void forget_habits() {
     habits_.clear();
     shared_habits_.clear();
@@ -53,15 +55,19 @@ class Placer {
   };
 
   bool streams_share() const { return !is_private_ || warming_up_; }
+  // Otherwise a busy stream keeps its bytes.
+  bool streams_share_all() const { return is_short_ || warming_up_; }
   Bytes page_size(const Request& request) const;
   std::optional<Place> find_by_own_habit(const Request& request);
   bool reclaim(Arena& arena, const Place& place);
   std::optional<Place> find_cached(const Request& request) const;
   std::optional<Place> grow_for_trend(const Request& request);
+  std::optional<Place> grow_for_busy_stream(const Request& request);
   std::optional<Place> make_place(const Request& request);
   std::optional<Place> grow_and_place(const Request& request, Address at, Bytes bytes);
   std::optional<Place> grow_if_possible(const Request& request, Address at, Bytes bytes);
-  bool borrow(Arena& arena, Bytes wanted);
+  void note_whether_short(const Arena& arena, Bytes missing);
+  bool steal(Arena& arena, Bytes wanted, bool& has_asked);
   Site growth_site(const Request& request);
   Place stitch(const std::vector<Range>& pieces);
   Place stitch_once(const std::vector<Range>& pieces);
@@ -69,6 +75,7 @@ class Placer {
 
   Resources& resources_;
   Room& room_;
+  DeviceTimeline& timeline_;
   const Policy& policy_;
   Pages& pages_;
   Views& views_;
@@ -76,6 +83,7 @@ class Placer {
   const bool is_private_;
   bool warming_up_ = false;
   bool keeps_views_ = false;
+  bool is_short_ = false;  // The last stream that needed more bytes could get them only from other streams.
   Habits habits_;
   Habits shared_habits_;
   Habits spill_habits_;

@@ -4,6 +4,7 @@ namespace mmgp {
 namespace {
 
 constexpr Bytes kFewestPagesAtPeak = 384;
+constexpr Bytes kFewestPagesForStreams = 256;
 constexpr Bytes kHolesForGrowing = 5;
 constexpr std::size_t kMappingsKeptPerPage = 16;
 constexpr std::size_t kFewestMappingsKept = 8192;
@@ -14,6 +15,10 @@ Bytes Policy::page_size(Bytes request, Bytes peak, Bytes granule) const {
   const Bytes for_job = request >= large_request ? std::min(peak / kFewestPagesAtPeak, request) : 0;
   const Bytes size = std::min(largest_page, std::max(for_job, kOrdinaryPage));
   return std::max(granule, round_down(size, granule));
+}
+
+Bytes Policy::page_size_for_streams(Bytes limit, Bytes granule) {
+  return std::max(granule, round_down(limit / kFewestPagesForStreams, granule));
 }
 
 Bytes Policy::slack(Bytes peak) { return peak / 333; }

@@ -24,6 +24,8 @@ struct Policy {
 
   // The driver charges by the page, and a partly used page is lost to other blocks. So pages grow with the job.
   Bytes page_size(Bytes request, Bytes peak, Bytes granule) const;
+  // Each stream leaves some pages partly used, which a small limit cannot afford unless the pages are small too.
+  static Bytes page_size_for_streams(Bytes limit, Bytes granule);
   // How far new pages may go beyond the peak of bytes in use, to save a view.
   static Bytes slack(Bytes peak);
   // The same for a block of a growing series (see trends.h), which needs holes for a few of its kind.

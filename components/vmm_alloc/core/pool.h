@@ -26,8 +26,9 @@ struct Levels {
 
 // Its bytes are in `segments` if it has those, and otherwise in `heap`, which has the arenas in either case.
 struct Pool {
-  Pool(PoolId name, Resources& resources, Room& room, const Policy& policy, Pages::Listener listener)
-      : id(name), heap(resources, room, policy, name != kMainPool, std::move(listener)) {}
+  Pool(PoolId name, Resources& resources, Room& room, DeviceTimeline& timeline, const Policy& policy,
+       Pages::Listener listener)
+      : id(name), heap(resources, room, timeline, policy, name != kMainPool, std::move(listener)) {}
 
   bool is_dead() const { return users == 0; }
   bool spills_whole() const { return id == kRamPool || id == kDriverPool; }

@@ -15,10 +15,11 @@ namespace {
 
 }  // namespace
 
-Pools::Pools(Resources& resources, Room& room, const Policy& policy, const Observer& observer,
+Pools::Pools(Resources& resources, Room& room, DeviceTimeline& timeline, const Policy& policy, const Observer& observer,
              std::atomic<int>& captures)
     : resources_(resources),
       room_(room),
+      timeline_(timeline),
       policy_(policy),
       observer_(observer),
       captures_(captures),
@@ -161,7 +162,7 @@ Pool& Pools::make(PoolId id) {
     const Change::Kind kind = mapped ? Change::Kind::kMapped : Change::Kind::kUnmapped;
     if (observer_) observer_({kind, pages.begin, pages.size(), {resources_.device()}, id});
   };
-  return *(pools_[id] = std::make_unique<Pool>(id, resources_, room_, policy_, tell));
+  return *(pools_[id] = std::make_unique<Pool>(id, resources_, room_, timeline_, policy_, tell));
 }
 
 Pool& Pools::find_route(StreamHandle stream, bool skip_warmups) {

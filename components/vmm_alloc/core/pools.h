@@ -34,7 +34,8 @@ struct Route {
 
 class Pools {
  public:
-  Pools(Resources& resources, Room& room, const Policy& policy, const Observer& observer, std::atomic<int>& captures);
+  Pools(Resources& resources, Room& room, DeviceTimeline& timeline, const Policy& policy, const Observer& observer,
+        std::atomic<int>& captures);
 
   Pool& main() { return *main_; }
   // The pool of the newest route that takes this stream, or else the main one. A warm-up's yields to a capture's.
@@ -84,6 +85,7 @@ class Pools {
 
   Resources& resources_;
   Room& room_;
+  DeviceTimeline& timeline_;
   const Policy& policy_;
   const Observer& observer_;
   std::atomic<int>& captures_;

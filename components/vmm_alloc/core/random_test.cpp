@@ -46,6 +46,7 @@ TEST_CASE("random jobs keep every invariant") {
     const int devices = seed % 3 == 0 ? 2 : 1;
     sim::Options options = small_gpus(devices, seed % 4 == 0);
     options.oversubscribes = seed % 5 == 0;
+    options.device_events = seed % 6 != 1;
     if (seed % 7 == 0) options.largest_reservation = 64 * MiB;
     Rig rig(options);
     join_devices(rig, devices);
@@ -137,8 +138,8 @@ TEST_CASE("any driver call may fail") {
     }
   }
   for (const char* call : {"granularity", "memory_info", "reserve_addresses", "create_page", "release_page", "map",
-                           "grant_access", "unmap", "stream_identity", "is_capturing", "query_stream", "create_event",
-                           "record_event", "query_event", "wait_event", "synchronize", "enable_peer"}) {
+                           "grant_access", "unmap", "stream_identity", "is_capturing", "record_device_event",
+                           "create_event", "record_event", "query_event", "wait_event", "synchronize", "enable_peer"}) {
     CAPTURE(std::string(call));
     CHECK(failed.count(call) == 1);
   }

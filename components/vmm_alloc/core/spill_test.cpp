@@ -277,7 +277,7 @@ TEST_CASE("random jobs that spill keep their bytes") {
     Rig rig(machine(96 * MiB, seed % 4 != 3));
     rig.allocator().set_spill(Spill::kAhead);
     RandomJob job(rig, 1, 24 * MiB, seed);
-    for (int step = 1; step <= 400; ++step) {
+    for (int step = 1; step <= 600; ++step) {
       job.step();
       if (step % 50 == 0) rig.moving([&] { return rig.allocator().device(0).unspill(); });
       rig.allocator().validate();

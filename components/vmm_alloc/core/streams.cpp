@@ -1,7 +1,5 @@
 #include "components/vmm_alloc/core/streams.h"
 
-#include <set>
-
 #include "components/vmm_alloc/core/errors.h"
 
 namespace mmgp {
@@ -15,16 +13,25 @@ Streams::Named::Named(Streams& streams, StreamRef stream) : timeline_(streams.ti
   timeline_.enter(stream.permanent && stream.handle != kPerThreadStream);
 }
 
+const std::set<int>& Streams::devices() {
+  if (peers_.empty()) return devices_;
+  for (const int device : driver_.started_devices()) devices_.insert(peers_.extract(device));
+  return devices_;
+}
+
+bool Streams::capture_is_announced() const {
+  return std::any_of(devices_.begin(), devices_.end(), [&](int device) { return captures_.on(device) > 0; });
+}
+
+bool Streams::may_be_capturing() {
+  return capture_is_announced() || std::any_of(timelines_.begin(), timelines_.end(),
+                                               [](const auto& each) { return each.second->known_to_capture(); });
+}
+
 bool Streams::synchronize() {
-  std::set<int> devices{device_};
-  for (const auto& [key, timeline] : timelines_) {
-    if (timeline->known_to_capture()) return false;
-    devices.insert(timeline->stream().device);
-  }
-  for (const int device : devices) {
-    if (captures_.at(static_cast<std::size_t>(device)) > 0) return false;
-  }
-  for (const int device : devices) check(driver_, driver_.synchronize(device), "wait for the device");
+  const std::set<int>& all = devices();
+  if (may_be_capturing()) return false;
+  for (const int device : all) check(driver_, driver_.synchronize(device), "wait for the device");
   for (const auto& [key, timeline] : timelines_) timeline->all_passed();
   ++synchronizations_;
   return true;
@@ -38,10 +45,10 @@ Timeline& Streams::timeline_of(StreamRef stream) {
   const std::tuple key{stream.device, stream.handle, per_thread ? std::this_thread::get_id() : std::thread::id{}};
   auto found = timelines_.find(key);
   if (found == timelines_.end()) {
-    found = timelines_
-                .emplace(key, std::make_unique<Timeline>(driver_, StreamRef{stream.device, stream.handle},
-                                                         captures_.at(static_cast<std::size_t>(stream.device))))
-                .first;
+    auto fresh =
+        std::make_unique<Timeline>(driver_, StreamRef{stream.device, stream.handle}, captures_.on(stream.device));
+    found = timelines_.emplace(key, std::move(fresh)).first;
+    devices_.insert(stream.device);
   }
   return *(last_ = found->second.get());
 }

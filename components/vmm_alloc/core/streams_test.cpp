@@ -1,6 +1,8 @@
 // How bytes pass between streams and devices.
 #include <doctest/doctest.h>
 
+#include <random>
+
 #include "components/vmm_alloc/core/errors.h"
 #include "components/vmm_alloc/testing/rig.h"
 
@@ -33,6 +35,135 @@ TEST_CASE("a busy stream's free pages are waited for on the GPU, and only when V
   rig.make(64 * MiB);
   CHECK(rig.counters().events.recoveries == 1);
   CHECK(rig.counters().events.synchronizations == 0);
+}
+
+TEST_CASE("bytes that an unknown stream still reads do not pass to a third, on any driver, with room or without") {
+  for (const bool device_events : {true, false}) {
+    for (const Bytes vram : {64 * MiB, 256 * MiB}) {
+      sim::Options options = gpu_of(vram);
+      options.device_events = device_events;
+      options.backed = true;
+      Rig rig(options);
+      const StreamRef producer = rig.new_stream();
+      rig.drop_and_wait_later(rig.make(64 * MiB, producer), rig.new_stream());
+      rig.gpu.finish_stream(0, producer.handle);
+      rig.make(64 * MiB);
+      rig.gpu.finish_stream(0, kDefaultStream);
+      CHECK(rig.gpu.violations().empty());
+      CHECK(rig.gpu.used(0) == std::min(vram, 128 * MiB));
+      CHECK(rig.counters().events.synchronizations == (vram == 64 * MiB && !device_events ? 1 : 0));
+    }
+  }
+}
+
+TEST_CASE("a view is not unmapped while an unknown stream still reads it") {
+  Rig rig(gpu_of(600 * MiB));
+  std::mt19937_64 random(0);
+  std::vector<Address> live(256);
+  for (Address& block : live) block = rig.allocator().allocate(2 * MiB, kMain).address;
+  const StreamRef reader = rig.new_stream();
+  for (int step = 0; step < 200; ++step) {
+    std::shuffle(live.begin(), live.end(), random);
+    for (std::size_t i = 0; i < 100; ++i) rig.allocator().free(live[i]);
+    const Receipt block = rig.allocator().allocate(200 * MiB, kMain);
+    rig.gpu.launch(0, reader.handle, Range::of(block.address, block.size), 0);
+    rig.allocator().free(block.address);
+    for (std::size_t i = 0; i < 100; ++i) live[i] = rig.allocator().allocate(2 * MiB, kMain).address;
+  }
+  CHECK(rig.counters().retired_views > 0);
+  CHECK(rig.gpu.violations().empty());
+}
+
+// Streams that each serve requests of seven sizes, with their steps interleaved at random, as threads would.
+class Server {
+ public:
+  Server(Rig& rig, std::size_t streams, std::uint64_t seed) : rig_(rig), random_(seed) {
+    while (workers_.size() < streams) workers_.push_back({rig.new_stream(), {}, {}, 0, 0});
+  }
+
+  void serve(std::size_t requests) {
+    for (std::size_t steps = 0; steps < 4 * requests; ++steps) step(workers_[random_() % workers_.size()]);
+  }
+
+ private:
+  struct Worker {
+    StreamRef stream;
+    std::optional<Tensor> input, latest;
+    Bytes rows;
+    int stage;
+  };
+
+  void replace(std::optional<Tensor>& tensor, Bytes size, StreamRef stream) {
+    if (const auto old = std::exchange(tensor, rig_.make(size, stream))) rig_.drop(*old);
+  }
+
+  void step(Worker& worker) {
+    constexpr std::array<Bytes, 7> kRows{600, 900, 1300, 1700, 2200, 2900, 3600};
+    const int stage = worker.stage++ % 4;
+    if (stage == 0) {
+      worker.rows = kRows[random_() % kRows.size()];
+      return replace(worker.input, worker.rows * 2 * KiB, worker.stream);
+    }
+    replace(worker.latest, worker.rows * (stage < 3 ? 16 : 2) * KiB, worker.stream);
+    if (stage < 3) return;
+    rig_.drop(*std::exchange(worker.latest, std::nullopt));  // NOLINT(bugprone-unchecked-optional-access)
+    rig_.gpu.finish_stream(0, worker.stream.handle);
+  }
+
+  Rig& rig_;
+  std::mt19937_64 random_;
+  std::vector<Worker> workers_;
+};
+
+TEST_CASE("busy streams keep their pages while there is room, and settle") {
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    CAPTURE(seed);
+    Rig rig;
+    const std::size_t streams = 2 + seed;
+    Server server(rig, streams, seed);
+    server.serve(600 * streams);
+    const std::uint64_t calls = rig.gpu.usage().calls;
+    server.serve(300 * streams);
+    CHECK(rig.gpu.usage().calls <= calls + 8);  // A rare order of sizes may still cost one new page.
+    // One stream's own peak is 120 MiB, and a caching allocator holds about 230 for it.
+    CHECK(rig.gpu.used(0) <= streams * 230 * MiB);
+
+    // A new phase gets what they have left.
+    const Bytes held = rig.gpu.used(0);
+    rig.gpu.synchronize(0);
+    rig.make(held / 2);
+    CHECK(rig.gpu.used(0) <= held + held / 20);
+  }
+}
+
+TEST_CASE("busy streams share under a limit") {
+  for (std::uint64_t seed = 0; seed < 6; ++seed) {
+    CAPTURE(seed);
+    sim::Options options;
+    options.device_events = seed % 2 == 0;
+    const auto run = [&](Bytes limit) {
+      Rig rig(options);
+      rig.allocator().set_limit(limit, 1);
+      for (int workspace = 0; workspace < 8; ++workspace) rig.make(32 * MiB);
+      Server(rig, 8, seed).serve(800);
+      return rig.counters();
+    };
+    const Counters with_room = run(0);
+    const Bytes limit = with_room.allocated_bytes.all.peak * 105 / 100;
+    REQUIRE(with_room.reserved_bytes.all.peak > limit);
+    CHECK_NOTHROW(run(limit));
+  }
+}
+
+TEST_CASE("long phases that take turns on two streams go on sharing") {
+  Rig rig;
+  const std::array<StreamRef, 2> streams{kMain, rig.new_stream()};
+  for (std::size_t phase = 0; phase < 6; ++phase) {
+    for (std::uint64_t i = 0; i < StreamActivity::kAllocationsUntilIdle; ++i) {
+      rig.allocator().free(rig.allocator().allocate(GiB, streams[phase % 2]).address);
+    }
+  }
+  CHECK(rig.gpu.used(0) == GiB);
 }
 
 TEST_CASE("record_stream delays reuse until that stream has passed the free") {

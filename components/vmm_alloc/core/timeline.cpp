@@ -63,22 +63,16 @@ void Timeline::poll() {
   }
 }
 
-void Timeline::catch_up() {
-  poll();
-  if (!marks_.empty() || !reachable()) return;
-  if (driver_.query_stream(stream_.device, stream_.handle) == Status::kOk) {
-    all_passed();
-  } else {
-    close(now_);
-  }
-}
-
 bool Timeline::wait_for(Timeline& other, Epoch epoch) {
   if (&other == this || other.has_passed(epoch)) return true;
   if (!reachable() || !other.close(epoch)) return false;
   const auto mark = std::partition_point(other.marks_.begin(), other.marks_.end(),
                                          [&](const Mark& each) { return each.epoch < epoch; });
   return driver_.wait_event(stream_.device, stream_.handle, mark->event) == Status::kOk;
+}
+
+bool Timeline::wait_for(EventHandle event) {
+  return reachable() && driver_.wait_event(stream_.device, stream_.handle, event) == Status::kOk;
 }
 
 bool Timeline::join(Timeline& other) {

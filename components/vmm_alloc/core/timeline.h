@@ -1,12 +1,13 @@
 // What is known about one stream's progress.
 //
-// Time is cut into epochs. A free only notes the open epoch, which costs no driver call. An event closes that epoch
-// when somebody needs to know, and the epoch has passed once the event has.
+// Time is cut into epochs. Noting the open epoch costs no driver call. An event closes that epoch when somebody needs
+// to know, and the epoch has passed once the event has.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <deque>
+#include <mutex>
 #include <vector>
 
 #include "components/base/free_runs.h"
@@ -23,7 +24,13 @@ struct StreamRef {
 
 // For each device, the captures that may be under way. Any of its streams may then join one at any moment, and a query
 // or an event would wreck it. So no stream is asked, or made to wait.
-using Captures = std::array<std::atomic<int>, kMaxDevices>;
+struct Captures {
+  std::atomic<int>& on(int device) { return counts.at(static_cast<std::size_t>(device)); }
+
+  std::array<std::atomic<int>, kMaxDevices> counts{};
+  // Held to announce a capture, and to record an event on a whole device. It is taken after a device's lock.
+  std::mutex announcing;
+};
 
 // A driver failure here is never an error: the epoch just stays unconfirmed.
 class Timeline {
@@ -49,10 +56,10 @@ class Timeline {
   bool close(Epoch epoch);
   // Learns from the events that have passed.
   void poll();
-  // The same, and also asks the stream itself. If that is busy, leaves an event for the next time.
-  void catch_up();
   // Makes this stream wait, on the GPU only, for `epoch` of `other`.
   bool wait_for(Timeline& other, Epoch epoch);
+  // The same for an event of any device.
+  bool wait_for(EventHandle event);
   // Makes this stream wait, on the GPU only, for all that `other` has queued. Unlike the others, it also works within a
   // capture, if the application has made both streams part of it or has let `other` finish.
   bool join(Timeline& other);
@@ -79,14 +86,6 @@ class Timeline {
   Epoch passed_ = 0;
   std::deque<Mark> marks_;
   std::vector<EventHandle> spare_events_;
-};
-
-// A point in a stream's history.
-struct Fence {
-  Timeline* timeline;
-  Epoch epoch;
-
-  bool passed() const { return timeline->has_passed(epoch); }
 };
 
 }  // namespace mmgp

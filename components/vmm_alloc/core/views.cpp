@@ -25,15 +25,6 @@ View::View(Resources& resources, const Pages& pages, const std::vector<Range>& h
   resources.grant_access(range_);
 }
 
-void View::used_until(Fence fence) {
-  for (Fence& user : users_) {
-    if (user.timeline != fence.timeline) continue;
-    user.epoch = fence.epoch;
-    return;
-  }
-  users_.push_back(fence);
-}
-
 // Home has no run of `size`, so a run here crosses a seam between two spans.
 std::optional<Range> View::find_free(const FreeRuns& free, Bytes size) const {
   Bytes behind = 0;  // Free bytes just before the present span.
@@ -102,16 +93,11 @@ void Views::retire_down_to(std::size_t mappings) {
 }
 
 void Views::sweep() {
-  std::vector<Timeline*> asked;
-  const auto passed = [&](const Fence& user) {
-    if (!user.passed() && std::count(asked.begin(), asked.end(), user.timeline) == 0) {
-      asked.push_back(user.timeline);
-      user.timeline->catch_up();
-    }
-    return user.passed();
-  };
+  bool asked = false;
   for (auto& view : retired_) {
-    if (view->blocks_ > 0 || !std::all_of(view->users_.begin(), view->users_.end(), passed)) continue;
+    if (view->blocks_ > 0) continue;
+    if (!timeline_.has_passed(view->used_until_) && !std::exchange(asked, true)) timeline_.catch_up();
+    if (!timeline_.has_passed(view->used_until_)) continue;
     mappings_ -= view->aliases_.size();
     view.reset();
   }

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "components/vmm_alloc/core/device_timeline.h"
 #include "components/vmm_alloc/core/pages.h"
-#include "components/vmm_alloc/core/timeline.h"
 
 namespace mmgp {
 
@@ -25,8 +25,8 @@ class View {
     }
   }
 
-  // The view's addresses must stay mapped until this fence has passed.
-  void used_until(Fence fence);
+  // The view's addresses must stay mapped until this epoch of the device has passed.
+  void used_until(Epoch epoch) { used_until_ = epoch; }
 
  private:
   friend class Views;
@@ -45,7 +45,7 @@ class View {
   Range range_;
   std::vector<Span> spans_;
   std::vector<Alias> aliases_;
-  std::vector<Fence> users_;
+  Epoch used_until_ = 0;
   std::size_t blocks_ = 0;
   std::uint64_t last_use_ = 0;
 };
@@ -77,7 +77,8 @@ struct Place {
 
 class Views {
  public:
-  Views(Resources& resources, const Pages& pages) : resources_(resources), pages_(pages) {}
+  Views(Resources& resources, DeviceTimeline& timeline, const Pages& pages)
+      : resources_(resources), timeline_(timeline), pages_(pages) {}
 
   // A view in which these home ranges follow each other, and their place in it. Only the first may start, and only
   // the last may end, inside a page.
@@ -92,7 +93,7 @@ class Views {
 
   // Retires the least recently used views without blocks, down to this many mappings in service.
   void retire_down_to(std::size_t mappings);
-  // Unmaps the retired views that nothing uses any more, and asks for the events that the others wait for.
+  // Unmaps the retired views that nothing uses any more, and asks for the event that the others wait for.
   void sweep();
   // Unmaps every alias of these pages, on which no work is queued. That retires their views.
   void forget_pages(const FreeRuns& homes);
@@ -117,6 +118,7 @@ class Views {
   void retire(View& view);
 
   Resources& resources_;
+  DeviceTimeline& timeline_;
   const Pages& pages_;
   std::map<Address, std::unique_ptr<View>> in_service_;  // By end.
   std::map<std::pair<Bytes, Address>, View*> by_size_;   // The same ones.

@@ -95,6 +95,7 @@ struct Api {
 #define MMGP_DECLARE(name, ...) Status (*name)(__VA_ARGS__) = nullptr;  // NOLINT(bugprone-macro-parentheses)
   MMGP_CUDA_FUNCTIONS(MMGP_DECLARE)
   MMGP_DECLARE(cuStreamGetId, StreamHandle, std::uint64_t*)  // Null before CUDA 12.
+  MMGP_DECLARE(cuCtxRecordEvent, Context, EventHandle)       // Null before CUDA 12.5.
   MMGP_DECLARE(cuDeviceGetLuid, char*, unsigned*,
                int)  // It may be null, or fail, where Windows does not manage the GPU.
 #undef MMGP_DECLARE

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <stdexcept>
 
@@ -15,6 +16,8 @@ namespace {
 using namespace cuda;
 
 constexpr int kMostNumaNodes = 16;
+// About what a few new pages cost, which an event that passes in time saves.
+constexpr std::chrono::microseconds kTimeForANewEvent{200};
 
 Api load_api() {
   void* library = os::open_cuda_library();
@@ -26,6 +29,7 @@ Api load_api() {
   if (!api.name) throw std::runtime_error("NVIDIA's driver library has no " #name);
   MMGP_CUDA_FUNCTIONS(MMGP_REQUIRE)
   MMGP_FIND(cuStreamGetId);
+  MMGP_FIND(cuCtxRecordEvent);
   MMGP_FIND(cuDeviceGetLuid);
 #undef MMGP_REQUIRE
 #undef MMGP_FIND
@@ -242,6 +246,22 @@ class CudaDriver final : public Driver {
 
   Status record_event(int device, EventHandle event, StreamHandle stream) override {
     return on(device, [&] { return api_.cuEventRecord(event, stream); });
+  }
+
+  Status record_device_event(int device, EventHandle event) override {
+    if (!api_.cuCtxRecordEvent) return Status::kNotSupported;
+    return on(device, [&] { return api_.cuCtxRecordEvent(devices_[device].context, event); });
+  }
+
+  Status query_new_event(int device, EventHandle event) override {
+    return on(device, [&] {
+      const auto deadline = std::chrono::steady_clock::now() + kTimeForANewEvent;
+      for (;;) {
+        const bool is_last = std::chrono::steady_clock::now() >= deadline;
+        const Status status = api_.cuEventQuery(event);
+        if (status != Status::kNotReady || is_last) return status;
+      }
+    });
   }
 
   Status query_event(int device, EventHandle event) override {

@@ -112,8 +112,13 @@ class Driver {
   virtual Status create_event(int device, EventHandle* event) = 0;
   virtual Status destroy_event(int device, EventHandle event) = 0;
   virtual Status record_event(int device, EventHandle event, StreamHandle stream) = 0;
+  // The event follows all work that is queued on the device, on any stream. Illegal during a capture. kNotSupported
+  // before CUDA 12.5.
+  virtual Status record_device_event(int device, EventHandle event) = 0;
   // kNotReady until the work ahead of the event has run.
   virtual Status query_event(int device, EventHandle event) = 0;
+  // The same for an event that has just been recorded, which takes a moment to pass even on an idle device.
+  virtual Status query_new_event(int device, EventHandle event) = 0;
   // The CPU waits for it.
   virtual Status finish_event(int device, EventHandle event) = 0;
   // Work queued on `stream` from now on runs after the event, which may be another device's. The CPU does not wait.

@@ -208,6 +208,11 @@ Status Gpu::record_event(int device, EventHandle event, StreamHandle stream) {
   return call(__func__, device, price::kStreamCall, [&] { queues_.record(device, event, stream); });
 }
 
+Status Gpu::record_device_event(int device, EventHandle event) {
+  if (!options_.device_events) return Status::kNotSupported;
+  return call(__func__, device, price::kStreamCall, [&] { queues_.record_all(device, event); });
+}
+
 Status Gpu::query_event(int device, EventHandle event) {
   return call(__func__, device, price::kStreamCall, [&] { return ready_if(queues_.query_event(event)); });
 }

@@ -20,6 +20,7 @@ struct Options {
   Bytes ram = 64 * GiB;
   Bytes others = 0;  // VRAM that other processes hold, besides `vram`.
   bool ram_pages = true;
+  bool device_events = true;
   bool backed = false;          // Addresses hold real bytes.
   bool oversubscribes = false;  // As on Windows, pages are created beyond the VRAM without an error.
 };
@@ -74,7 +75,9 @@ class Gpu final : public Driver {
   Status create_event(int device, EventHandle* event) override;
   Status destroy_event(int device, EventHandle event) override;
   Status record_event(int device, EventHandle event, StreamHandle stream) override;
+  Status record_device_event(int device, EventHandle event) override;
   Status query_event(int device, EventHandle event) override;
+  Status query_new_event(int device, EventHandle event) override { return query_event(device, event); }
   Status finish_event(int device, EventHandle event) override;
   Status wait_event(int device, StreamHandle stream, EventHandle event) override;
   Status synchronize(int device) override;

@@ -87,5 +87,19 @@ TEST_CASE_FIXTURE(Aliased, "a page is back only when its last mapping is gone") 
   CHECK(complaint() == "a page leaked");
 }
 
+TEST_CASE_FIXTURE(Aliased, "an event on the whole device follows every stream, and wrecks a capture") {
+  EventHandle event{};
+  REQUIRE(gpu.create_event(0, &event) == Status::kOk);
+  gpu.launch(0, side, first, 1);
+  gpu.record_device_event(0, event);
+  CHECK(gpu.query_event(0, event) == Status::kNotReady);
+  gpu.wait_event(0, kDefaultStream, event);
+  gpu.launch(0, kDefaultStream, second, 2);
+  CHECK(complaint() == "");
+  gpu.set_capturing(0, side, true);
+  gpu.record_device_event(0, event);
+  CHECK(complaint() == "an event is recorded on a device during a capture");
+}
+
 }  // namespace
 }  // namespace mmgp::sim

@@ -11,6 +11,11 @@ bool covers(const Clock& clock, std::size_t stream, std::uint64_t position) {
   return found != clock.end() && found->second >= position;
 }
 
+template <class Clock>
+void merge(Clock& clock, const Clock& other) {
+  for (const auto& [stream, position] : other) clock[stream] = std::max(clock[stream], position);
+}
+
 bool share_bytes(const Touch& first, const Touch& second) {
   for (const Range one : first.physical) {
     for (const Range other : second.physical) {
@@ -102,11 +107,21 @@ void Queues::record(int device, EventHandle event, StreamHandle handle) {
   event_of(event).clock = eager_stream(device, handle).clock;
 }
 
+void Queues::record_all(int device, EventHandle event) {
+  require(event_of(event).device == device, "an event is recorded on another device");
+  Clock all;
+  for (const Stream& stream : streams_) {
+    if (stream.device != device) continue;
+    require(!stream.capturing, "an event is recorded on a device during a capture");
+    merge(all, stream.clock);
+  }
+  event_of(event).clock = all;
+}
+
 bool Queues::query_event(EventHandle event) { return confirm_if_done(event_of(event).clock); }
 
 void Queues::wait(int device, StreamHandle handle, EventHandle event) {
-  Clock& clock = eager_stream(device, handle).clock;
-  for (const auto& [stream, position] : event_of(event).clock) clock[stream] = std::max(clock[stream], position);
+  merge(eager_stream(device, handle).clock, event_of(event).clock);
 }
 
 std::size_t Queues::index_of(int device, StreamHandle handle) {

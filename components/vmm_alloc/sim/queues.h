@@ -43,6 +43,8 @@ class Queues {
   EventHandle create_event(int device);
   void destroy_event(EventHandle event);
   void record(int device, EventHandle event, StreamHandle handle);
+  // On all of the device's streams at once, destroyed ones included.
+  void record_all(int device, EventHandle event);
   bool query_event(EventHandle event);
   void synchronize_event(EventHandle event) { finish(event_of(event).clock); }
   void wait(int device, StreamHandle handle, EventHandle event);

@@ -9,6 +9,7 @@ RandomJob::RandomJob(Rig& rig, int devices, Bytes largest, std::uint64_t seed)
   for (int device = 0; device < devices; ++device) {
     streams_.push_back({device, kDefaultStream, true});
     streams_.push_back(rig.new_stream(device));
+    readers_.insert(readers_.end(), {streams_.back(), rig.new_stream(device)});
   }
   streams_.push_back(rig.new_stream(0, false));
 }
@@ -18,8 +19,11 @@ void RandomJob::step() {
   const StreamRef stream = streams_[below(streams_.size())];
   if (choice < 85 || tensors_.empty()) {
     allocate();
-  } else if (choice < 155) {
+  } else if (choice < 135) {
     drop(below(tensors_.size()));
+  } else if (choice < 155) {
+    const StreamRef reader = readers_[below(readers_.size())];
+    rig_.drop_and_wait_later(take(below(tensors_.size())), reader);
   } else if (choice < 170) {
     rig_.share(tensors_[below(tensors_.size())], stream);
   } else if (choice < 188) {
@@ -62,11 +66,11 @@ void RandomJob::allocate() {
   }
 }
 
-void RandomJob::drop(std::size_t index) {
+Tensor RandomJob::take(std::size_t index) {
   std::swap(tensors_[index], tensors_.back());
   const Tensor tensor = tensors_.back();
   tensors_.pop_back();
-  rig_.drop(tensor);
+  return tensor;
 }
 
 // The stream goes with its work still queued, and the simulated driver gives its handle to the next one.

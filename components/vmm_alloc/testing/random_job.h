@@ -24,7 +24,8 @@ class RandomJob {
   std::uint64_t below(std::uint64_t bound) { return random_() % bound; }
   Bytes pick_size();
   void allocate();
-  void drop(std::size_t index);
+  Tensor take(std::size_t index);
+  void drop(std::size_t index) { rig_.drop(take(index)); }
   void replace_foreign_stream();
 
   Rig& rig_;
@@ -32,6 +33,7 @@ class RandomJob {
   const Bytes largest_;
   std::mt19937_64 random_;
   std::vector<StreamRef> streams_;  // The last is foreign: it is destroyed now and then.
+  std::vector<StreamRef> readers_;  // The allocator never hears of some of these.
   std::vector<Tensor> tensors_;
   Bytes growing_ = 0;
 };

@@ -2,6 +2,8 @@
 
 #include <doctest/doctest.h>
 
+#include <utility>
+
 namespace mmgp::testing {
 namespace {
 
@@ -40,6 +42,7 @@ Tensor Rig::make(Bytes size, StreamRef stream, Wishes wishes) {
   const Receipt receipt = allocator_->allocate(size, stream, wishes);
   const Tensor tensor{Range::of(receipt.address, receipt.size), stream, ++last_id_};
   if (receipt.size < size || raw(receipt.address) % kAlignment != 0) FAIL_CHECK("a block is short or misaligned");
+  make_late_waits(stream);
   gpu.claim(stream.device, tensor.range);
   gpu.launch(stream.device, stream.handle, tensor.range, tensor.id, [this, tensor] {
     if (options_.backed) for_each_sample(tensor.range, [&](std::uint64_t& word) { word = tensor.id; });
@@ -57,6 +60,23 @@ void Rig::drop(const Tensor& tensor) {
   read(tensor);
   gpu.unclaim(tensor.stream.device, tensor.range);
   allocator_->free(tensor.range.begin);
+}
+
+void Rig::drop_and_wait_later(const Tensor& tensor, StreamRef reader) {
+  gpu.order(tensor.stream.device, tensor.stream.handle, reader.device, reader.handle);
+  read_on(tensor, reader);
+  {
+    const std::lock_guard lock(late_waits_mutex_);
+    late_waits_[{tensor.stream.device, tensor.stream.handle}].push_back(reader);
+  }
+  drop(tensor);
+}
+
+void Rig::make_late_waits(StreamRef stream) {
+  const std::lock_guard lock(late_waits_mutex_);
+  for (const StreamRef reader : std::exchange(late_waits_[{stream.device, stream.handle}], {})) {
+    gpu.order(reader.device, reader.handle, stream.device, stream.handle);
+  }
 }
 
 void Rig::read_on(const Tensor& tensor, StreamRef stream) {

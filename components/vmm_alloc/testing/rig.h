@@ -2,7 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <vector>
 
 #include "components/vmm_alloc/core/allocator.h"
 #include "components/vmm_alloc/sim/gpu.h"
@@ -36,6 +39,9 @@ class Rig {
   void share(const Tensor& tensor, StreamRef other);
   // Reads it once more, and frees it without waiting.
   void drop(const Tensor& tensor);
+  // Reads it on a permanent stream that the allocator is not told of, and frees it. Its own stream waits for that read
+  // only before it writes its next tensor, which is enough under PyTorch's default allocator.
+  void drop_and_wait_later(const Tensor& tensor, StreamRef reader);
 
   // Runs what may give live tensors other pages, which is otherwise a violation.
   template <class Move>
@@ -52,11 +58,15 @@ class Rig {
 
  private:
   void read_on(const Tensor& tensor, StreamRef stream);
+  void make_late_waits(StreamRef stream);
 
   const sim::Options options_;
   std::unique_ptr<Allocator> allocator_ = std::make_unique<Allocator>(gpu, Policy{});
   std::atomic<std::uint64_t> last_id_{0};
   std::atomic<int> wrong_words_{0};
+  std::mutex late_waits_mutex_;
+  std::map<std::pair<int, StreamHandle>, std::vector<StreamRef>>
+      late_waits_;  // The readers that a stream must wait for.
 };
 
 }  // namespace mmgp::testing
