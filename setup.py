@@ -1,4 +1,4 @@
-"""Puts the native libraries and their sources into the package.
+"""Puts the native libraries and their sources into the package, and mmgp.pth beside it.
 
 scripts/release.py passes Bazel's libraries in MMGP_PREBUILT. Otherwise vmm_alloc is compiled here, with the system's
 compiler, and those that depend on torch are compiled at first use.
@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -27,6 +28,10 @@ def compile_core(components: Path, folder: Path) -> None:
 class BuildWithLibraries(build_py):
     def run(self) -> None:
         super().run()
+        # An editable wheel is packed from the folder that `install` names, and takes nothing from the build's.
+        install: Any = self.get_finalized_command("install")
+        top = install.install_lib if self.editable_mode else self.build_lib
+        shutil.copyfile("python/mmgp.pth", Path(top, "mmgp.pth"))
         if self.editable_mode:  # A checkout compiles at first use, and so follows its sources.
             return
         native = Path(self.build_lib, "mmgp", "native").absolute()

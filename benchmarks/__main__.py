@@ -4,12 +4,26 @@ import argparse
 import contextlib
 import importlib
 import json
+import os
 from pathlib import Path
 
 from benchmarks import cpu
 from benchmarks.harness import Bench
 
-PARTS = ("traces", "calls", "models", "loops", "graphs", "spill", "ram", "offload", "telemetry", "cpu", "page")
+PARTS = (
+    "traces",
+    "calls",
+    "streams",
+    "models",
+    "loops",
+    "graphs",
+    "spill",
+    "ram",
+    "offload",
+    "telemetry",
+    "cpu",
+    "page",
+)
 
 
 def main() -> None:
@@ -24,6 +38,7 @@ def main() -> None:
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
+    os.environ["MMGP_INSTALL"] = "0"  # Each worker chooses its own allocator.
     results = {}
     with contextlib.ExitStack() as stack:
         bench = None

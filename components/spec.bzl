@@ -4,6 +4,7 @@
 SOURCES = {
     "base": [
         "free_runs.cpp",
+        "system_files_linux.cpp",
         "system_ram_linux.cpp",
     ],
     "oom_error": ["oom_error.cpp"],
@@ -48,6 +49,7 @@ SOURCES = {
         "heap_moves.cpp",
         "imports.cpp",
         "mover.cpp",
+        "neighbours.cpp",
         "output_plan.cpp",
         "pages.cpp",
         "pinned.cpp",
@@ -89,6 +91,8 @@ SOURCES = {
     "vmm_alloc/torch": [
         "backend.cpp",
         "compat.cpp",
+        "earlier_allocator.cpp",
+        "earlier_pools.cpp",
         "entry.cpp",
         "history.cpp",
         "pools.cpp",

@@ -16,14 +16,20 @@ need_compiler() {
   fi
 }
 
+# micromamba fetches Bazel and the toolchains. If there is none, py-rattler installs it from conda-forge.
+enter_micromamba() {
+  local prefix="$PWD/.venvs/tools/micromamba"
+  export PATH="$PATH:$prefix/bin"
+  if ! command -v micromamba >/dev/null; then
+    (enter_venv rattler && pip install --quiet py-rattler && python scripts/install_micromamba.py "$prefix")
+  fi
+}
+
 # Puts conda-forge's build of a program on PATH. It takes the name and the version.
 enter_conda_tool() {
   local prefix="$PWD/.venvs/tools/$1-$2"
   export PATH="$prefix/bin:$PATH"
-  if ! command -v micromamba >/dev/null; then
-    echo "This needs micromamba, which fetches Bazel and the toolchains. Install it, and put it on PATH." >&2
-    exit 1
-  fi
+  enter_micromamba
   if [ ! -x "$prefix/bin/$1" ]; then
     micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$1=$2"
   fi

@@ -48,7 +48,7 @@ def test_a_bad_argument_is_a_value_error(arguments):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"spill": "never"}, {"ram": "no"}, {"vram_limit": "lots"}, {"vram_limit": "101%"}]
+    "arguments", [{"spill": "never"}, {"ram": "no"}, {"vram_limit": "lots"}, {"vram_limit": "101%"}, {"headroom": "5%"}]
 )
 def test_a_bad_setting_is_a_value_error_on_any_machine(arguments):
     with pytest.raises(ValueError, match=str(*arguments.values())):
@@ -133,12 +133,12 @@ def test_without_a_backend_or_oom_error_the_plug_in_serves_after_one_warning():
     assert kept.nbytes == torch.cuda.memory_allocated()
 
 
-@in_child()
-def test_it_is_too_late_once_cuda_has_started():
+@in_child(MMGP_BINDING="plugin")
+def test_the_plug_in_cannot_take_over_once_cuda_has_started():
     import torch
 
     torch.empty(1, device="cuda")
-    refused("Call install.. earlier, restart the notebook's kernel, or .* `mmgp run`")
+    refused("not its plug-in.*An import can be what started it.*MMGP_INSTALL=1")
     with pytest.raises(RuntimeError, match="already started"):
         mmgp.install()
 

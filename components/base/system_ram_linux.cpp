@@ -1,8 +1,8 @@
-#include <fstream>
 #include <map>
 #include <optional>
 #include <sstream>
 
+#include "components/base/system_files.h"
 #include "components/base/system_ram.h"
 
 namespace mmgp::os {
@@ -19,7 +19,7 @@ struct Layout {
 // Of a file with lines such as "MemTotal: 5 kB" or "file 4096".
 std::map<std::string, Bytes> read_table(const std::string& path) {
   std::map<std::string, Bytes> table;
-  std::ifstream file(path);
+  std::istringstream file = read_system_file(path, FileKind::kGauge);
   for (std::string line; std::getline(file, line);) {
     std::istringstream words(line);
     std::string key;
@@ -30,20 +30,22 @@ std::map<std::string, Bytes> read_table(const std::string& path) {
 }
 
 // Nothing for "max".
-std::optional<Bytes> read_number(const std::string& path) {
+std::optional<Bytes> read_number(const std::string& path, FileKind kind) {
   Bytes number = 0;
-  return std::ifstream(path) >> number ? std::optional(number) : std::nullopt;
+  return read_system_file(path, kind) >> number ? std::optional(number) : std::nullopt;
 }
 
 void add_group(std::vector<RamLevel>& levels, const std::string& folder, const Layout& layout) {
   Bytes limit = levels.front().total;
-  for (const char* name : layout.limits) limit = std::min(limit, read_number(folder + name).value_or(limit));
+  for (const char* name : layout.limits)
+    limit = std::min(limit, read_number(folder + name, FileKind::kSetting).value_or(limit));
   if (limit == levels.front().total) return;
   // The kernel drops a group's cached files before it kills anything.
   auto stat = read_table(folder + "/memory.stat");
   const std::string prefix = layout.prefix;
   const Bytes files = stat[prefix + "active_file"] + stat[prefix + "inactive_file"];
-  levels.push_back({limit, excess(limit, excess(read_number(folder + layout.usage).value_or(0), files))});
+  const Bytes usage = read_number(folder + layout.usage, FileKind::kGauge).value_or(0);
+  levels.push_back({limit, excess(limit, excess(usage, files))});
 }
 
 }  // namespace
@@ -56,7 +58,7 @@ std::vector<RamLevel> ram_levels(const std::string& root) {
 
   const Layout unified{"/sys/fs/cgroup", {"/memory.max", "/memory.high"}, "/memory.current", ""};
   const Layout legacy{"/sys/fs/cgroup/memory", {"/memory.limit_in_bytes"}, "/memory.usage_in_bytes", "total_"};
-  std::ifstream groups(root + "/proc/self/cgroup");
+  std::istringstream groups = read_system_file(root + "/proc/self/cgroup", FileKind::kSetting);
   for (std::string line; std::getline(groups, line);) {  // number:controllers:path
     const std::size_t first = line.find(':');
     const std::size_t second = line.find(':', first + 1);

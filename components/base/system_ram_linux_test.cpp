@@ -1,4 +1,5 @@
 #include <doctest/doctest.h>
+#include <sys/resource.h>
 
 #include <cstdlib>
 #include <filesystem>
@@ -55,6 +56,23 @@ TEST_CASE("files that are missing or garbled are no limit, and without the machi
   CHECK(mebibytes_of({{"proc/self/cgroup", "\n:\n0::\n0::x\n0::/\n"}, {"sys/fs/cgroup/memory.max", ""}}) ==
         Levels{{64, 32}});
   CHECK(mebibytes_of({{"proc/meminfo", "MemTotal: lots\n"}}).empty());
+}
+
+TEST_CASE("the figures stay current when the process has no descriptor left") {
+  std::string root = std::filesystem::temp_directory_path() / "ram-XXXXXX";
+  REQUIRE(mkdtemp(root.data()));
+  std::filesystem::create_directories(root + "/proc");
+  std::ofstream(root + "/proc/meminfo") << "MemTotal: 4096 kB\nMemAvailable: 2048 kB\n";
+  REQUIRE(ram_levels(root).at(0).available == 2 * MiB);
+  std::ofstream(root + "/proc/meminfo") << "MemTotal: 4096 kB\nMemAvailable: 1024 kB\n";
+  rlimit before{};
+  getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit none{0, before.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &none);
+  const std::vector<RamLevel> levels = ram_levels(root);
+  setrlimit(RLIMIT_NOFILE, &before);
+  std::filesystem::remove_all(root);
+  CHECK(levels.at(0).available == MiB);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""A memory system for PyTorch. Call `mmgp.install()` before the first use of CUDA.
+"""A memory system for PyTorch. Call `mmgp.install()`, or set MMGP_INSTALL=1.
 
 Importing this package imports no torch and starts nothing.
 """
@@ -24,4 +24,4 @@ __all__ = [
     "unspill",
     "wake",
 ]
-__version__ = "0.5.0"
+__version__ = "0.6.0"

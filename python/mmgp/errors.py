@@ -6,4 +6,7 @@ class UnavailableError(RuntimeError):
 
 
 class RamShortError(RuntimeError):
-    """More pinned RAM would exceed the cap, or leave too little for the system. Nothing has changed."""
+    """More pinned RAM would exceed the cap, leave too little for the system, or be refused by the driver.
+
+    Nothing has changed.
+    """

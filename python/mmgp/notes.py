@@ -30,3 +30,13 @@ def gathered() -> Iterator[None]:
         _gathered.reset(token)
         if sentences := [sentence for text in texts for sentence in re.split(r"(?<=\.) (?=[A-Z])", text)]:
             warnings.warn(" ".join(dict.fromkeys(sentences)), RuntimeWarning, stacklevel=4)
+
+
+@contextmanager
+def held(texts: list[str]) -> Iterator[None]:
+    """Nothing is told. The texts are added to the list instead."""
+    token = _gathered.set(texts)
+    try:
+        yield
+    finally:
+        _gathered.reset(token)

@@ -1,15 +1,33 @@
 """`mmgp.install`: every part that this machine can have, in one call."""
 
 import functools
-import os
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from mmgp import agent, allocator, notes
+from mmgp import agent, allocator, notes, variables
 from mmgp.allocator.installation import INSTALLATION
-from mmgp.allocator.settings import parse_limit
+from mmgp.allocator.settings import parse_headroom, parse_limit
 from mmgp.errors import UnavailableError
+from mmgp.host import is_under_windows
+from mmgp.native.pytorch import Torch
+from mmgp.sizes import Size
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of the VRAM allocator. None leaves one as it is."""
+
+    spill: bool | None = None
+    vram_limit: Size | None = None
+    headroom: int | None = None
+
+    @staticmethod
+    def from_environment() -> "Settings":
+        return Settings(
+            variables.read(variables.SPILL, lambda text: None if text == "auto" else variables.parse_flag(text)),
+            variables.read(variables.VRAM_LIMIT, parse_limit),
+            variables.read(variables.HEADROOM, parse_headroom),
+        )
 
 
 @dataclass(frozen=True)
@@ -29,38 +47,60 @@ class Report:
         return "\n".join(f"{part.name}: {'on' if part.installed else 'off'}. {part.detail}" for part in self.parts)
 
 
-def install(*, spill: bool | Literal["auto"] = "auto", ram: bool = True, vram_limit: int | str | None = None) -> Report:
-    """Makes tensors come from mmgp. Call it before CUDA starts; a later call applies changed settings.
+def install(
+    *,
+    spill: bool | Literal["auto"] = "auto",
+    ram: bool = True,
+    vram_limit: int | str | None = None,
+    headroom: int | str | None = None,
+) -> Report:
+    """Makes new tensors come from mmgp, also if CUDA has started. A later call applies changed settings.
 
     `vram_limit` caps what the process reserves on each GPU: bytes, or text such as "12GiB" or "80%". 0 lifts the cap,
-    and None leaves it as it is. A part that the machine cannot have is skipped with a warning. With `spill`, what does
-    not fit goes to RAM. "auto" turns that on where the driver would spill anyway, and otherwise leaves it as it is.
-    `ram=False` leaves CPU tensors to PyTorch.
+    and None leaves it as it is. `headroom` is the VRAM to leave free on each GPU. With `spill`, what does not fit goes
+    to RAM. "auto" turns that on where the driver would spill anyway, and otherwise leaves it as it is. `ram=False`
+    leaves CPU tensors to PyTorch. A part that the machine cannot have is skipped with a warning.
+
+    The first call takes what it is not given from MMGP_SPILL, MMGP_VRAM_LIMIT and MMGP_HEADROOM.
     """
     if not isinstance(spill, bool) and spill != "auto":
         raise ValueError(f'spill must be True, False or "auto", not {spill!r}')
     if not isinstance(ram, bool):
         raise ValueError(f"ram must be True or False, not {ram!r}")
-    if vram_limit is not None:
-        parse_limit(vram_limit)
+    settings = Settings(
+        None if spill == "auto" else spill,
+        None if vram_limit is None else parse_limit(vram_limit),
+        None if headroom is None else parse_headroom(headroom),
+    )
     with notes.gathered():
-        return Report((_set_vram(spill, vram_limit), _start_timeline(), _set_ram(ram), _start_agent()))
+        return Report((set_vram(settings), start_timeline(), set_ram(ram), start_agent()))
 
 
-def _set_vram(spill: bool | Literal["auto"], vram_limit: int | str | None) -> Part:
-    is_first = allocator.active is None
+def set_vram(settings: Settings) -> Part:
+    defaults = Settings.from_environment()
     try:
+        Torch.installed()  # With MMGP_INSTALL, this import is the first install.
+        is_first = allocator.active is None
         allocator.install()
     except UnavailableError as reason:
         return _skip("VRAM allocator", reason)
-    if spill != "auto" or (is_first and _driver_spills()):
-        INSTALLATION.set_spill(spill is not False)
-    if vram_limit is not None:
-        allocator.set_vram_limit(vram_limit)
+    if is_first:
+        _apply(Settings(spill=True if is_under_windows() else None))
+        _apply(defaults)
+    _apply(settings)
     return Part("VRAM allocator", True, allocator.describe())
 
 
-def _set_ram(wanted: bool) -> Part:
+def _apply(settings: Settings) -> None:
+    if settings.spill is not None:
+        INSTALLATION.set_spill(settings.spill)
+    if settings.vram_limit is not None:
+        INSTALLATION.set_limit(settings.vram_limit)
+    if settings.headroom is not None:
+        INSTALLATION.set_headroom(settings.headroom)
+
+
+def set_ram(wanted: bool) -> Part:
     """It keeps the settings of an earlier `ram.install`."""
     if allocator.ram.active:
         allocator.ram.set_enabled(wanted)
@@ -72,7 +112,7 @@ def _set_ram(wanted: bool) -> Part:
     return Part("RAM allocator", wanted, allocator.ram.describe())
 
 
-def _start_agent() -> Part:
+def start_agent() -> Part:
     try:
         agent.start()
     except Exception as reason:  # The job can do without it.
@@ -85,12 +125,7 @@ def _skip(name: str, reason: Exception) -> Part:
     return Part(name, False, str(reason))
 
 
-def _driver_spills() -> bool:
-    """On Windows and under WSL, which reaches the GPU through this device."""
-    return sys.platform == "win32" or os.path.exists("/dev/dxg")
-
-
 @functools.cache
-def _start_timeline() -> Part:
+def start_timeline() -> Part:
     allocator.events.start()
     return Part("Timeline", True, "Events go to mmgp.allocator.events.")

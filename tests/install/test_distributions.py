@@ -71,6 +71,9 @@ class Environment:
 
     def check_job(self):
         assert self.run("python", "-W", "error::RuntimeWarning", "-c", JOB) == "mmgp True 1048575\n"
+        self.variables["MMGP_INSTALL"] = "1"
+        assert self.run("python", "-c", "import torch; print(torch.cuda.get_allocator_backend())") == "mmgp\n"
+        del self.variables["MMGP_INSTALL"]
 
 
 def test_the_wheel_needs_no_compiler(tmp_path):
@@ -102,8 +105,10 @@ def test_the_sdist_installs_with_no_compiler_and_says_so_at_its_use(tmp_path):
     assert re.search(r"vmm_alloc +PROBLEM: .*Install g\+\+", new.run("mmgp", "doctor"))
 
 
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
-def test_a_git_url_installs(tmp_path):
+needs_a_checkout = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+
+
+def copy_of_the_checkout(tmp_path):
     repository = tmp_path / "repository"  # It has the changes that are not committed yet.
     listed = subprocess.check_output(["git", "ls-files", "--cached", "--others", "--exclude-standard", "-z"], cwd=ROOT)
     for name in os.fsdecode(listed).split("\0"):
@@ -113,6 +118,22 @@ def test_a_git_url_installs(tmp_path):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init", "--quiet"], ["add", "."], [*author, "commit", "--quiet", "--message=All"]):
         subprocess.run(["git", *command], cwd=repository, check=True)
+    return repository
+
+
+@needs_a_checkout
+def test_an_editable_install_has_the_switch(tmp_path):
+    new = Environment(tmp_path, has_compiler=False)
+    new.run("pip", "install", "--no-deps", "--editable", copy_of_the_checkout(tmp_path))
+    loaded = ["python", "-c", "import sys; print([name for name in sys.modules if name.startswith('mmgp')])"]
+    assert new.run(*loaded) == "[]\n"
+    new.variables["MMGP_INSTALL"] = "1"
+    assert new.run(*loaded) == "['mmgp_switch']\n"
+
+
+@needs_a_checkout
+def test_a_git_url_installs(tmp_path):
+    repository = copy_of_the_checkout(tmp_path)
     new = Environment(tmp_path, has_compiler=True)
     new.install(f"mmgp[dashboard] @ git+file://localhost{repository}")  # An older pip wants a host.
     shutil.rmtree(repository)

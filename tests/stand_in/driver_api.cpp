@@ -42,6 +42,11 @@ Status cuDeviceGetName(char* name, int size, int) {
   return Status::kOk;
 }
 Status cuDeviceGetUuid(std::array<unsigned char, 16>* uuid, int) { return give(uuid, std::array<unsigned char, 16>{}); }
+// With STAND_IN_MIG, only this version names the instance.
+Status cuDeviceGetUuid_v2(std::array<unsigned char, 16>* uuid, int) {
+  return give(uuid, std::array<unsigned char, 16>{static_cast<unsigned char>(setting("STAND_IN_MIG", 0))});
+}
+Status cuDeviceCanAccessPeer(int* can, int, int) { return give(can, setting("STAND_IN_PEER_ACCESS", 0)); }
 Status cuDeviceGetLuid(char* luid, unsigned* node_mask, int device) {
   const std::int64_t number = kFirstLuid + device;
   std::memcpy(luid, &number, sizeof number);
@@ -82,7 +87,8 @@ Status cuMemAddressFree(Address begin, Bytes size) {
 Status cuMemCreate(PageHandle* page, Bytes size, const PageProperties* properties, std::uint64_t) {
   if (properties->rdma && setting("STAND_IN_RDMA_FAILS", 0)) return Status::kUnknown;
   if (properties->location.type == kLocationNumaNode) return gpu().create_ram_page(current_context, size, page);
-  return gpu().create_page(properties->location.id, size, page);
+  const Status status = gpu().create_page(properties->location.id, size, page);
+  return status == Status::kOutOfMemory && setting("STAND_IN_WSL", 0) ? Status::kNotReady : status;
 }
 Status cuMemRelease(PageHandle page) { return gpu().release_page(current_context, page); }
 Status cuMemMap(Address begin, Bytes size, Bytes, PageHandle page, std::uint64_t) {
@@ -92,7 +98,13 @@ Status cuMemSetAccess(Address begin, Bytes size, const Access* access, std::size
   return gpu().grant_access(current_context, Range::of(begin, size), access->location.id);
 }
 Status cuMemUnmap(Address begin, Bytes size) { return gpu().unmap(current_context, Range::of(begin, size)); }
-Status cuMemAlloc_v2(Address* begin, Bytes size) { return gpu().allocate_plain(current_context, size, begin); }
+Status cuMemAlloc_v2(Address* begin, Bytes size) {
+  const Status status = gpu().allocate_plain(current_context, size, begin);
+  const Address cache = status == Status::kOutOfMemory ? machine().neighbour.exchange({}) : Address{};
+  if (cache == Address{}) return status;
+  gpu().free_plain(0, cache);
+  return gpu().allocate_plain(current_context, size, begin);
+}
 Status cuMemFree_v2(Address begin) { return gpu().free_plain(current_context, begin); }
 Status cuMemHostRegister_v2(Address begin, Bytes size, unsigned) {
   return gpu().register_ram(current_context, Range::of(begin, size), &begin);

@@ -23,11 +23,16 @@ struct Machine {
     chosen.ram_pages = setting("STAND_IN_RAM_PAGES", 1) != 0;
     chosen.device_events = setting("STAND_IN_VERSION", 13000) >= 12050;
     chosen.oversubscribes = setting("STAND_IN_OVERSUBSCRIBES", 0) != 0;
+    if (const long most = setting("STAND_IN_MOST_PINNED_MIB", 0))
+      chosen.most_pinned = static_cast<mmgp::Bytes>(most) * mmgp::MiB;
     chosen.backed = true;
     return chosen;
   }
 
   mmgp::sim::Gpu gpu{options()};
+  // Another library's cache on device 0, which it gives up when it sees an ordinary allocation fail.
+  std::atomic<mmgp::Address> neighbour{};
+  std::atomic<int> faults{0};  // How many calls have been made to fail.
   std::atomic<bool> started{false};
   std::atomic<unsigned> contexts{0};  // A bit for each device.
 };

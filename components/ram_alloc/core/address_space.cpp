@@ -22,6 +22,7 @@ Range AddressSpace::grow(Bytes size) {
   const Range usable = huge_pages_inside({whole.begin, whole.end - 1});
   reservations_[usable.end] = {whole, usable};
   uncommitted_.add(usable);
+  holes_.add(usable);
   usable_ += usable.size();
   return usable;
 }
@@ -32,6 +33,7 @@ Range AddressSpace::shrink_at(Address address) {
   if (!uncommitted_.contains(usable) || !system_.unreserve(whole)) return {};
   reservations_.erase(found);
   uncommitted_.take(usable);
+  holes_.take_all_in(usable);
   usable_ -= usable.size();
   return usable;
 }
@@ -42,6 +44,7 @@ AddressSpace::Committed AddressSpace::commit(Range range) {
     done.whole = done.whole && system_.commit(part.range);
     if (done.whole) {
       done.parts.push_back(part.range);
+      holes_.take_all_in(part.range);
       seams_.insert({part.range.begin, part.range.end});
     } else {
       uncommitted_.add(part.range);
@@ -51,8 +54,11 @@ AddressSpace::Committed AddressSpace::commit(Range range) {
 }
 
 bool AddressSpace::decommit(Range range) {
-  if (!system_.decommit(range)) return false;
+  const bool may_be_hole = holes_.count() < kMostHoles || holes_.run_at(range.begin - 1) || holes_.run_at(range.end);
+  if (!(may_be_hole ? system_.decommit(range) : system_.discard(range))) return false;
   uncommitted_.add(range);
+  if (!may_be_hole) return true;
+  holes_.add(range);
   seams_.erase(seams_.lower_bound(range.begin), seams_.upper_bound(range.end));
   return true;
 }

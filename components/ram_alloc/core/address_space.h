@@ -47,6 +47,8 @@ class AddressSpace {
  private:
   // Each seam may be a mapping of its own, and Linux allows a process 65,530.
   static constexpr std::size_t kMostSeams = 8192;
+  // Likewise, each decommitted hole costs two. Beyond so many, pages are only discarded.
+  static constexpr std::size_t kMostHoles = 2048;
 
   struct Reservation {
     Range whole;
@@ -56,6 +58,7 @@ class AddressSpace {
   System& system_;
   std::map<Address, Reservation> reservations_;  // By the end of the usable part.
   FreeRuns uncommitted_;
+  FreeRuns holes_;           // Those of them that were not merely discarded.
   std::set<Address> seams_;  // The ends of what one commit or one move has made.
   Bytes usable_ = 0;
   bool move_failed_ = false;

@@ -44,6 +44,12 @@ class Strict final : public System {
     return true;
   }
 
+  bool discard(Range range) override {
+    if (fails() || !real_->discard(range)) return false;
+    committed_.take(range);
+    return true;
+  }
+
   bool can_move() override { return real_->can_move(); }
 
   bool move(Range from, Address to) override {

@@ -21,11 +21,13 @@ class System {
   virtual bool rations_addresses() = 0;
   // Addresses with nothing behind them. Empty if it fails.
   virtual Range reserve(Bytes size) = 0;
-  // Takes all of one reservation. If any of these three answers false, the range is as it was.
+  // Takes all of one reservation. If any of these four answers false, the range is as it was.
   virtual bool unreserve(Range range) = 0;
   // Makes a part of one reservation usable, on huge pages where the system has them. They come at the first touch.
   virtual bool commit(Range range) = 0;
   virtual bool decommit(Range range) = 0;
+  // Gives the pages back as `decommit` does, but never splits one of the system's mappings.
+  virtual bool discard(Range range) = 0;
 
   virtual bool can_move() = 0;
   // Gives the pages of `from` other addresses. Both ranges are committed, and `from` stays so. All of `from` came from

@@ -42,6 +42,8 @@ class Linux final : public System {
            MAP_FAILED;
   }
 
+  bool discard(Range range) override { return madvise(pointer_to(range.begin), range.size(), MADV_DONTNEED) == 0; }
+
   bool can_move() override {
     if (!can_move_) can_move_ = try_a_move();
     return *can_move_;

@@ -29,6 +29,8 @@ class Windows final : public System {
 
   bool decommit(Range range) override { return VirtualFree(pointer_to(range.begin), range.size(), MEM_DECOMMIT) != 0; }
 
+  bool discard(Range range) override { return decommit(range); }
+
   bool can_move() override { return false; }
   bool move(Range /*from*/, Address /*to*/) override { return false; }
 };

@@ -4,7 +4,7 @@
 /* NOLINTBEGIN(modernize-*): this header is C. */
 #include <stdint.h>
 
-#define MMGP_RAM_VERSION "0.2.0"
+#define MMGP_RAM_VERSION "0.3.0"
 #define MMGP_RAM_ABI 2
 
 #ifdef _WIN32

@@ -26,6 +26,8 @@ struct Watchers {
       ledger->note_allocation(device, change.address, change.size, {change.allocated, change.reserved});
     } else if (ledger && change.kind == Change::Kind::kFreeRequested) {
       ledger->note_free(device, change.address, change.size, change.allocated);
+    } else if (ledger && change.kind == Change::Kind::kInherited) {
+      ledger->note_inherited(device, change.size, {change.allocated, change.reserved});
     }
     if (trace) trace->note(change);
     if (binding && change.kind <= Change::Kind::kUnmapped) binding(change);

@@ -7,6 +7,7 @@ using namespace mmgp::api;
 namespace {
 
 static_assert(MMGP_AWAITING_STREAMS == static_cast<int>(Piece::State::kAwaitingStreams));
+static_assert(MMGP_PLAIN_TWIN == kPlainTwinBit);
 static_assert(MMGP_IN_SEGMENT == static_cast<int>(Piece::Container::kSegment));
 static_assert(MMGP_PAGES_UNMAPPED == static_cast<int>(Change::Kind::kUnmapped));
 

@@ -5,7 +5,7 @@ using namespace mmgp;
 using namespace mmgp::api;
 
 static_assert(MMGP_SPILL_AHEAD == static_cast<int>(Spill::kAhead));
-static_assert(MMGP_NOTICE_OUT_OF_MEMORY == static_cast<int>(Notice::kOutOfMemory));
+static_assert(MMGP_NOTICE_FIRST_REQUEST == static_cast<int>(Notice::kFirstRequest));
 
 mmgp_result mmgp_set_spill(mmgp_allocator* allocator, mmgp_spill spill) {
   return with_core(allocator, [&](Allocator& core) {

@@ -107,7 +107,9 @@ mmgp_result mmgp_describe_origin(mmgp_ledger* ledger, uint32_t origin, mmgp_byte
 
 mmgp_result mmgp_set_tracing(mmgp_allocator* allocator, int32_t on) {
   return with_core(allocator, [&](Allocator&) {
-    allocator->change_watchers([&](Watchers& all) { all.trace = on ? std::make_shared<Trace>() : nullptr; });
+    allocator->change_watchers([&](Watchers& all) {
+      if (!on || !all.trace) all.trace = on ? std::make_shared<Trace>() : nullptr;
+    });
   });
 }
 

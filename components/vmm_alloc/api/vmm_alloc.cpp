@@ -11,6 +11,7 @@ using api::to_c;
 
 mmgp_result if_used(mmgp_allocator* allocator, int index, void (Device::*action)()) {
   return with_core(allocator, [&](Allocator& core) {
+    core.refresh();
     if (Device* device = core.device_if_used(index)) (device->*action)();
   });
 }
@@ -129,6 +130,10 @@ mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double sha
   return with_core(allocator, [&](Allocator& core) { core.set_limit(bytes, share); });
 }
 
+mmgp_result mmgp_set_headroom(mmgp_allocator* allocator, uint64_t bytes) {
+  return with_core(allocator, [&](Allocator& core) { core.set_headroom(std::min(bytes, kLargestRequest)); });
+}
+
 mmgp_result mmgp_set_fraction(mmgp_allocator* allocator, int32_t device, double fraction) {
   return with_core(allocator, [&](Allocator& core) { core.set_fraction(device, fraction); });
 }
@@ -145,8 +150,22 @@ mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback
   return with_core(allocator, [&](Allocator& core) { core.set_collector(checked_callback(collector)); });
 }
 
+mmgp_result mmgp_set_inherited(mmgp_allocator* allocator, int32_t device, const mmgp_inherited* inherited) {
+  return with_core(allocator, [&](Allocator& core) {
+    if (inherited->reserved + inherited->peak_reserved == 0 && !core.device_if_used(device)) return;
+    core.device(device).set_inherited({inherited->blocks, inherited->allocated, inherited->requested,
+                                       inherited->segments, inherited->reserved, inherited->peak_allocated,
+                                       inherited->peak_reserved});
+  });
+}
+
+mmgp_result mmgp_set_refresher(mmgp_allocator* allocator, int32_t (*refresh)()) {
+  return with_core(allocator, [&](Allocator& core) { core.set_refresher(checked_callback(refresh)); });
+}
+
 mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_counters* counters) {
   return with_core(allocator, [&](Allocator& core) {
+    core.refresh();
     Device* used = core.device_if_used(device);
     *counters = used ? to_c(used->counters()) : mmgp_counters{};
   });
@@ -166,6 +185,7 @@ mmgp_result mmgp_reset_mark(mmgp_allocator* allocator, int32_t device) {
 
 mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, mmgp_memory* memory) {
   return with_core(allocator, [&](Allocator& core) {
+    core.refresh();
     const Device::Memory now = core.device(device).memory();
     *memory = {now.room, now.total, now.limit};
   });
@@ -188,6 +208,10 @@ mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device) {
   return with_core(allocator, [&](Allocator& core) {
     check(core.driver(), core.driver().adopt_thread(device), "make the device's context current");
   });
+}
+
+mmgp_result mmgp_relax_thread(mmgp_allocator* allocator) {
+  return with_core(allocator, [](Allocator& core) { core.driver().relax_thread(); });
 }
 
 mmgp_result mmgp_enable_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor) {

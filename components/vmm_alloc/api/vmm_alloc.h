@@ -9,7 +9,7 @@
 /* NOLINTBEGIN(modernize-*): this header is C. */
 #include <stdint.h>
 
-#define MMGP_VMM_VERSION "0.5.0"
+#define MMGP_VMM_VERSION "0.6.0"
 /* Goes up whenever a caller built for the previous header would break. */
 #define MMGP_VMM_ABI 4
 
@@ -73,13 +73,20 @@ typedef struct {
   uint64_t driver_spilled, asleep;
 } mmgp_counters;
 
+/* What the allocator that was in place before this one still holds on a device. See core/counters.h. */
+typedef struct {
+  uint64_t blocks, allocated, requested, segments, reserved, peak_allocated, peak_reserved;
+} mmgp_inherited;
+
 typedef struct {
   uint64_t calls;
   double microseconds;
 } mmgp_driver_usage;
 
 /* {0, 0} is the main pool, and {UINT64_MAX, UINT64_MAX} that of the plain blocks. Those that start with UINT64_MAX or
- * one less are the allocator's own too. Callers name the others. */
+ * one less are the allocator's own too. Callers name the others, and start them with less than MMGP_PLAIN_TWIN. With
+ * that added, a name is that of the plain blocks that belong to the caller's pool. */
+#define MMGP_PLAIN_TWIN (UINT64_C(1) << 62)
 typedef struct {
   uint64_t first, second;
 } mmgp_pool;
@@ -153,8 +160,8 @@ typedef struct {
   uint64_t on_host, on_device;
 } mmgp_pinned;
 
-/* Told, with no lock held, of new memory for spilled blocks, and of each request that fails. */
-typedef enum { MMGP_NOTICE_SPILL, MMGP_NOTICE_OUT_OF_MEMORY } mmgp_notice;
+/* Told, with no lock held, of new memory for spilled blocks, of each request that fails, and ahead of the first. */
+typedef enum { MMGP_NOTICE_SPILL, MMGP_NOTICE_OUT_OF_MEMORY, MMGP_NOTICE_FIRST_REQUEST } mmgp_notice;
 typedef void (*mmgp_listener)(mmgp_notice notice, int32_t device, uint64_t size);
 
 /* Called under the device's lock, by the thread that made the change. It must not throw or call the allocator. */
@@ -190,7 +197,8 @@ MMGP_API const char* mmgp_vmm_version(void);
 /* Why this thread's last failed call failed. */
 MMGP_API const char* mmgp_last_error(void);
 /* Instead of throwing, a source's `allocate`, a route's `takes`, a visitor of pools or pieces, a collector, a pressure
- * callback or a waiver calls this and returns. The call that it serves then fails with MMGP_FAILED and this text. */
+ * callback, a refresher or a waiver calls this and returns. The call that it serves then fails with MMGP_FAILED and
+ * this text. */
 MMGP_API void mmgp_fail_callback(const char* text);
 
 /* An allocator on NVIDIA's driver, which it loads but does not start. A device gets its context at its first use. */
@@ -210,7 +218,8 @@ MMGP_API mmgp_result mmgp_record_stream(mmgp_allocator* allocator, uint64_t addr
 /* Waits for the devices, and gives every wholly free page back to the driver. */
 MMGP_API mmgp_result mmgp_empty_cache(mmgp_allocator* allocator);
 
-/* Like mmgp_allocate, but the block is an ordinary allocation of the driver's, unless a route takes it. */
+/* Like mmgp_allocate, but the block is an ordinary allocation of the driver's, unless a route leads to a pool
+ * with a source. */
 MMGP_API mmgp_result mmgp_allocate_plain(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream,
                                          mmgp_receipt* receipt);
 /* Between these two calls, which nest, this thread's mmgp_allocate is mmgp_allocate_plain. */
@@ -312,8 +321,15 @@ MMGP_API mmgp_result mmgp_set_observer(mmgp_allocator* allocator, mmgp_observer 
 /* Like the pressure callback, and called before it: the framework's own chance to make room. */
 MMGP_API mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback collector);
 
+/* This memory counts in the device's figures and against its limit. Unless it is none, the device gets a context. */
+MMGP_API mmgp_result mmgp_set_inherited(mmgp_allocator* allocator, int32_t device, const mmgp_inherited* inherited);
+/* `refresh` is called, with no lock held, before figures are read or reset. It may call mmgp_set_inherited. */
+MMGP_API mmgp_result mmgp_set_refresher(mmgp_allocator* allocator, int32_t (*refresh)(void));
+
 /* Caps what each device reserves, at `bytes` (0 for no cap) and at `share` of its VRAM (1 for no cap). */
 MMGP_API mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share);
+/* Sets the VRAM that stays free on each device. Until then that is 0, or with spill what core/policy.h says. */
+MMGP_API mmgp_result mmgp_set_headroom(mmgp_allocator* allocator, uint64_t bytes);
 /* A second, independent cap on one device. */
 MMGP_API mmgp_result mmgp_set_fraction(mmgp_allocator* allocator, int32_t device, double fraction);
 MMGP_API mmgp_result mmgp_get_fraction(mmgp_allocator* allocator, int32_t device, double* fraction);
@@ -333,6 +349,8 @@ MMGP_API mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream s
 MMGP_API mmgp_result mmgp_is_capturing(mmgp_allocator* allocator, mmgp_stream stream, int32_t* answer);
 /* Makes the device's context current in this thread if none is. No other call changes the current context. */
 MMGP_API mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device);
+/* From now on, no CUDA call of this thread invalidates another thread's capture. */
+MMGP_API mmgp_result mmgp_relax_thread(mmgp_allocator* allocator);
 /* Lets `accessor` use the memory of `device`, present and future. */
 MMGP_API mmgp_result mmgp_enable_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor);
 /* The same for pages alone, which gives `accessor` no context. */

@@ -17,22 +17,38 @@ class AddressSpace {
   AddressSpace(const AddressSpace&) = delete;
   AddressSpace& operator=(const AddressSpace&) = delete;
 
-  // The start of a gap of at least `size`, for which it reserves more if it must.
+  // The start of a gap of at least `size`, for which it reserves more if it must. Gaps that earlier calls found may
+  // be gone after it.
   Address find_gap(Bytes size);
   FreeRuns& gaps() { return gaps_; }
 
-  // Needs no lock: reservations are only ever added.
+  // Whether the process had a limit on its addresses at the last reservation. The steps are small under one.
+  bool is_rationed() const { return is_rationed_; }
+  // Under such a limit, returns the reservations in which nothing is mapped.
+  void release_unused();
+
+  // Needs no lock, for an address that stays in use during the call.
   bool contains(Address address) const;
 
  private:
+  // One that has been released has the end 0.
+  struct Reservation {
+    Range range() const;
+
+    std::atomic<Address> begin{};
+    std::atomic<Address> end{};
+  };
+
   void reserve(Bytes at_least);
 
   Driver& driver_;
   const int device_;
   const Bytes granule_;
   Bytes step_;
+  Bytes reserved_ = 0;
+  bool is_rationed_ = false;
   FreeRuns gaps_;
-  std::array<Range, 1024> reservations_;
+  std::array<Reservation, 1024> reservations_;
   std::atomic<std::size_t> count_{0};
 };
 

@@ -39,6 +39,9 @@ auto Allocator::with_relief(Device& target, int index, Attempt attempt) {
 
 Receipt Allocator::allocate(Bytes size, StreamRef stream, Wishes wishes) {
   if (size == 0) return {};
+  if (!has_had_request_.load(std::memory_order_relaxed) && !has_had_request_.exchange(true)) {
+    tell(Notice::kFirstRequest, stream.device, size);
+  }
   Device& target = device(stream.device);
   // The application's callback comes before any spill, so with one nothing goes ahead of a shortage.
   const Reach reach = has_callback_.load(std::memory_order_relaxed) ? Reach::kVram : Reach::kVramOrAhead;
@@ -129,12 +132,18 @@ void Allocator::set_limit(Bytes bytes, double share) {
   check_share(share);
   {
     const std::lock_guard lock(mutex_);
-    for (Limits& limits : limits_) limits = {bytes, share, limits.fraction};
+    for (Limits& limits : limits_) limits = {bytes, share, limits.fraction, limits.headroom};
     for (int index = 0; index < devices_end_; ++index) {
       if (owned_[index]) owned_[index]->set_limits(limits_[index]);
     }
   }
   for_each_used([](Device& used, int) { used.shrink_to_limit(); });
+}
+
+void Allocator::set_headroom(Bytes bytes) {
+  const std::lock_guard lock(mutex_);
+  for (Limits& limits : limits_) limits.headroom = bytes;
+  for_each_used([&](Device& used, int index) { used.set_limits(limits_[index]); });
 }
 
 void Allocator::set_fraction(int index, double fraction) {
@@ -161,6 +170,18 @@ void Allocator::set_pressure_callback(PressureCallback callback) {
 void Allocator::set_collector(PressureCallback callback) {
   const std::lock_guard lock(mutex_);
   collector_ = std::move(callback);
+}
+
+void Allocator::set_refresher(Refresher refresher) {
+  const std::lock_guard lock(mutex_);
+  refresher_ = std::move(refresher);
+}
+
+void Allocator::refresh() {
+  std::unique_lock lock(mutex_);
+  const Refresher refresher = refresher_;
+  lock.unlock();
+  if (refresher) refresher();
 }
 
 void Allocator::set_waiver(Waiver waiver) {
@@ -253,7 +274,8 @@ bool Allocator::relieve(Bytes size, int index) {
   }
   relieving = true;
   const std::unique_ptr<bool, void (*)(bool*)> reset(&relieving, [](bool* flag) { *flag = false; });
-  return (collector && collector(size, index) > 0) || (callback && callback(size, index) > 0);
+  return (collector && collector(size, index) > 0) || device(index).ask_neighbours(size) ||
+         (callback && callback(size, index) > 0);
 }
 
 }  // namespace mmgp

@@ -11,18 +11,21 @@
 
 namespace mmgp {
 
-enum class Notice { kSpill, kOutOfMemory };
+enum class Notice { kSpill, kOutOfMemory, kFirstRequest };
 
 class Allocator {
  public:
   // Called with no lock held, by the thread that is short. A positive answer asks for another try.
   using PressureCallback = std::function<std::int64_t(Bytes size, int device)>;
 
-  // Told, likewise, of new memory for spilled blocks, and of each failed request.
+  // Told, likewise, of new memory for spilled blocks, of each failed request, and ahead of the first request.
   using Listener = std::function<void(Notice notice, int device, Bytes size)>;
 
   // Asked, likewise, before an outsized request spills: whether the caller would try a smaller one after a refusal.
   using Waiver = std::function<bool()>;
+
+  // Brings each device's inherited memory up to date. It is called with no lock held.
+  using Refresher = std::function<void()>;
 
   Allocator(Driver& driver, const Policy& policy, std::shared_ptr<Ram> ram = std::make_shared<Ram>())
       : driver_(driver), policy_(policy), ram_(std::move(ram)) {}
@@ -42,11 +45,14 @@ class Allocator {
   bool wait_for_all();
   void set_spill(Spill spill);
   void set_limit(Bytes bytes, double share);
+  void set_headroom(Bytes bytes);
   void set_fraction(int index, double fraction);
   double fraction(int index);
   void set_pressure_callback(PressureCallback callback);
   // The framework's own chance to make room, which comes before the application's.
   void set_collector(PressureCallback callback);
+  void set_refresher(Refresher refresher);
+  void refresh();
   void set_waiver(Waiver waiver);
   void set_listener(Listener listener);
   void set_observer(const Observer& observer);
@@ -78,12 +84,14 @@ class Allocator {
   const std::shared_ptr<Ram> ram_;
   std::atomic<Spill> spill_{Spill::kOff};
   std::atomic<bool> has_callback_{false};
+  std::atomic<bool> has_had_request_{false};
   Captures captures_;
   std::mutex mutex_;  // Guards what follows, and is taken before any device's lock.
   std::array<std::unique_ptr<Device>, kMaxDevices> owned_;
   std::array<Limits, kMaxDevices> limits_;
   PressureCallback pressure_callback_;
   PressureCallback collector_;
+  Refresher refresher_;
   Waiver waiver_;
   Listener listener_;
   Observer observer_;

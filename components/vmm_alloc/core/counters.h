@@ -46,12 +46,27 @@ struct SplitStat {
     all.remove(amount);
     (is_small ? small : large).remove(amount);
   }
+  // One part of what is not small changes its size.
+  void resize_part(std::uint64_t from, std::uint64_t to) {
+    to > from ? add(false, to - from) : remove(false, from - to);
+  }
   void set(std::uint64_t in_small, std::uint64_t in_large) {
     if (in_small == small.current && in_large == large.current) return;
     all.set(in_small + in_large);
     small.set(in_small);
     large.set(in_large);
   }
+};
+
+// What the allocator that was in place before this one still holds.
+struct Inherited {
+  std::uint64_t blocks = 0;
+  std::uint64_t allocated = 0;
+  std::uint64_t requested = 0;
+  std::uint64_t segments = 0;
+  std::uint64_t reserved = 0;
+  std::uint64_t peak_allocated = 0;  // These two only ever raise the device's own peaks.
+  std::uint64_t peak_reserved = 0;
 };
 
 struct Counters {

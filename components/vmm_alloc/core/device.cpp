@@ -148,6 +148,29 @@ void Device::grant_peer(int peer) {
 void Device::set_observer(Observer observer) {
   const std::lock_guard lock(mutex_);
   observer_ = std::move(observer);
+  if (inherited_.reserved > 0) tell_inherited();
+}
+
+bool Device::ask_neighbours(Bytes size) {
+  const std::lock_guard lock(mutex_);
+  return !streams_.may_be_capturing() && neighbours_.ask_for(size, spill_ != Spill::kOff);
+}
+
+void Device::set_inherited(const Inherited& now) {
+  const std::lock_guard lock(mutex_);
+  const Inherited before = std::exchange(inherited_, now);
+  counters_.blocks.resize_part(before.blocks, now.blocks);
+  counters_.active_blocks.resize_part(before.blocks, now.blocks);
+  counters_.allocated_bytes.resize_part(before.allocated, now.allocated);
+  counters_.active_bytes.resize_part(before.allocated, now.allocated);
+  counters_.requested_bytes.resize_part(before.requested, now.requested);
+  resources_.note_inherited(before.reserved, now.reserved);
+  update_levels();
+  Stat& allocated = counters_.allocated_bytes.all;
+  allocated.peak = std::max(allocated.peak, now.peak_allocated);
+  counters_.reserved_bytes.all.peak = std::max(counters_.reserved_bytes.all.peak, now.peak_reserved);
+  counters_.peak_since_mark = std::max(counters_.peak_since_mark, allocated.current);
+  tell_inherited();
 }
 
 bool Device::wait_until_idle() {
@@ -162,7 +185,7 @@ Pool& Device::pool_for(StreamRef stream, Wishes wishes) {
     // A route that is not known to be a capture's may still have one inside it.
     if (!routed.heap.keeps_views() && Streams::Named(streams_, stream).timeline().known_to_capture())
       routed.heap.keep_views();
-    return routed;
+    return wishes.plain && !routed.segments ? pools_.plain_twin_of(routed) : routed;
   }
   if (wishes.plain) return pools_.at(kPlainPool);
   if (wishes.region == 0) return routed;
@@ -297,6 +320,17 @@ void Device::tell(Change::Kind kind, const Block& block) const {
              counters_.allocated_bytes.all.current, resources_.reserved()});
 }
 
+void Device::tell_inherited() const {
+  if (!observer_) return;
+  observer_({Change::Kind::kInherited,
+             {},
+             inherited_.allocated,
+             {resources_.device()},
+             kMainPool,
+             counters_.allocated_bytes.all.current,
+             resources_.reserved()});
+}
+
 // `changed` is the one pool that may have changed, if the caller knows.
 void Device::update_levels(const Pool* changed) {
   if (changed != &pools_.main()) pools_.recount();
@@ -305,7 +339,7 @@ void Device::update_levels(const Pool* changed) {
   const Pages& pages = heap.pages();
   const Levels& others = pools_.private_levels();
   counters_.spilled.set(heap.spilled() + others.spilled);
-  counters_.segments.set(slabs.slabs, pages.count() + others.containers);
+  counters_.segments.set(slabs.slabs, pages.count() + others.containers + inherited_.segments);
   counters_.reserved_bytes.set(slabs.slabs * kSlabSize, resources_.reserved() - slabs.slabs * kSlabSize);
   counters_.stranded_runs.set(slabs.free_runs - slabs.spares, pages.partly_used() + others.partly_used);
   counters_.stranded_bytes.set(slabs.free_bytes - slabs.spares * kSlabSize, pages.stranded_bytes() + others.stranded);

@@ -7,6 +7,7 @@
 #include "components/vmm_alloc/core/deferred_frees.h"
 #include "components/vmm_alloc/core/exports.h"
 #include "components/vmm_alloc/core/imports.h"
+#include "components/vmm_alloc/core/neighbours.h"
 #include "components/vmm_alloc/core/output_plan.h"
 #include "components/vmm_alloc/core/pools.h"
 #include "components/vmm_alloc/core/shortage_text.h"
@@ -25,7 +26,7 @@ struct Receipt {
   Bytes fresh_spill = 0;  // Memory outside the VRAM that had to be taken for it.
 };
 
-// What the calling thread asks for. A route, other than a warm-up's, comes first, and then `plain`.
+// What the calling thread asks for. A route, other than a warm-up's, comes before a region, and so does `plain`.
 struct Wishes {
   bool plain = false;  // An ordinary allocation of the driver's.
   std::uint64_t region = 0;
@@ -71,6 +72,11 @@ class Device {
   void set_observer(Observer observer);
   // Waits until all of its work has run. False if a capture forbids that.
   bool wait_until_idle();
+
+  // See neighbours.h. True if there is more room afterwards.
+  bool ask_neighbours(Bytes size);
+  // It counts in the statistics and against the limit, as if it were this device's own.
+  void set_inherited(const Inherited& now);
 
   // In device_spill.cpp.
   void set_spill(Spill spill);
@@ -166,6 +172,7 @@ class Device {
   void note_released(const Block& block);
   bool synchronize();
   void tell(Change::Kind kind, const Block& block) const;
+  void tell_inherited() const;
 
   // In device_recovery.cpp.
   std::optional<Extent> obtain(Pool& pool, Arena& arena, Bytes size);
@@ -211,6 +218,7 @@ class Device {
   Observer observer_;
   Resources resources_;
   Room room_{resources_};
+  Neighbours neighbours_{resources_, room_};
   Captures& captures_;
   Streams streams_;
   DeviceTimeline timeline_{resources_.driver(), streams_, captures_};
@@ -228,6 +236,7 @@ class Device {
   Serial last_serial_ = 0;
   // Segments that go back to users' allocators as soon as the lock is free.
   std::vector<std::pair<std::shared_ptr<SegmentSource>, Address>> returns_;
+  Inherited inherited_;
   Counters counters_;
   Counters::Events events_at_reset_;
 };

@@ -80,7 +80,9 @@ std::optional<Receipt> Device::borrow(Timeline& timeline, Bytes requested) {
 
 // The main pool has no user, and so counts as dead: its free pages may always go.
 void Device::release_cache(std::optional<PoolId> only) {
-  const auto chosen = [&](const Pool& pool) { return pool.is_dead() && (!only || pool.id == *only); };
+  const auto chosen = [&](const Pool& pool) {
+    return pool.is_dead() && (!only || pool.id == *only || pool.id == plain_twin(*only));
+  };
   bool worth_a_wait = imports_.has_retired();
   pools_.for_each([&](const Pool& pool) {
     worth_a_wait = worth_a_wait || pool.heap.can_repay(pool.is_dead()) ||
@@ -95,6 +97,8 @@ void Device::release_cache(std::optional<PoolId> only) {
     });
   }
   pools_.sweep();
+  resources_.home_space().release_unused();
+  resources_.view_space().release_unused();
   update_levels();
 }
 

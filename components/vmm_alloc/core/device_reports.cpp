@@ -65,7 +65,7 @@ Counters Device::counters() {
     now.free_runs += pool.heap.free_runs();
     now.views += pool.heap.views().count();
     now.retired_views += pool.heap.views().retired();
-    now.pools += is_built_in(pool.id) ? 0 : 1;
+    now.pools += is_built_in(pool.id) || is_plain_twin(pool.id) ? 0 : 1;
   });
   now.mappings = resources_.mappings();
   now.mappings_made = resources_.mappings_made();
@@ -117,15 +117,16 @@ void Device::validate() {
   const std::vector<const Block*> deferred = deferred_.blocks();
   for (const Block* block : deferred) extents[block->pool].push_back(block->extent);
   for (const auto& [address, block] : freed_lenders_) extents[block.pool].push_back(block.extent);
-  Bytes allocated = 0;
+  Bytes allocated = inherited_.allocated;
+  const std::size_t count = blocks_.size() + inherited_.blocks;
   blocks_.for_each([&](const Block& block) {
     MMGP_CHECK(blocks_.find(block.address()) == &block && block.size() == round_up(block.requested, kAlignment));
     extents[block.pool].push_back(block.extent);
     allocated += block.size();
   });
   pools_.for_each([&](const Pool& pool) { pool.validate(extents[&pool]); });
-  MMGP_CHECK(allocated == counters_.allocated_bytes.all.current && blocks_.size() == counters_.blocks.all.current);
-  MMGP_CHECK(blocks_.size() + deferred.size() == counters_.active_blocks.all.current);
+  MMGP_CHECK(allocated == counters_.allocated_bytes.all.current && count == counters_.blocks.all.current);
+  MMGP_CHECK(count + deferred.size() == counters_.active_blocks.all.current);
 }
 
 Counters::Events Device::events() const {

@@ -13,7 +13,7 @@ Bytes lead_for(Bytes size) { return std::min(Policy::kOrdinaryPage, size / 4); }
 void Device::set_spill(Spill spill) {
   const std::lock_guard lock(mutex_);
   spill_ = spill;
-  room_.set_headroom(spill == Spill::kOff ? 0 : Policy::headroom(resources_.total()));
+  room_.set_spills(spill != Spill::kOff);
   foresight_.forget();
 }
 

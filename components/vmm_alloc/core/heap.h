@@ -82,9 +82,7 @@ class Heap {
     return has_whole_free_ram_page() || pages_.has_standby() || (pages_.asleep() && has_whole_free_page());
   }
   // Retired views pile up when no event confirms anything.
-  bool too_many_mappings() const {
-    return !keeps_views() && views_.mappings() > 4 * Policy::mappings_kept(pages_.count() + pages_.ram_count());
-  }
+  bool too_many_mappings() const { return !keeps_views() && views_.mappings() > 4 * placer_.mappings_kept(); }
   // The largest block that `arena` could have if `room` bytes of new pages were allowed.
   Bytes largest_block(const Arena& arena, Bytes room) const;
 

@@ -20,6 +20,10 @@ constexpr PoolId kDriverPool{kPlainPool.first, kPlainPool.second - 2};
 
 constexpr PoolId region_pool(std::uint64_t region) { return {kPlainPool.first - 1, region}; }
 constexpr bool is_region(PoolId id) { return id.first == region_pool(0).first; }
+// The pool of ordinary allocations that belongs to a graph's pool or a user's, and lives as long.
+constexpr std::uint64_t kPlainTwinBit = std::uint64_t{1} << 62;
+constexpr PoolId plain_twin(PoolId id) { return {id.first | kPlainTwinBit, id.second}; }
+constexpr bool is_plain_twin(PoolId id) { return id.first >> 62 == 1; }
 // The others are named by callers.
 constexpr bool is_built_in(PoolId id) { return id == kMainPool || id.first == kPlainPool.first || is_region(id); }
 
@@ -34,6 +38,7 @@ struct Change {
     kUnmapped,
     kStreamRecorded,
     kPoolReleased,  // By its last user.
+    kInherited,     // `size` is what the earlier allocator's tensors take now.
   };
 
   Kind kind;

@@ -13,6 +13,12 @@ constexpr Bytes kBytesInATurn = 16 * MiB;
 constexpr Bytes kTurnsBetweenChecks = 16;
 constexpr unsigned kMostThreads = 16;
 
+// Drivers and systems have several ways to say that they pin no more.
+bool is_refusal(Status status) {
+  return status == Status::kOutOfMemory || status == Status::kInvalidValue || status == Status::kOperatingSystem ||
+         status == Status::kNotSupported;
+}
+
 }  // namespace
 
 PinnedBlock::PinnedBlock(Driver& driver, int device, Ram& ram, const std::string& owner, Bytes size)
@@ -26,6 +32,7 @@ PinnedBlock::PinnedBlock(Driver& driver, int device, Ram& ram, const std::string
     touch(ram);
     Status status = driver.register_ram(device, range_, &on_device_);
     if (status == Status::kOutOfMemory && ram.relieve()) status = driver.register_ram(device, range_, &on_device_);
+    if (is_refusal(status)) throw RamShort("the driver refused to pin more RAM (" + driver.describe(status) + ")");
     check(driver, status, "pin RAM");
   } catch (...) {
     os::unmap_ram(range_);

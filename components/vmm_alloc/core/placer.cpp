@@ -198,7 +198,7 @@ Placer::Site Placer::growth_site(const Request& request) {
 
 Place Placer::stitch(const std::vector<Range>& pieces) {
   MMGP_CHECK(!pieces.empty());
-  const std::size_t kept = Policy::mappings_kept(pages_.count() + pages_.ram_count());
+  const std::size_t kept = mappings_kept();
   if (!keeps_views_ && views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
   if (!keeps_views_) views_.sweep();
   return views_.stitch(pieces);

@@ -41,6 +41,9 @@ class Placer {
   void set_warming_up(bool warming_up) { warming_up_ = warming_up; }
   void keep_views() { keeps_views_ = true; }
   bool keeps_views() const { return keeps_views_; }
+  std::size_t mappings_kept() const {
+    return Policy::mappings_kept(pages_.count() + pages_.ram_count(), resources_.view_space().is_rationed());
+  }
   void forget_shortage() { is_short_ = false; }
   void forget_habits() {
     habits_.clear();

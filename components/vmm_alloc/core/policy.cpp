@@ -8,6 +8,7 @@ constexpr Bytes kFewestPagesForStreams = 256;
 constexpr Bytes kHolesForGrowing = 5;
 constexpr std::size_t kMappingsKeptPerPage = 16;
 constexpr std::size_t kFewestMappingsKept = 8192;
+constexpr std::size_t kFewestRationedMappingsKept = 32;
 
 }  // namespace
 
@@ -27,7 +28,8 @@ Bytes Policy::slack_for_growing(Bytes request, Bytes peak) {
   return std::min(std::max(kHolesForGrowing * request, peak / 100), peak / 8);
 }
 
-std::size_t Policy::mappings_kept(std::size_t pages) {
+std::size_t Policy::mappings_kept(std::size_t pages, bool addresses_are_rationed) {
+  if (addresses_are_rationed) return std::max(pages, kFewestRationedMappingsKept);
   return std::max(kMappingsKeptPerPage * pages, kFewestMappingsKept);
 }
 

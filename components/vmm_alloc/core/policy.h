@@ -30,10 +30,12 @@ struct Policy {
   static Bytes slack(Bytes peak);
   // The same for a block of a growing series (see trends.h), which needs holes for a few of its kind.
   static Bytes slack_for_growing(Bytes request, Bytes peak);
-  // What a job that spills leaves free.
-  static Bytes headroom(Bytes vram) { return std::min(256 * MiB, vram / 16); }
-  // The bound on the cache of views.
-  static std::size_t mappings_kept(std::size_t pages);
+  // What a job that spills leaves free. Windows begins to move memory out, unasked, well before the card is full.
+  static Bytes headroom(Bytes vram, bool is_under_windows) {
+    return is_under_windows ? std::min(640 * MiB, vram / 2) : std::min(256 * MiB, vram / 16);
+  }
+  // The bound on the cache of views. Each mapping takes a page's worth of addresses.
+  static std::size_t mappings_kept(std::size_t pages, bool addresses_are_rationed = false);
 };
 
 }  // namespace mmgp

@@ -44,6 +44,13 @@ Pool& Pools::region(PoolId id) {
   return pool ? *pool : make(id);
 }
 
+Pool& Pools::plain_twin_of(const Pool& pool) {
+  Pool* twin = find(plain_twin(pool.id));
+  if (!twin) (twin = &make(plain_twin(pool.id)))->segments.emplace(nullptr);
+  twin->users = 1;
+  return *twin;
+}
+
 Pool& Pools::retain(PoolId id, std::shared_ptr<SegmentSource> source) {
   if (is_built_in(id)) refuse(id, "is the allocator's own");
   Pool* pool = find(id);
@@ -58,6 +65,7 @@ void Pools::release(PoolId id) {
   if (pool.is_dead()) refuse(id, "has no user to release it");
   if (--pool.users > 0) return;
   pool.lends = false;
+  if (Pool* twin = find(plain_twin(id)); twin && twin != &pool && !twin->is_dead()) release(twin->id);
   pool.heap.close_loans();
   if (observer_) observer_({Change::Kind::kPoolReleased, {}, 0, {resources_.device()}, id});
 }

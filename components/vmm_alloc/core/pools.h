@@ -48,6 +48,9 @@ class Pools {
   // Makes it if there is none. A region has no user, so its free pages may go like the main pool's.
   Pool& region(PoolId id);
 
+  // Makes it if there is none. It has one user for as long as `pool` has any.
+  Pool& plain_twin_of(const Pool& pool);
+
   // Adds a user, and makes the pool if it is new. A source counts only then.
   Pool& retain(PoolId id, std::shared_ptr<SegmentSource> source = nullptr);
   void release(PoolId id);

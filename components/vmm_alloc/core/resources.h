@@ -91,7 +91,9 @@ class Resources {
   // Counts one page or segment. Whoever gets a segment, the driver's or a user's, must note it.
   void note_reserved(Bytes size);
   void note_released(Bytes size);
-  // The same for memory outside the VRAM that is held for spilled blocks.
+  // The earlier allocator's segments, which count as reserved too, have changed their size.
+  void note_inherited(Bytes from, Bytes to) { reserved_ = reserved_ - from + to; }
+  // For memory outside the VRAM that is held for spilled blocks.
   void note_spill_taken(Bytes size);
   void note_spill_returned(Bytes size) { spill_pages_.remove(size); }
   // What has been taken since the last call.

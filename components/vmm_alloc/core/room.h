@@ -2,16 +2,19 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 
+#include "components/vmm_alloc/core/policy.h"
 #include "components/vmm_alloc/core/resources.h"
 
 namespace mmgp {
 
 // All of them hold at once.
 struct Limits {
-  Bytes bytes = 0;      // 0 is no limit.
-  double share = 1;     // Of the device's VRAM.
-  double fraction = 1;  // Likewise, but set through PyTorch.
+  Bytes bytes = 0;                  // 0 is no limit.
+  double share = 1;                 // Of the device's VRAM.
+  double fraction = 1;              // Likewise, but set through PyTorch.
+  std::optional<Bytes> headroom{};  // VRAM to leave free, if the user has chosen that.
 };
 
 class Room {
@@ -50,15 +53,19 @@ class Room {
     const double share = std::min(limits.share, limits.fraction);
     limit_ = share < 1 ? static_cast<Bytes>(share * static_cast<double>(resources_.total())) : kUnlimited;
     if (limits.bytes > 0) limit_ = std::min(limit_, limits.bytes);
+    chosen_headroom_ = limits.headroom;
+    set_spills(spills_);
   }
 
-  // VRAM that stays free for what the driver and libraries allocate themselves.
-  void set_headroom(Bytes headroom) {
-    if (std::exchange(headroom_, headroom) != headroom) trusted_ = 0;
+  void set_spills(bool spills) {
+    spills_ = spills;
+    const Bytes usual = spills ? Policy::headroom(resources_.total(), resources_.driver().is_under_windows()) : 0;
+    set_headroom(chosen_headroom_.value_or(usual));
   }
-  bool may_come_to_spill() const { return headroom_ > 0 && resources_.reserved() > std::min(capacity_, limit_) / 4; }
+  bool may_come_to_spill() const { return spills_ && resources_.reserved() > std::min(capacity_, limit_) / 4; }
   bool lacks_headroom() const { return resources_.driver_free() < headroom_ / 2; }
 
+  Bytes headroom() const { return headroom_; }
   Bytes limit() const { return limit_; }
   bool over_limit() const { return resources_.reserved() > limit_; }
   Bytes left_by_limit() const { return excess(limit_, resources_.reserved() + promised_); }
@@ -80,7 +87,14 @@ class Room {
  private:
   static constexpr Bytes kMostTrusted = 512 * MiB;
 
+  // VRAM that stays free for what the driver and libraries allocate themselves.
+  void set_headroom(Bytes headroom) {
+    if (std::exchange(headroom_, headroom) != headroom) trusted_ = 0;
+  }
+
   const Resources& resources_;
+  bool spills_ = false;
+  std::optional<Bytes> chosen_headroom_;
   Bytes limit_ = kUnlimited;
   Bytes promised_ = 0;
   Bytes headroom_ = 0;

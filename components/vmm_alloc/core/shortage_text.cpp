@@ -2,6 +2,8 @@
 
 #include <cstdio>
 
+#include "components/vmm_alloc/core/policy.h"
+
 namespace mmgp {
 namespace {
 
@@ -40,6 +42,7 @@ std::string in_words(Bytes bytes) {
 }
 
 std::string shortage_text(const Shortage& it) {
+  if (it.request >= kLargestRequest) return "CUDA out of memory. Tried to allocate more than 1EB memory.";
   std::string text = "CUDA out of memory. Tried to allocate " + in_words(it.request) + ". GPU " +
                      std::to_string(it.device) + " has a total capacity of " + in_words(it.total) + " of which " +
                      in_words(it.free) + " is free. ";

@@ -50,6 +50,7 @@ struct Access {
 // X(exported name, parameters...). All exist since CUDA 11.2.
 #define MMGP_CUDA_FUNCTIONS(X)                                             \
   X(cuInit, unsigned)                                                      \
+  X(cuDriverGetVersion, int*)                                              \
   X(cuGetErrorString, Status, const char**)                                \
   X(cuDeviceGetUuid, std::array<unsigned char, 16>*, int)                  \
   X(cuDeviceGetAttribute, int*, int, int)                                  \
@@ -94,8 +95,9 @@ struct Access {
 struct Api {
 #define MMGP_DECLARE(name, ...) Status (*name)(__VA_ARGS__) = nullptr;  // NOLINT(bugprone-macro-parentheses)
   MMGP_CUDA_FUNCTIONS(MMGP_DECLARE)
-  MMGP_DECLARE(cuStreamGetId, StreamHandle, std::uint64_t*)  // Null before CUDA 12.
-  MMGP_DECLARE(cuCtxRecordEvent, Context, EventHandle)       // Null before CUDA 12.5.
+  MMGP_DECLARE(cuDeviceGetUuid_v2, std::array<unsigned char, 16>*, int)  // Null before CUDA 11.4.
+  MMGP_DECLARE(cuStreamGetId, StreamHandle, std::uint64_t*)              // Null before CUDA 12.
+  MMGP_DECLARE(cuCtxRecordEvent, Context, EventHandle)                   // Null before CUDA 12.5.
   MMGP_DECLARE(cuDeviceGetLuid, char*, unsigned*,
                int)  // It may be null, or fail, where Windows does not manage the GPU.
 #undef MMGP_DECLARE

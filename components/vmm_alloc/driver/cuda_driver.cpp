@@ -5,6 +5,7 @@
 #include <chrono>
 #include <mutex>
 #include <stdexcept>
+#include <thread>
 
 #include "components/vmm_alloc/driver/cuda_api.h"
 #include "components/vmm_alloc/driver/nvml.h"
@@ -16,6 +17,10 @@ namespace {
 using namespace cuda;
 
 constexpr int kMostNumaNodes = 16;
+// An older driver may create a page in RAM and then fail on later ones.
+constexpr int kOldestDriverWithRamPages = 12050;
+constexpr int kTriesWhileNotReady = 3;
+constexpr std::chrono::milliseconds kPauseWhileNotReady{1};
 // About what a few new pages cost, which an event that passes in time saves.
 constexpr std::chrono::microseconds kTimeForANewEvent{200};
 
@@ -28,6 +33,7 @@ Api load_api() {
   MMGP_FIND(name);              \
   if (!api.name) throw std::runtime_error("NVIDIA's driver library has no " #name);
   MMGP_CUDA_FUNCTIONS(MMGP_REQUIRE)
+  MMGP_FIND(cuDeviceGetUuid_v2);
   MMGP_FIND(cuStreamGetId);
   MMGP_FIND(cuCtxRecordEvent);
   MMGP_FIND(cuDeviceGetLuid);
@@ -58,6 +64,9 @@ class Relaxed {
 
 class CudaDriver final : public Driver {
  public:
+  // The first reading keeps the system's files open, for a time when the process has no descriptor left.
+  CudaDriver() { os::ram_levels(); }
+
   std::string describe(Status status) override {
     const char* text = nullptr;
     if (!usable() || api_.cuGetErrorString(status, &text) != Status::kOk) text = nullptr;
@@ -69,6 +78,11 @@ class CudaDriver final : public Driver {
   void run_relaxed(const std::function<void()>& body) override {
     const Relaxed relaxed(api_);
     body();
+  }
+
+  void relax_thread() override {
+    int mode = kCaptureModeRelaxed;
+    if (usable()) api_.cuThreadExchangeStreamCaptureMode(&mode);
   }
 
   Status adopt_thread(int device) override {
@@ -106,6 +120,10 @@ class CudaDriver final : public Driver {
 
   std::vector<os::RamLevel> ram_levels() override { return os::ram_levels(); }
 
+  bool is_under_windows() const override { return wddm_; }
+
+  bool rations_addresses() const override { return os::rations_addresses(); }
+
   std::vector<int> started_devices() override {
     std::vector<int> started;
     int count = 0;
@@ -127,7 +145,7 @@ class CudaDriver final : public Driver {
   }
 
   Status create_page(int device, Bytes size, PageHandle* page) override {
-    return on(device, [&] {
+    return taking_memory(device, [&] {
       PageProperties properties;
       const Status status = page_properties(device, &properties);
       return status == Status::kOk ? api_.cuMemCreate(page, size, &properties, 0) : status;
@@ -136,11 +154,11 @@ class CudaDriver final : public Driver {
 
   Status probe_ram_pages(int device) override {
     PageProperties properties;
-    return on(device, [&] { return ram_page_properties(device, &properties); });
+    return taking_memory(device, [&] { return ram_page_properties(device, &properties); });
   }
 
   Status create_ram_page(int device, Bytes size, PageHandle* page) override {
-    return on(device, [&] {
+    return taking_memory(device, [&] {
       PageProperties properties;
       Status status = ram_page_properties(device, &properties);
       if (status == Status::kOk) status = api_.cuMemCreate(page, size, &properties, 0);
@@ -158,12 +176,12 @@ class CudaDriver final : public Driver {
   }
 
   Status map(int device, Range range, PageHandle page) override {
-    return on(device, [&] { return api_.cuMemMap(range.begin, range.size(), 0, page, 0); });
+    return taking_memory(device, [&] { return api_.cuMemMap(range.begin, range.size(), 0, page, 0); });
   }
 
   Status grant_access(int device, Range range, int accessor) override {
     const Access access{{kLocationDevice, accessor}};
-    return on(device, [&] { return api_.cuMemSetAccess(range.begin, range.size(), &access, 1); });
+    return taking_memory(device, [&] { return api_.cuMemSetAccess(range.begin, range.size(), &access, 1); });
   }
 
   Status unmap(int device, Range range) override {
@@ -171,7 +189,7 @@ class CudaDriver final : public Driver {
   }
 
   Status allocate_plain(int device, Bytes size, Address* begin) override {
-    return on(device, [&] { return api_.cuMemAlloc_v2(begin, size); });
+    return taking_memory(device, [&] { return api_.cuMemAlloc_v2(begin, size); });
   }
 
   Status free_plain(int device, Address begin) override {
@@ -179,7 +197,7 @@ class CudaDriver final : public Driver {
   }
 
   Status register_ram(int device, Range on_host, Address* on_device) override {
-    return on(device, [&] {
+    return taking_memory(device, [&] {
       Status status = api_.cuMemHostRegister_v2(on_host.begin, on_host.size(), kRegisterPortableAndMapped);
       if (status != Status::kOk) return status;
       status = api_.cuMemHostGetDevicePointer_v2(on_device, on_host.begin, 0);
@@ -302,7 +320,8 @@ class CudaDriver final : public Driver {
 
   nvml::Uuid uuid_of(int device) const {
     nvml::Uuid uuid{};
-    api_.cuDeviceGetUuid(&uuid, device);
+    // Only the second version names a MIG instance rather than its card.
+    (api_.cuDeviceGetUuid_v2 ? api_.cuDeviceGetUuid_v2 : api_.cuDeviceGetUuid)(&uuid, device);
     return uuid;
   }
 
@@ -337,6 +356,21 @@ class CudaDriver final : public Driver {
   Status on(int device, Call call) {
     calls_.fetch_add(1, std::memory_order_relaxed);
     return in_context(device, call);
+  }
+
+  // WSL answers "not ready" when it is full. That may pass, and otherwise it is a shortage.
+  template <class Call>
+  Status taking_memory(int device, Call call) {
+    for (int tries = 1;; ++tries) {
+      const Status status = on(device, call);
+      if (status != Status::kNotReady || !wddm_) return status;
+      if (tries == kTriesWhileNotReady) return Status::kOutOfMemory;
+      std::this_thread::sleep_for(kPauseWhileNotReady);
+    }
+  }
+
+  bool means_full(Status status) const {
+    return status == Status::kOutOfMemory || (wddm_ && status == Status::kNotReady);
   }
 
   // Runs `call` in the device's context, and leaves the thread as it was.
@@ -374,7 +408,7 @@ class CudaDriver final : public Driver {
         state.properties.handle_types = with_files ? kHandlePosixFile : 0;
         state.properties.rdma = with_rdma ? 1 : 0;
         const Status status = with_files || with_rdma ? try_page(state.properties, device) : Status::kOk;
-        if (status == Status::kOutOfMemory) return status;  // This says nothing about the flags.
+        if (means_full(status)) return status;  // This says nothing about the flags.
         if (status == Status::kOk) break;
       }
       state.probed = true;
@@ -388,16 +422,19 @@ class CudaDriver final : public Driver {
     PerDevice& state = devices_[device];
     const std::lock_guard lock(state.probing);
     if (!state.ram_properties) {
+      int version = 0;
+      api_.cuDriverGetVersion(&version);
+      if (version < kOldestDriverWithRamPages) return Status::kNotSupported;
       int node = 0;
       if (api_.cuDeviceGetAttribute(&node, kAttributeNumaNode, device) != Status::kOk) return Status::kNotSupported;
       properties->location = {kLocationNumaNode, std::max(node, 0)};
       properties->handle_types = kHandlePosixFile;
       Status status = try_page(*properties, device);
-      if (status != Status::kOk && status != Status::kOutOfMemory) {
+      if (status != Status::kOk && !means_full(status)) {
         properties->handle_types = 0;
         status = try_page(*properties, device);
       }
-      if (status != Status::kOk) return status == Status::kOutOfMemory ? status : Status::kNotSupported;
+      if (status != Status::kOk) return means_full(status) ? status : Status::kNotSupported;
       state.ram_properties = *properties;
     }
     *properties = *state.ram_properties;

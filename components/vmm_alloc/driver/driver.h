@@ -21,6 +21,7 @@ enum class Status : int {
   kNotInitialized = 3,
   kDeinitialized = 4,
   kInvalidDevice = 101,
+  kOperatingSystem = 304,
   kInvalidHandle = 400,
   kNotReady = 600,
   kNotSupported = 801,
@@ -61,6 +62,8 @@ class Driver {
 
   // Runs somebody else's code in a mode in which its driver calls do not invalidate a capture.
   virtual void run_relaxed(const std::function<void()>& body) = 0;
+  // Leaves this thread in that mode.
+  virtual void relax_thread() = 0;
   // Makes the device's context current in this thread if none is, as the CUDA runtime's own allocation would.
   virtual Status adopt_thread(int device) = 0;
   // Lets `accessor` use the ordinary allocations of `device`. Pages need `grant_access` instead.
@@ -70,6 +73,10 @@ class Driver {
   virtual Status memory_info(int device, Bytes* free, Bytes* total) = 0;
   virtual std::optional<Tenants> tenants(int device) = 0;
   virtual std::vector<os::RamLevel> ram_levels() = 0;
+  // Whether Windows manages the GPU, as it also does under WSL. It moves memory out to RAM before the card is full.
+  virtual bool is_under_windows() const = 0;
+  // Whether reserved addresses count against a limit of the process, as under `ulimit -v`.
+  virtual bool rations_addresses() const = 0;
   // Those that have a context, whoever made it.
   virtual std::vector<int> started_devices() = 0;
 

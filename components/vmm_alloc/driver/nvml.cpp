@@ -1,5 +1,7 @@
 #include "components/vmm_alloc/driver/nvml.h"
 
+#include <algorithm>
+#include <cstring>
 #include <map>
 #include <vector>
 
@@ -29,13 +31,36 @@ bool call(const char* name, Arguments... arguments) {
 // By UUID, because NVML numbers the devices in its own way.
 void* handle_of(const Uuid& gpu) {
   static const bool started = call("nvmlInit_v2");
-  std::string name = "GPU";
+  std::string name;
   for (std::size_t i = 0; i < gpu.size(); ++i) {
     if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) name += '-';
     for (const int digit : {gpu[i] / 16, gpu[i] % 16}) name += "0123456789abcdef"[digit];
   }
   void* handle = nullptr;
-  return started && call("nvmlDeviceGetHandleByUUID", name.c_str(), &handle) ? handle : nullptr;
+  for (const std::string kind : {"GPU", "MIG"}) {
+    if (started && call("nvmlDeviceGetHandleByUUID", (kind + name).c_str(), &handle)) return handle;
+  }
+  return nullptr;
+}
+
+// Drivers 535.43 to 535.86 add eight bytes to each entry. That shows in how much of the buffer they write.
+std::vector<Process> processes_of(void* handle, const char* list) {
+  constexpr unsigned kMostProcesses = 1024;
+  constexpr std::size_t kWideEntry = sizeof(Process) + 8;
+  constexpr unsigned char kUnwritten = 0xa5;
+  std::vector<unsigned char> buffer((kMostProcesses + 1) * kWideEntry, kUnwritten);
+  unsigned count = kMostProcesses;
+  if (!handle || !call(list, handle, &count, buffer.data()) || count > kMostProcesses) return {};
+  const auto is_written = [&](std::size_t from, std::size_t to) {
+    return std::any_of(&buffer[from], &buffer[to], [&](unsigned char byte) { return byte != kUnwritten; });
+  };
+  const std::size_t wide_end = count * kWideEntry;
+  const bool is_wide = is_written(count * sizeof(Process), wide_end) && !is_written(wide_end, wide_end + 8);
+  std::vector<Process> processes(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    std::memcpy(&processes[i], &buffer[i * (is_wide ? kWideEntry : sizeof(Process))], sizeof(Process));
+  }
+  return processes;
 }
 
 }  // namespace
@@ -50,10 +75,7 @@ std::optional<Tenants> tenants(const Uuid& gpu) {
   void* handle = handle_of(gpu);
   std::map<unsigned, Bytes> used;  // A process may be in both lists.
   for (const char* list : {"nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"}) {
-    std::vector<Process> processes(1024);
-    auto count = static_cast<unsigned>(processes.size());
-    if (!handle || !call(list, handle, &count, processes.data())) continue;
-    for (unsigned i = 0; i < count; ++i) used[processes.at(i).id] = processes[i].used;
+    for (const Process& process : processes_of(handle, list)) used[process.id] = process.used;
   }
   if (used.empty()) return std::nullopt;
   // In a container, NVML may know this process by another number.

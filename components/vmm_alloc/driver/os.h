@@ -18,6 +18,9 @@ unsigned usable_cores();
 // On Windows and under WSL. There CUDA's figure of free VRAM does not count other processes.
 bool has_wddm();
 
+// Whether addresses that are only reserved count against a limit of the process.
+bool rations_addresses();
+
 // A GPU as Windows names it.
 struct Adapter {
   std::array<char, 8> luid{};

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -60,6 +61,11 @@ unsigned usable_cores() {
 }
 
 bool has_wddm() { return access("/dev/dxg", F_OK) == 0; }
+
+bool rations_addresses() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
 
 std::optional<Bytes> budget_left(const Adapter& /*adapter*/) { return std::nullopt; }
 

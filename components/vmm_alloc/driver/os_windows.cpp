@@ -62,6 +62,8 @@ unsigned usable_cores() { return std::max(std::thread::hardware_concurrency(), 1
 
 bool has_wddm() { return true; }
 
+bool rations_addresses() { return false; }
+
 std::optional<Bytes> budget_left(const Adapter& adapter) {
   IDXGIAdapter3* dxgi = adapter_of(adapter);
   UINT node = 0;

@@ -26,11 +26,7 @@ void Ledger::set_least(Bytes least) {
 }
 
 void Ledger::note_allocation(int device, Address address, Bytes size, Peaks now) noexcept try {
-  Gauges& gauges = gauges_[static_cast<std::size_t>(device)];
-  gauges.used.store(true, kRelaxed);
-  gauges.allocated.store(now.allocated, kRelaxed);
-  raise_to(gauges.recent_allocated, now.allocated);
-  raise_to(gauges.recent_reserved, now.reserved);
+  const Gauges& gauges = note_levels(device, now);
   const bool is_large = size >= least_.load(kRelaxed);
   if (!is_large && now.allocated <= gauges.phase_peak.load(kRelaxed)) return;
   const std::uint64_t key = is_large ? Origins::key_of_caller() : 0;
@@ -62,6 +58,20 @@ void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated)
     totals_[entry.origin].lifetimes += in_seconds(Clock::now() - entry.born);
   }
   if (entry.serial <= book.peak_serial) book.freed_since_peak.push_back(entry);
+} catch (const std::exception&) {
+  return;
+}
+
+void Ledger::note_inherited(int device, Bytes size, Peaks now) noexcept try {
+  const Gauges& gauges = note_levels(device, now);
+  const std::lock_guard lock(mutex_);
+  const auto time = Clock::now();
+  Book& book = books_[device];
+  const auto before = book.live.extract(Address{});  // No block has that address.
+  if (before && before.mapped().serial <= book.peak_serial) book.freed_since_peak.push_back(before.mapped());
+  if (Origins::kInherited >= totals_.size()) totals_.resize(Origins::kInherited + 1);
+  if (size > 0) book.live[Address{}] = {size, ++serial_, before ? before.mapped().born : time, Origins::kInherited};
+  if (now.allocated > gauges.phase_peak) note_peak(device, now.allocated, time);
 } catch (const std::exception&) {
   return;
 }
@@ -138,6 +148,15 @@ void Ledger::reset_totals() {
 std::string Ledger::describe(OriginId origin) {
   const std::lock_guard lock(mutex_);
   return origins_.describe(origin);
+}
+
+Ledger::Gauges& Ledger::note_levels(int device, Peaks now) {
+  Gauges& gauges = gauges_[static_cast<std::size_t>(device)];
+  gauges.used.store(true, kRelaxed);
+  gauges.allocated.store(now.allocated, kRelaxed);
+  raise_to(gauges.recent_allocated, now.allocated);
+  raise_to(gauges.recent_reserved, now.reserved);
+  return gauges;
 }
 
 void Ledger::note_peak(int device, Bytes allocated, Clock::time_point time) {

@@ -40,6 +40,8 @@ class Ledger {
   // `now` is the device's state just after it. A failure in here loses the entry, and nothing else.
   void note_allocation(int device, Address address, Bytes size, Peaks now) noexcept;
   void note_free(int device, Address address, Bytes size, Bytes allocated) noexcept;
+  // The earlier allocator's tensors are one entry, which has this size from now on.
+  void note_inherited(int device, Bytes size, Peaks now) noexcept;
 
   std::vector<int> devices() const;
   // The highest since the last call.
@@ -75,6 +77,7 @@ class Ledger {
     std::atomic<Bytes> allocated{0}, phase_peak{0}, recent_allocated{0}, recent_reserved{0};
   };
 
+  Gauges& note_levels(int device, Peaks now);
   void note_peak(int device, Bytes allocated, Clock::time_point time);
   Moment gather(const Book& book, Bytes least, bool at_peak, Clock::time_point time) const;
 

@@ -85,7 +85,7 @@ TEST_CASE("an entry is dropped at its free, also after the least size has risen"
 
 TEST_CASE("the table of origins is bounded") {
   Origins origins;
-  for (std::uint64_t key = 1; key < Origins::kCapacity; ++key) REQUIRE(origins.find_or_add(key) == key);
+  for (std::uint64_t key = 2; key < Origins::kCapacity; ++key) REQUIRE(origins.find_or_add(key) == key);
   CHECK(origins.find_or_add(0) == Origins::kOverflow);
   CHECK(origins.find_or_add(7) == 7);
 }

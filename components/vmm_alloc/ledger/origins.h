@@ -15,7 +15,8 @@ using OriginId = std::uint32_t;
 // It needs its owner's lock, except where it says otherwise.
 class Origins {
  public:
-  static constexpr OriginId kOverflow = 0;  // For all that come after the table is full.
+  static constexpr OriginId kOverflow = 0;   // For all that come after the table is full.
+  static constexpr OriginId kInherited = 1;  // For all that the earlier allocator made.
   static constexpr std::size_t kCapacity = 1 << 17;
 
   // Null, the default, reads no stack. A layout must never be freed.
@@ -49,7 +50,7 @@ class Origins {
   std::uint32_t keep(std::string text);
 
   std::unordered_map<std::uint64_t, OriginId> by_key_;
-  std::vector<Origin> origins_{1};
+  std::vector<Origin> origins_{2};
   std::vector<std::string> texts_{1};                             // Frames and classes' names. The first is empty.
   std::unordered_map<std::uint64_t, std::uint32_t> known_texts_;  // By fingerprint, or by the class.
 };

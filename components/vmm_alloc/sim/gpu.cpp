@@ -101,6 +101,7 @@ Status Gpu::probe_ram_pages(int device) {
 Status Gpu::create_ram_page(int device, Bytes size, PageHandle* page) {
   return call(__func__, device, price::pin(size), [&] {
     if (!options_.ram_pages) return Status::kNotSupported;
+    if (size > excess(options_.most_pinned, memory_.used(Memory::kRam))) return Status::kOutOfMemory;
     *page = memory_.create(Memory::kRam, size);
     return Status::kOk;
   });
@@ -155,8 +156,10 @@ Status Gpu::free_plain(int device, Address begin) {
 
 Status Gpu::register_ram(int device, Range on_host, Address* on_device) {
   return call(__func__, device, price::pin(on_host.size()), [&] {
+    if (on_host.size() > excess(options_.most_pinned, memory_.used(Memory::kRam))) return Status::kOutOfMemory;
     memory_.register_ram(on_host);
     *on_device = on_host.begin;
+    return Status::kOk;
   });
 }
 

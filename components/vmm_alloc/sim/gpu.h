@@ -18,7 +18,10 @@ struct Options {
   Bytes granule = 2 * MiB;
   Bytes largest_reservation = Bytes{1} << 46;
   Bytes ram = 64 * GiB;
-  Bytes others = 0;  // VRAM that other processes hold, besides `vram`.
+  Bytes others = 0;               // VRAM that other processes hold, besides `vram`.
+  Bytes most_pinned = ~Bytes{0};  // The driver refuses to pin more, as WSL's may.
+  bool under_windows = false;
+  bool rations_addresses = false;
   bool ram_pages = true;
   bool device_events = true;
   bool backed = false;          // Addresses hold real bytes.
@@ -44,12 +47,15 @@ class Gpu final : public Driver {
   std::string describe(Status status) override;
   std::uint64_t calls() const override { return usage().calls; }
   void run_relaxed(const std::function<void()>& body) override { body(); }
+  void relax_thread() override {}
   Status adopt_thread(int device) override;
   Status enable_peer(int device, int accessor) override;
   Status granularity(int device, Bytes* unit) override;
   Status memory_info(int device, Bytes* free, Bytes* total) override;
   std::optional<Tenants> tenants(int /*device*/) override { return Tenants{options_.others}; }
   std::vector<os::RamLevel> ram_levels() override;
+  bool is_under_windows() const override { return options_.under_windows; }
+  bool rations_addresses() const override { return options_.rations_addresses; }
   std::vector<int> started_devices() override;
   Status reserve_addresses(int device, Bytes size, Address* begin) override;
   Status free_addresses(int device, Range range) override;

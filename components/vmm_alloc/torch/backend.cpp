@@ -14,9 +14,11 @@ Backend* the_backend = nullptr;
 
 void delete_block(void* pointer) { the_backend->raw_delete(pointer); }
 
-std::int64_t run_free_memory_callbacks() {
+std::int64_t make_room() {
+  if (the_backend->earlier_pools().give_back()) return 1;
   bool freed = false;
   for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+    if (name == kFreeMemoryCallbackName) continue;
     freed = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || freed;
   }
   return freed ? 1 : 0;
@@ -50,16 +52,35 @@ void* announce(const mmgp_receipt& receipt) {
 
 }  // namespace
 
-Backend::Backend(mmgp_allocator* core, CUDAAllocator* replaced) : core_(core), replaced_(replaced) {
-  check(mmgp_set_collector(core, [](std::uint64_t, std::int32_t) { return shielded(run_free_memory_callbacks); }));
+Backend::Backend(mmgp_allocator* core, CUDAAllocator* earlier) : core_(core), earlier_(core, earlier) {
+  check(mmgp_set_collector(core, [](std::uint64_t, std::int32_t) { return shielded(make_room); }));
   check(mmgp_set_waiver(core, [] { return shielded(asks_for_a_convolutions_workspace); }));
   the_backend = this;
+  const auto refresh = [] {
+    the_backend->earlier_.refresh();
+    return std::int32_t{0};
+  };
+  check(mmgp_set_refresher(core, [] { return shielded(decltype(refresh){}); }));
+}
+
+Backend& Backend::installed() { return *the_backend; }
+
+void Backend::take_over() {
+  init(c10::cuda::device_count());
+  caching_ = earlier_.get().isEnabled();
+  earlier_.keep_in_use(device_count_);
+}
+
+void Backend::adopt(c10::DataPtr& pointer) const {
+  if (earlier_.is_native())
+    static_cast<void>(pointer.compare_exchange_deleter(earlier_.get().raw_deleter(), &delete_block));
 }
 
 void Backend::init(int device_count) {
   const double fraction = configured_fraction();
   for (int device = device_count_; device < device_count; ++device) check(mmgp_set_fraction(core_, device, fraction));
   device_count_ = std::max(device_count_.load(), device_count);
+  if (earlier_pools_.claims_all()) earlier_.keep_in_use(device_count_);
 }
 
 c10::DataPtr Backend::allocate(std::size_t size) {
@@ -86,7 +107,9 @@ void Backend::raw_delete(void* pointer) {
   }
   const History::Call call(history_, History::When::ALL);
   mmgp_receipt receipt;
-  check(mmgp_free(core_, number(pointer), &receipt));
+  const mmgp_result result = mmgp_free(core_, number(pointer), &receipt);
+  if (C10_UNLIKELY(result == MMGP_INVALID_ARGUMENT) && earlier_.is_in_use()) return earlier_.get().raw_delete(pointer);
+  check(result);
   // If this fails, the block just stays cached.
   if (C10_UNLIKELY(receipt.plain) && !caching_) mmgp_empty_pool(core_, kPlainPool);
   if (receipt.size > 0) tell_profiler(pointer, -static_cast<std::int64_t>(receipt.size), receipt);
@@ -96,13 +119,20 @@ c10::DeleterFnPtr Backend::raw_deleter() const { return &delete_block; }
 
 void Backend::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
   const mmgp_result result = mmgp_record_stream(core_, number(pointer.get()), describe(stream));
+  const bool has_our_deleter = pointer.get_deleter() == &delete_block;
+  if (result == MMGP_INVALID_ARGUMENT && earlier_.is_in_use())
+    return earlier_.record_stream(pointer, stream, has_our_deleter);
   // Sharing and DLPack give our blocks other deleters. Memory that is not ours is its owner's to keep alive.
-  if (result != MMGP_INVALID_ARGUMENT || pointer.get_deleter() == &delete_block) check(result);
+  if (result != MMGP_INVALID_ARGUMENT || has_our_deleter) check(result);
 }
 
 void Backend::emptyCache(PoolId pool) {
   const History::Call call(history_, History::When::ALL);
-  if (pool == PoolId{0, 0}) return check(mmgp_empty_cache(core_));
+  if (pool == PoolId{0, 0}) {
+    earlier_pools_.give_back();
+    return check(mmgp_empty_cache(core_));
+  }
+  if (is_earliers(pool)) return empty_cache_of(earlier_.get(), pool);
   // MemPool's destructor is the caller, so an exception would end the process.
   if (mmgp_empty_pool(core_, to_c(pool)) != MMGP_OK) {
     TORCH_WARN("mmgp kept a pool's memory: ", mmgp_last_error());
@@ -111,6 +141,7 @@ void Backend::emptyCache(PoolId pool) {
 
 // A block in pages is its own base: its neighbours are not its user's business.
 void* Backend::getBaseAllocation(void* pointer, std::size_t* size) {
+  if (is_earliers(pointer)) return earlier_.get().getBaseAllocation(pointer, size);
   mmgp_piece block;
   check(mmgp_find_block(core_, number(pointer), &block));
   const bool in_segment = block.container == MMGP_IN_SEGMENT;
@@ -152,15 +183,14 @@ void Backend::resetAccumulatedStats(DeviceIndex device) { check(mmgp_reset_total
 void Backend::resetPeakStats(DeviceIndex device) { check(mmgp_reset_peaks(core_, checked(device))); }
 
 void Backend::attachOutOfMemoryObserver(torch_api::OutOfMemoryObserver observer) {
+  if (earlier_.is_native()) earlier_.get().attachOutOfMemoryObserver(observer);
   const std::lock_guard lock(observers_mutex_);
   observers_.push_back(std::move(observer));
 }
 
 void Backend::enablePeerAccess(DeviceIndex accessor, DeviceIndex device) {
   check(mmgp_enable_peer(core_, checked(device), checked(accessor)));
-  const std::lock_guard lock(replaced_mutex_);
-  peers_.emplace_back(accessor, device);
-  if (replaced_started_) replaced_->enablePeerAccess(accessor, device);
+  earlier_.enable_peer_access(accessor, device);
 }
 
 // The driver's result codes are the runtime's too.
@@ -181,6 +211,11 @@ c10::DeviceIndex Backend::checked(DeviceIndex device) const {
   return device;
 }
 
+bool Backend::is_earliers(const void* pointer) const {
+  mmgp_piece block;
+  return earlier_.is_in_use() && mmgp_find_block(core_, number(pointer), &block) == MMGP_INVALID_ARGUMENT;
+}
+
 void* Backend::allocate_on(mmgp_stream stream, std::size_t size) {
   // Libraries rely on a first tensor to give their thread a context.
   static thread_local bool adopted = false;
@@ -188,6 +223,8 @@ void* Backend::allocate_on(mmgp_stream stream, std::size_t size) {
     check(mmgp_adopt_thread(core_, stream.device));
     adopted = true;
   }
+  if (earlier_pools_.takes(stream)) return earlier_.get().raw_alloc_with_stream(size, stream_at(stream.handle));
+  if (C10_UNLIKELY(earlier_.has_changed())) earlier_.refresh();
   const History::Call call(history_, History::When::STATE);
   mmgp_receipt receipt;
   const mmgp_result result = (caching_ ? mmgp_allocate : mmgp_allocate_plain)(core_, size, stream, &receipt);

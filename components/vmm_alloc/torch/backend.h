@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "components/vmm_alloc/torch/earlier_pools.h"
 #include "components/vmm_alloc/torch/history.h"
 
 namespace mmgp::binding {
@@ -14,7 +15,14 @@ class Backend final : public VersionedAllocator {
   using DeviceIndex = c10::DeviceIndex;
 
   // There is one in a process, and it is never destroyed: tensors may outlive every static object.
-  Backend(mmgp_allocator* core, CUDAAllocator* replaced);
+  Backend(mmgp_allocator* core, CUDAAllocator* earlier);
+  static Backend& installed();
+
+  // Goes on from an earlier allocator that has started.
+  void take_over();
+  EarlierPools& earlier_pools() { return earlier_pools_; }
+  // Gives one of the earlier allocator's blocks our deleter, by which inductor's graph trees know an owned block.
+  void adopt(c10::DataPtr& pointer) const;
 
   std::string name() override { return "mmgp"; }
   void init(int device_count) override;
@@ -62,10 +70,10 @@ class Backend final : public VersionedAllocator {
                                                     std::shared_ptr<torch_api::AllocatorState> state) override;
 #if MMGP_TORCH_AT_LEAST(13)
   c10::DataPtr allocateWithAddress(std::size_t size, void* address) override;
+  void markCaptureBegin(DeviceIndex device) override;
+  void markCaptureEnd(DeviceIndex device) override;
 #endif
 #if MMGP_TORCH_AT_LEAST(16)
-  void markCaptureBegin(DeviceIndex /*device*/) override { ++captures_; }
-  void markCaptureEnd(DeviceIndex /*device*/) override { --captures_; }
   bool isCaptureContext(DeviceIndex device) override;
 #endif
 
@@ -74,9 +82,7 @@ class Backend final : public VersionedAllocator {
   bool isHistoryEnabled() override { return history_.enabled(); }
   void recordHistory(bool enabled, torch_api::CreateContextFn recorder, std::size_t most_entries,
                      torch_api::RecordContext when, bool clear, const std::vector<std::string>& skipped) override;
-  void attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) override {
-    history_.add_tracker(std::move(tracker));
-  }
+  void attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) override;
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
     history_.annotate(metadata);
   }
@@ -97,17 +103,16 @@ class Backend final : public VersionedAllocator {
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
 
  private:
-  CUDAAllocator& started_replaced();
+  bool is_earliers(PoolId pool) { return earlier_pools_.owns(pool, device_count_); }
+  bool is_earliers(const void* pointer) const;
   DeviceIndex checked(DeviceIndex device) const;
   void* allocate_on(mmgp_stream stream, std::size_t size);
   c10::DataPtr allocate_at(std::uint64_t address, std::size_t size, mmgp_stream stream, const mmgp_pool* pool);
   [[noreturn]] void report_shortage(mmgp_stream stream, std::size_t size);
 
   mmgp_allocator* const core_;
-  CUDAAllocator* const replaced_;
-  std::mutex replaced_mutex_;
-  bool replaced_started_ = false;
-  std::vector<std::pair<DeviceIndex, DeviceIndex>> peers_;  // As accessor and device.
+  EarlierAllocator earlier_;
+  EarlierPools earlier_pools_{earlier_};
   History history_{core_};
   std::atomic<bool> caching_{true};
   std::atomic<int> device_count_{0};

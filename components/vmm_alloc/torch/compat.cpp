@@ -51,6 +51,64 @@ torch_api::TraceEntry trace_entry(torch_api::TraceEntry::Action action, c10::Dev
 #endif
 }
 
+void empty_cache_of(torch_api::CUDAAllocator& allocator, [[maybe_unused]] PoolId pool) {
+#if MMGP_TORCH_AT_LEAST(8)
+  allocator.emptyCache(pool);
+#else
+  allocator.emptyCache();
+#endif
+}
+
+torch_api::SnapshotInfo snapshot_of(torch_api::CUDAAllocator& allocator, [[maybe_unused]] PoolId pool,
+                                    [[maybe_unused]] bool include_traces) {
+#if MMGP_TORCH_AT_LEAST(11)
+  return allocator.snapshot(pool, include_traces);
+#elif MMGP_TORCH_AT_LEAST(8)
+  return allocator.snapshot(pool);
+#else
+  return allocator.snapshot();
+#endif
+}
+
+void retain_pool_of(torch_api::CUDAAllocator& allocator, c10::DeviceIndex device, PoolId pool,
+                    [[maybe_unused]] UserAllocator source) {
+#if MMGP_TORCH_AT_LEAST(11)
+  allocator.createOrIncrefPool(device, pool, std::move(source));
+#elif MMGP_TORCH_AT_LEAST(8)
+  allocator.createOrIncrefPool(device, pool, source.get());
+#else
+  allocator.ensureExistsAndIncrefPool(device, pool);
+#endif
+}
+
+void set_lending_of([[maybe_unused]] torch_api::CUDAAllocator& allocator, [[maybe_unused]] c10::DeviceIndex device,
+                    [[maybe_unused]] PoolId pool, [[maybe_unused]] bool lends) {
+#if MMGP_TORCH_AT_LEAST(11)
+  allocator.setUseOnOOM(device, pool, lends);
+#elif MMGP_TORCH_AT_LEAST(8)
+  allocator.setUseOnOOM(device, pool);
+#endif
+}
+
+void forbid_splitting_of([[maybe_unused]] torch_api::CUDAAllocator& allocator, [[maybe_unused]] c10::DeviceIndex device,
+                         [[maybe_unused]] PoolId pool) {
+#if MMGP_TORCH_AT_LEAST(10)
+  allocator.setNoSplit(device, pool);
+#endif
+}
+
+void record_history_of(torch_api::CUDAAllocator& allocator, bool enabled, torch_api::CreateContextFn recorder,
+                       std::size_t most_entries, torch_api::RecordContext when, [[maybe_unused]] bool clear,
+                       [[maybe_unused]] const std::vector<std::string>& skipped) {
+#if MMGP_TORCH_AT_LEAST(11)
+  allocator.recordHistory(enabled, recorder, most_entries, when, clear, skipped);
+#elif MMGP_TORCH_AT_LEAST(8)
+  allocator.recordHistory(enabled, recorder, most_entries, when, clear);
+#else
+  allocator.recordHistory(enabled, recorder, most_entries, when);
+#endif
+}
+
 #if MMGP_TORCH_AT_LEAST(8)
 UserAllocator late_allocator_of(PoolId /*pool*/) { return nullptr; }
 #else

@@ -34,6 +34,15 @@ torch_api::TraceEntry trace_entry(torch_api::TraceEntry::Action action, c10::Dev
                                   const std::string& metadata);
 // 2.7 names a MemPool's allocator only while that pool is the thread's active one. Null in later releases.
 UserAllocator late_allocator_of(PoolId pool);
+// Calls to another allocator, in this release's form. What the release lacks is left out.
+void empty_cache_of(torch_api::CUDAAllocator& allocator, PoolId pool);
+torch_api::SnapshotInfo snapshot_of(torch_api::CUDAAllocator& allocator, PoolId pool, bool include_traces);
+void retain_pool_of(torch_api::CUDAAllocator& allocator, c10::DeviceIndex device, PoolId pool, UserAllocator source);
+void set_lending_of(torch_api::CUDAAllocator& allocator, c10::DeviceIndex device, PoolId pool, bool lends);
+void forbid_splitting_of(torch_api::CUDAAllocator& allocator, c10::DeviceIndex device, PoolId pool);
+void record_history_of(torch_api::CUDAAllocator& allocator, bool enabled, torch_api::CreateContextFn recorder,
+                       std::size_t most_entries, torch_api::RecordContext when, bool clear,
+                       const std::vector<std::string>& skipped);
 
 // Each block declares what a release added or changed, and leads the form from before it there.
 class VersionedAllocator : public torch_api::CUDAAllocator {

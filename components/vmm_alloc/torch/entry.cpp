@@ -1,4 +1,6 @@
 // What the Python loader calls in the backend's library.
+#include <c10/core/StorageImpl.h>
+
 #include <string>
 
 #include "components/vmm_alloc/torch/backend.h"
@@ -11,13 +13,15 @@ extern "C" {
 MMGP_API int32_t mmgp_backend_abi() { return MMGP_VMM_ABI; }
 MMGP_API int32_t mmgp_backend_torch() { return MMGP_TORCH_RELEASE; }
 
-// Makes `core` PyTorch's CUDA allocator for good. Returns null, or else why nothing was changed.
-MMGP_API const char* mmgp_backend_install(mmgp_allocator* core) {
+// Makes `core` PyTorch's CUDA allocator for good. With `leaves_pools`, the earlier allocator serves every graph and
+// MemPool. No capture may be under way. Returns null, or else why PyTorch keeps its allocator.
+MMGP_API const char* mmgp_backend_install(mmgp_allocator* core, int32_t leaves_pools) {
   static std::string reason;
   try {
     parse_settings();
-    if (torch_api::get()->initialized()) return "PyTorch's own CUDA allocator has already started";
     auto* backend = new Backend(core, torch_api::get());
+    if (leaves_pools) backend->earlier_pools().claim_all();
+    if (torch_api::get()->initialized()) backend->take_over();
     c10::SetAllocator(c10::kCUDA, backend, 255);  // At a lower priority, torch.accelerator keeps the old one.
     torch_api::allocator.store(backend);
     return nullptr;
@@ -27,5 +31,14 @@ MMGP_API const char* mmgp_backend_install(mmgp_allocator* core) {
     reason = error.what();
   }
   return reason.c_str();
+}
+
+// These two follow a successful install. This one names a pool that the earlier allocator cannot list itself.
+MMGP_API void mmgp_backend_claim_pool(uint64_t first, uint64_t second) {
+  Backend::installed().earlier_pools().claim({first, second});
+}
+
+MMGP_API void mmgp_backend_adopt(c10::StorageImpl* storage) {
+  Backend::installed().adopt(storage->_mutable_data_ptr_no_checks());
 }
 }

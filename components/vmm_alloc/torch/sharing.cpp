@@ -4,30 +4,22 @@
 namespace mmgp::binding {
 
 torch_api::ShareableHandle Backend::shareIpcHandle(void* pointer) {
+  if (is_earliers(pointer)) return earlier_.get().shareIpcHandle(pointer);
   mmgp_shared shared;
   check(mmgp_share(core_, number(pointer), &shared));
   return {static_cast<std::ptrdiff_t>(shared.offset), std::string(shared.handle, shared.size)};
 }
 
 std::shared_ptr<void> Backend::getIpcDevPtr(std::string handle) {
-  if (!mmgp_is_ticket(handle.data(), handle.size())) return started_replaced().getIpcDevPtr(std::move(handle));
+  // The earlier allocator opens this release's own formats.
+  if (!mmgp_is_ticket(handle.data(), handle.size()))
+    return earlier_.started(device_count_).getIpcDevPtr(std::move(handle));
   const DeviceIndex device = current_device();
   std::uint64_t address = 0;
   check(mmgp_open_ticket(core_, device, handle.data(), handle.size(), &address));
   // If closing fails, the pages stay mapped until the device is next synchronised.
   return {pointer_to(address),
           [core = core_, device](void* opened) { mmgp_close_ticket(core, device, number(opened)); }};
-}
-
-// The allocator that was replaced opens this release's own formats. Starting it takes no memory.
-torch_api::CUDAAllocator& Backend::started_replaced() {
-  const std::lock_guard lock(replaced_mutex_);
-  if (!replaced_started_) {
-    replaced_->init(device_count_);
-    for (const auto& [accessor, device] : peers_) replaced_->enablePeerAccess(accessor, device);
-    replaced_started_ = true;
-  }
-  return *replaced_;
 }
 
 }  // namespace mmgp::binding

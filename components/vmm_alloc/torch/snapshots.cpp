@@ -43,6 +43,8 @@ void append(torch_api::SegmentInfo& segment, const mmgp_piece& piece, History::C
 torch_api::SnapshotInfo Backend::snapshot(PoolId pool, bool include_traces) {
   const History::Call call(history_, History::When::ALL);
   torch_api::SnapshotInfo result{};
+  // As under PyTorch's allocator, a snapshot's own entry shows only in later ones.
+  history_.copy_to(result, device_count_, include_traces);
   for (int device = 0; device < device_count_; ++device) {
     std::optional<mmgp_piece> last;
     std::size_t active = 0;
@@ -55,7 +57,7 @@ torch_api::SnapshotInfo Backend::snapshot(PoolId pool, bool include_traces) {
     }
     history_.note(torch_api::TraceEntry::SNAPSHOT, 0, active, {0, device, 1}, to_c(pool));
   }
-  history_.copy_to(result, device_count_, include_traces);
+  earlier_.add_to(result, pool, include_traces);
   result.config_metadata.max_split_size = SIZE_MAX;
   result.config_metadata.last_allocator_settings = settings_in_force();
   result.config_metadata.pinned_num_register_threads = torch_api::CUDAAllocatorConfig::pinned_num_register_threads();
@@ -66,6 +68,12 @@ torch_api::SnapshotInfo Backend::snapshot(PoolId pool, bool include_traces) {
 void Backend::recordHistory(bool enabled, torch_api::CreateContextFn recorder, std::size_t most_entries,
                             torch_api::RecordContext when, bool clear, const std::vector<std::string>& skipped) {
   history_.configure(enabled, recorder, most_entries, when, clear, skipped);
+  if (earlier_.is_native()) record_history_of(earlier_.get(), enabled, recorder, most_entries, when, clear, skipped);
+}
+
+void Backend::attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) {
+  if (earlier_.is_native()) earlier_.get().attachAllocatorTraceTracker(tracker);
+  history_.add_tracker(std::move(tracker));
 }
 
 void Backend::popCompileContext() {
@@ -81,12 +89,13 @@ std::shared_ptr<c10::GatheredContext> Backend::getContextForPointer(const void* 
       if (inside && piece.state != MMGP_FREE) return history_.context_of(piece.address);
     }
   }
-  return nullptr;
+  return earlier_.is_native() ? earlier_.get().getContextForPointer(pointer) : nullptr;
 }
 #endif
 
 #if MMGP_TORCH_AT_LEAST(14)
 void Backend::annotateMemory(const void* pointer, const std::string& metadata) {
+  if (is_earliers(pointer)) return earlier_.get().annotateMemory(pointer, metadata);
   mmgp_piece block;
   check(mmgp_find_block(core_, number(pointer), &block));
   const History::Call call(history_, History::When::ALLOC);

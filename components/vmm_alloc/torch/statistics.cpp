@@ -48,8 +48,12 @@ c10::CachingDeviceAllocator::DeviceStats to_torch(const mmgp_counters& counters,
   stats.max_split_size = -1;  // PyTorch's way to say that any block may be split, so that none is oversize.
 #if MMGP_TORCH_AT_LEAST(13)
   for (const mmgp_pool_info& pool : pools) {
-    stats.reserved_bytes_by_private_pools[to_torch(pool.id)] =
-        to_torch(mmgp_split_stat{pool.reserved, {}, pool.reserved});
+    const StatArray part = to_torch(mmgp_split_stat{pool.reserved, {}, pool.reserved});
+    StatArray& sum = stats.reserved_bytes_by_private_pools[to_torch(pool.id)];
+    for (std::size_t kind = 0; kind < sum.size(); ++kind) {
+      for (const auto field : {&Stat::current, &Stat::peak, &Stat::allocated, &Stat::freed})
+        sum[kind].*field += part[kind].*field;
+    }
   }
 #endif
   return stats;

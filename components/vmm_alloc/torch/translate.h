@@ -38,9 +38,9 @@ inline void* pointer_to(std::uint64_t address) { return reinterpret_cast<void*>(
 inline cudaStream_t stream_at(std::uint64_t handle) { return static_cast<cudaStream_t>(pointer_to(handle)); }
 
 inline mmgp_pool to_c(PoolId pool) { return {pool.first, pool.second}; }
-// To PyTorch, the allocator's own pools are no private ones.
+// To PyTorch, the allocator's own pools are no private ones, and a pool's plain blocks are a part of it.
 inline PoolId to_torch(mmgp_pool pool) {
-  return pool.first >= kPlainPool.first - 1 ? PoolId{0, 0} : PoolId{pool.first, pool.second};
+  return pool.first >= kPlainPool.first - 1 ? PoolId{0, 0} : PoolId{pool.first & ~MMGP_PLAIN_TWIN, pool.second};
 }
 
 inline c10::DeviceIndex current_device() {

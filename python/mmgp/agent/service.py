@@ -86,6 +86,8 @@ class Agent:
         return time.monotonic() >= self._due[what]
 
     def _tick(self) -> None:
+        if VRAM.core is not None:
+            VRAM.core.relax_thread()
         if self._is_due("sample"):
             self._due["sample"] = (
                 time.monotonic() + (_SAMPLES_WATCHED if self._links else _SAMPLES_UNWATCHED) - _TICK / 2

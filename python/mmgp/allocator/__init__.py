@@ -159,7 +159,8 @@ def set_pressure_callback(fn: Callback | None) -> None:
 def plain_allocations() -> Iterator[None]:
     """This thread's tensors come from the driver's ordinary allocations, for libraries that call cudaIpcGetMemHandle.
 
-    A graph's capture or a MemPool takes precedence. Without the "vmm" mode it does nothing.
+    In a capture or a MemPool they belong to that pool, unless it has an allocator of its own.
+    Without the "vmm" mode it does nothing.
     """
     core = INSTALLATION.core
     if core is not None:

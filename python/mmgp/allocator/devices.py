@@ -1,7 +1,10 @@
 """Which GPU an argument means, and what NVML says about it."""
 
+import contextlib
 import numbers
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from mmgp.allocator import driver_probe
 
 if TYPE_CHECKING:
     import torch
@@ -39,8 +42,6 @@ class Nvml:
 
     def free(self, index: int) -> int | None:
         """None if NVML is missing, or does not know the device."""
-        import torch
-
         try:
             import pynvml
         except ImportError:
@@ -50,8 +51,9 @@ class Nvml:
                 self._handles[index] = None  # A failure is not tried again.
                 pynvml.nvmlInit()
                 # By UUID, because NVML numbers the devices in its own way and ignores CUDA_VISIBLE_DEVICES.
-                uuid = getattr(torch.cuda.get_device_properties(index), "uuid", "")
-                self._handles[index] = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+                for kind in ("MIG", "GPU"):
+                    with contextlib.suppress(pynvml.NVMLError):
+                        self._handles[index] = pynvml.nvmlDeviceGetHandleByUUID(f"{kind}-{driver_probe.uuid_of(index)}")
             handle = self._handles[index]
             return None if handle is None else int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
         except pynvml.NVMLError:

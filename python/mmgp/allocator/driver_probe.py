@@ -1,9 +1,11 @@
 """Asks NVIDIA's driver what it can do. It also runs as a script, so it imports nothing of ours."""
 
 import ctypes
+import itertools
 import json
 import subprocess
 import sys
+import uuid
 from ctypes import byref
 from dataclasses import asdict, dataclass, field
 
@@ -19,6 +21,7 @@ class Driver:
     start_status: int = 0
     names: list[str] = field(default_factory=list)
     virtual_memory: list[bool] = field(default_factory=list)
+    all_are_peers: bool = True  # Each device can reach the memory of every other.
 
 
 def probe() -> Driver:
@@ -43,6 +46,13 @@ def probe() -> Driver:
     return _ask(cuda)
 
 
+def uuid_of(device: int) -> uuid.UUID | None:
+    """The driver must have started. Only the call's second version names a MIG instance rather than its card."""
+    cuda, found = _load(), ctypes.create_string_buffer(16)
+    ask = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
+    return None if ask(found, device) else uuid.UUID(bytes=found.raw)
+
+
 def _load() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
@@ -60,6 +70,9 @@ def _ask(cuda: ctypes.CDLL) -> Driver:
             if hasattr(cuda, "cuDeviceGetName"):
                 cuda.cuDeviceGetName(name, len(name) - 1, device)
             driver.names.append(name.value.decode(errors="replace") or "unnamed")
+        for pair in itertools.permutations(range(len(driver.names)), 2):
+            if cuda.cuDeviceCanAccessPeer(byref(number), *pair) or not number.value:
+                driver.all_are_peers = False
     except AttributeError as error:
         if not driver.start_status and driver.version == 0:
             driver.load_error = str(error)

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import sys
 import threading
+from collections.abc import Callable
 from typing import Literal
 
 from mmgp import notes
-from mmgp.allocator import binding, plugin, requirements, torch_settings
+from mmgp.allocator import binding, neighbours, plugin, requirements, takeover, torch_settings
 from mmgp.allocator.attribution.recorder import VRAM
 from mmgp.allocator.devices import Device, Nvml, index_of
+from mmgp.allocator.driver_probe import Driver
 from mmgp.allocator.notices import Notices
 from mmgp.allocator.pressure import Pressure
 from mmgp.errors import UnavailableError
@@ -31,6 +33,7 @@ class Installation:
         self.limit = Size()
         self.spills = False
         self.pressure = Pressure()
+        self.on_first_request: Callable[[], None] | None = None  # Ahead of the first allocation.
         self._notices: Notices | None = None
         self._spare_core: Core | None = None
         self._ram_relief: object = None
@@ -38,16 +41,17 @@ class Installation:
         self._lock = threading.RLock()
 
     def install(self, mode: Mode, policy: abi.Policy) -> None:
+        Torch.installed()  # With MMGP_INSTALL, importing it is what installs mmgp.
         with self._lock:
             if self.mode not in (None, mode):
                 raise RuntimeError(f'The "{self.mode}" allocator is already installed, and a process has only one.')
             if self.mode == mode:
                 return
-            requirements.check_machine()
+            driver = requirements.check_machine()
             if mode == "expandable":
                 torch_settings.enable_expandable_segments()
             else:
-                self._install_vmm(policy)
+                self._install_vmm(policy, driver)
             self.mode = mode
             if self.binding and self.binding.shortfall:
                 notes.tell(
@@ -59,6 +63,10 @@ class Installation:
             if self.core is not None:
                 self.core.set_limit(limit.nbytes, limit.share or 1)
             self.limit = limit
+
+    def set_headroom(self, nbytes: int) -> None:
+        if self.core is not None:
+            self.core.call("mmgp_set_headroom", nbytes)
 
     def set_spill(self, spill: bool) -> None:
         """What is in RAM stays there."""
@@ -112,25 +120,36 @@ class Installation:
         system_free = self._nvml.free(index)
         return (room if system_free is None else min(room, system_free)), total
 
-    def _install_vmm(self, policy: abi.Policy) -> None:
+    def _install_vmm(self, policy: abi.Policy, driver: Driver) -> None:
         library = Library()
         chosen = binding.choose(Torch.installed(), library)
+        leaves_pools = neighbours.leaves_pools_to_pytorch()
+        cuda = sys.modules["torch"].cuda
+        if not chosen.backend:
+            if cuda.is_initialized():
+                reason = chosen.reason.rstrip(".")
+                raise takeover.refusal(f"only mmgp's backend can take over then, not its plug-in. {reason}")
+            requirements.check_plug_in(driver)
         core = self._open(library, policy)
         try:
-            if chosen.backend:
-                chosen.backend.install(core)
+            if chosen.backend and cuda.is_initialized():
+                takeover.install(chosen.backend, core, leaves_pools)
+            elif chosen.backend:
+                chosen.backend.install(core, leaves_pools)
             else:
                 plugin.install(core, chosen.oom_error, self.memory)
         except RuntimeError:
-            core.close()
+            if cuda.get_allocator_backend() != "mmgp":
+                core.close()
             raise
         self.core, self.binding = core, chosen
         self.set_limit(self.limit)
         self.pressure.attach(core)
-        self._notices = Notices(core)
+        self._notices = Notices(core, lambda: self.on_first_request and self.on_first_request())
         if VRAM.is_debugging or VRAM.on_failure:  # The debug mode or the agent came first.
             VRAM.watch(core)
         self._wrap_mem_get_info()
+        cuda.empty_cache()  # That of the earlier allocator, if CUDA has started.
 
     def _wrap_mem_get_info(self) -> None:
         """It asks the driver and not the allocator, so it would not know of the limit."""

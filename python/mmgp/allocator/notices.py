@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import itertools
+from collections.abc import Callable
 
 from mmgp.allocator import callbacks, events
 from mmgp.allocator.attribution.recorder import VRAM
@@ -12,8 +13,9 @@ from mmgp.sizes import in_words
 
 
 class Notices:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, on_first_request: Callable[[], object] = lambda: None) -> None:
         self._core = core
+        self._on_first_request = on_first_request
         self._spills = itertools.count()
         self._entry = abi.Listener(self._hear)
         callbacks.guard_entry(self._hear)
@@ -27,6 +29,9 @@ class Notices:
 
     def _hear(self, notice: int, device: int, size: int) -> None:
         with callbacks.contained("Recording an event"):
+            if notice == abi.NOTICE_FIRST_REQUEST:
+                self._on_first_request()
+                return
             if notice == abi.NOTICE_OUT_OF_MEMORY:
                 events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
                 VRAM.note_failure(device, size)

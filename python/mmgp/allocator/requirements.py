@@ -14,13 +14,14 @@ def cuda_version(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
-def check_machine() -> None:
+def check_machine() -> Driver:
     """A missing driver is reported before a PyTorch without CUDA, because it is the first thing to mend."""
     torch = Torch.installed()
     check_torch(torch)
-    check_cuda_not_started()
-    check_driver(probe())
+    check_not_forked()
+    check_driver(driver := probe())
     torch.require_cuda()
+    return driver
 
 
 def check_torch(torch: Torch) -> None:
@@ -30,11 +31,18 @@ def check_torch(torch: Torch) -> None:
         raise UnavailableError(f"PyTorch {torch.version} is older than 2.3. Upgrade it.")
 
 
-def check_cuda_not_started() -> None:
-    if sys.modules["torch"].cuda.is_initialized():
-        raise RuntimeError(
-            "CUDA has already started, so its allocator cannot be changed. Call install() earlier, restart the "
-            "notebook's kernel, or start the script with `mmgp run`."
+def check_not_forked() -> None:
+    if sys.modules["torch"].cuda._is_in_bad_fork():
+        raise UnavailableError(
+            "This process was forked after CUDA had started, so it cannot use CUDA. Use the spawn start method."
+        )
+
+
+def check_plug_in(driver: Driver) -> None:
+    if not driver.all_are_peers:
+        raise UnavailableError(
+            "This machine's GPUs have no peer access, and without it the plug-in's tensors cannot be copied from one "
+            "to another. Show the job one GPU with CUDA_VISIBLE_DEVICES, or get the backend, as `mmgp doctor` explains."
         )
 
 

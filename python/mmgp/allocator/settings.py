@@ -24,6 +24,13 @@ def parse_limit(value: object) -> Size:
     return limit if limit.share else Size(limit.nbytes)
 
 
+def parse_headroom(value: object) -> int:
+    size = parse_size(value)
+    if size.share is not None:
+        raise ValueError(f'the headroom must be bytes, or text such as "1GiB", not {value!r}')
+    return size.nbytes
+
+
 def _mebibytes(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= MIB * MIB:
         raise ValueError(f"{name} must be a positive number of MiB, not {value!r}")

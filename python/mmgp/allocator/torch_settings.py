@@ -26,9 +26,11 @@ def enable_expandable_segments() -> None:
 
 
 def parse_now() -> None:
-    """Parsing a `backend:` setting asserts that it names the allocator in place, so it has to come before a swap."""
-    if "backend" in os.environ.get(_variable(), ""):
-        _apply(_in_force())
+    """Parsing a `backend:` setting asserts that it names the allocator in place, so it has to come before a swap.
+
+    PyTorch reads the environment once, so a setting that the application adds later is then never parsed.
+    """
+    _apply(_in_force())
 
 
 def _variable() -> str:

@@ -87,6 +87,7 @@ def _show_run(name: str) -> bool:
     """A process has one allocator for good, so each gets its own."""
     environment = {key: value for key, value in os.environ.items() if not key.endswith("ALLOC_CONF")}
     environment["PYTORCH_CUDA_ALLOC_CONF"] = _SETTINGS[name]
+    environment["MMGP_INSTALL"] = "0"
     command = [sys.executable, "-m", "mmgp.cli.demo_job", name]
     job = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     if job.returncode != 0:

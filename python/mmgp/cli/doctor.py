@@ -9,7 +9,7 @@ import platform
 from collections.abc import Callable
 
 import mmgp
-from mmgp import protocol
+from mmgp import protocol, switch, variables
 from mmgp.allocator import binding, driver_probe, requirements, torch_settings
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
@@ -18,12 +18,17 @@ from mmgp.native.pytorch import Torch
 from mmgp.native.ram_alloc import load_ram_alloc
 from mmgp.native.vmm_alloc import Library
 
+_NO_SWITCH = (
+    "MMGP_INSTALL=1 has no effect, because mmgp.pth is not in site-packages; use `mmgp run`, or install mmgp with pip"
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It changes nothing but the cache of compiled libraries, and exits 0 whatever it finds."
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    os.environ[variables.INSTALL] = "0"  # It must see PyTorch as it is without mmgp.
     _show("mmgp", f"{mmgp.__version__}, in {os.path.dirname(mmgp.__file__)}")
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     _show("Compiler", _compiler())
@@ -34,6 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     _check("oom_error", _oom_library)
     _show("Dashboard", _dashboard())
     _show("NVML", _nvml())
+    _show("Switch", "MMGP_INSTALL=1 works in this environment" if switch.is_installed() else _NO_SWITCH)
     for name in torch_settings.VARIABLES:
         if value := os.environ.get(name):
             _show("Settings", f"{name}={value}; mmgp takes precedence, but honours per_process_memory_fraction")
@@ -42,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print(f"\nWay into PyTorch: the {chosen.name}. {chosen.reason}")
         if chosen.shortfall:
             print(f"With it, {chosen.shortfall}")
-        print("Call mmgp.install() before CUDA starts, or use `mmgp run SCRIPT`.")
+        print("Call mmgp.install(), set MMGP_INSTALL=1, or use `mmgp run COMMAND`.")
     else:
         print("\nWay into PyTorch: none, because of the problems above.")
         print("Until they are mended, mmgp.install() warns and leaves PyTorch's own CUDA allocator in place.")
@@ -113,6 +119,11 @@ def _choice() -> binding.Binding:
 
 def _binding() -> str:
     backend = _choice().backend
+    if not backend:
+        try:
+            requirements.check_plug_in(driver_probe.probe())
+        except UnavailableError as error:
+            raise UnavailableError(f"{error} {_choice().reason}") from None
     return str(backend.path) if backend else "PyTorch's hook for pluggable allocators"
 
 

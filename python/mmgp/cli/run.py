@@ -1,86 +1,110 @@
-"""Run a Python script or module with mmgp installed before its first line."""
+"""Run a script, a module or any command, with mmgp installed in each of its Python processes."""
 
 import argparse
-import builtins
 import contextlib
 import importlib.util
 import os
+import signal
 import sys
-from importlib.abc import InspectLoader
-from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 
 import mmgp
+from mmgp import switch, variables
 from mmgp.allocator.installation import INSTALLATION
+from mmgp.allocator.settings import parse_limit
+from mmgp.cli import run_program, run_python
 from mmgp.errors import UnavailableError
-from mmgp.replay.recording import Recording, path_for_this_rank
+from mmgp.replay import recording
+
+# They only start the job's processes, so they are run as commands, and stay out of the dashboard.
+_LAUNCHERS = ("accelerate.commands.", "torch.distributed.launch", "torch.distributed.run")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "mmgp run [--spill] [--vram-limit SIZE] [--dashboard] [--record FILE] SCRIPT | -m MODULE [ARGS]"
+    parser.usage = (
+        "mmgp run [--spill] [--vram-limit SIZE] [--dashboard] [--record FILE] SCRIPT | -m MODULE | COMMAND [ARGS]"
+    )
     parser.add_argument("--spill", action="store_true", help="put what does not fit in RAM, instead of failing")
     parser.add_argument("--vram-limit", metavar="SIZE", help="the most VRAM to take on each GPU, as 12GiB or 80%%")
     parser.add_argument("--dashboard", action="store_true", help="show the job's memory in a browser")
     parser.add_argument(
-        "--record", type=Path, metavar="FILE", help="write a trace for `mmgp replay`; .gz compresses it"
+        "--record", type=Path, metavar="FILE", help="write each process's trace for `mmgp replay`; .gz compresses it"
     )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script, module or command, and its arguments")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     parser: argparse.ArgumentParser = arguments.parser
     command: list[str] = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
-        parser.error("name a script, or a module after -m")
+        parser.error("name a script, a command, or a module after -m")
     target = command[0]
-    if not arguments.module and not os.path.isfile(target):
-        parser.error(f"there is no file {target}")
-
-    if arguments.record and arguments.record.exists() and os.path.isfile(target) and arguments.record.samefile(target):
-        parser.error(f"--record would overwrite {target}")
-
-    sys.argv = command
     try:
-        mmgp.install(spill=arguments.spill or "auto", vram_limit=arguments.vram_limit)
-        if arguments.record:
-            if INSTALLATION.core is None:
-                parser.error("--record needs mmgp's VRAM allocator, which this machine cannot have")
-            Recording(INSTALLATION.core, path_for_this_rank(arguments.record))
-        if arguments.dashboard:
-            with contextlib.redirect_stdout(sys.stderr):  # The other belongs to the program.
-                mmgp.dashboard.serve()
+        program = _program(command, arguments.module)
+        _pass_on_settings(arguments, command)
+        if program:
+            return _run_program(program, arguments.dashboard)
+        sys.argv = command
+        _install_here(arguments)
     except (ValueError, OSError, UnavailableError) as error:
         parser.error(str(error))
-
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
-    if arguments.module:
-        spec = _find_module(target)
-        code = spec.loader.get_code(spec.name) if spec and isinstance(spec.loader, InspectLoader) else None
-        if spec is None or code is None:
-            parser.error(f"there is no module {target} that can be run")
-        main = importlib.util.module_from_spec(spec)
-        sys.argv[0] = spec.origin or target
-    else:
-        main = ModuleType("__main__")
-        main.__file__ = os.path.abspath(target)
-        main.__loader__ = SourceFileLoader("__main__", main.__file__)
-        code = compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True)
-    # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive its last line.
-    main.__name__ = "__main__"
-    vars(main)["__builtins__"] = builtins
-    sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # Spawned workers know it by the second name.
-    exec(code, vars(main))
+    run_python.run(parser, target, arguments.module)
     return 0
 
 
-def _find_module(name: str) -> ModuleSpec | None:
-    try:
-        spec = importlib.util.find_spec(name) if name.partition(".")[0] else None
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # One of its own imports failed.
-            raise
+def _program(command: list[str], is_module: bool) -> list[str] | None:
+    """None for what runs in this process."""
+    target = command[0]
+    if is_module:
+        return [sys.executable, "-m", *command] if target.startswith(_LAUNCHERS) else None
+    if run_python.is_script(target):
         return None
-    return _find_module(f"{name}.__main__") if spec and spec.submodule_search_locations is not None else spec
+    if os.path.isfile(target) and not os.access(target, os.X_OK):
+        raise ValueError(f"{target} is not a Python script, and is not executable")
+    path = os.path.abspath(target) if os.path.isfile(target) else run_program.find(target)
+    if path is None:
+        raise ValueError(f"there is no file {target}, and no such command")
+    return [path, *command[1:]]
+
+
+def _pass_on_settings(arguments: argparse.Namespace, command: list[str]) -> None:
+    os.environ[variables.INSTALL] = "1"
+    if arguments.spill:
+        os.environ[variables.SPILL] = "1"
+    if arguments.vram_limit is not None:
+        parse_limit(arguments.vram_limit)
+        os.environ[variables.VRAM_LIMIT] = arguments.vram_limit
+    switch.is_on()  # A wrong variable is reported here, once.
+    if not switch.is_installed() and (spec := importlib.util.find_spec("mmgp_switch")) and spec.origin:
+        folders = [str(Path(spec.origin).with_name("fallback")), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    if record := arguments.record:
+        for name in command:
+            if record.is_file() and os.path.isfile(name) and record.samefile(name):
+                raise ValueError(f"--record would overwrite {name}")
+        recording.ask_of_all_processes(record)
+
+
+def _install_here(arguments: argparse.Namespace) -> None:
+    mmgp.install()
+    if core := INSTALLATION.core:
+        recording.prepare(core)
+        INSTALLATION.on_first_request = INSTALLATION.on_first_request or (lambda: recording.begin(core))
+    elif arguments.record:
+        raise UnavailableError("--record needs mmgp's VRAM allocator, which this machine cannot have")
+    if arguments.dashboard:
+        with contextlib.redirect_stdout(sys.stderr):  # The other belongs to the program.
+            mmgp.dashboard.serve()
+
+
+def _run_program(command: list[str], with_dashboard: bool) -> int:
+    if not with_dashboard:
+        return run_program.run(command, must_stay=False)
+    with contextlib.redirect_stdout(sys.stderr):
+        dashboard = mmgp.dashboard.launch(None, False)
+    # Leaving the block with an error keeps the dashboard for a while, as after any crash.
+    with contextlib.suppress(ChildProcessError), dashboard:
+        if (status := run_program.run(command, must_stay=True)) not in (0, 128 + signal.SIGINT):
+            raise ChildProcessError
+    return status

@@ -18,7 +18,7 @@ from typing import Any
 NUMBER = 4
 OK, OUT_OF_MEMORY, INVALID_ARGUMENT, OUT_OF_RAM = 0, 1, 2, 4
 SPILL_OFF, SPILL_WHOLE, SPILL_SHORTFALL, SPILL_AHEAD = 0, 1, 2, 3
-NOTICE_SPILL, NOTICE_OUT_OF_MEMORY = 0, 1
+NOTICE_SPILL, NOTICE_OUT_OF_MEMORY, NOTICE_FIRST_REQUEST = 0, 1, 2
 APART, OVERLAPPING, SAME = 0, 1, 2
 
 
@@ -122,6 +122,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_set_pressure_callback": (c_void_p, PressureCallback),
     "mmgp_get_counters": (c_void_p, c_int32, POINTER(Counters)),
     "mmgp_get_fraction": (c_void_p, c_int32, POINTER(c_double)),
+    "mmgp_set_fraction": (c_void_p, c_int32, c_double),
+    "mmgp_set_headroom": (c_void_p, c_uint64),
+    "mmgp_is_capturing": (c_void_p, Stream, POINTER(c_int32)),
+    "mmgp_relax_thread": (c_void_p,),
     "mmgp_reset_peaks": (c_void_p, c_int32),
     "mmgp_reset_totals": (c_void_p, c_int32),
     "mmgp_reset_mark": (c_void_p, c_int32),

@@ -154,7 +154,7 @@ def _put_on_trial(name: str, path: Path) -> None:
         result = subprocess.run(
             [sys.executable, "-c", script, name, str(path)],
             cwd=path.parent,
-            env={**os.environ, _ON_TRIAL: "1"},
+            env={**os.environ, _ON_TRIAL: "1", "MMGP_INSTALL": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -73,6 +73,13 @@ class Core:
     def leave_plain(self) -> None:
         self.call("mmgp_leave_plain")
 
+    def relax_thread(self) -> None:
+        """For a thread of mmgp's own. Python's collector may run there, and destroy a graph during another's capture.
+
+        It has no effect until the driver has started.
+        """
+        self.library.functions.mmgp_relax_thread(self.handle)
+
     def set_limit(self, nbytes: int, share: float) -> None:
         self.call("mmgp_set_limit", nbytes, share)
 

@@ -3,11 +3,11 @@
 import difflib
 import enum
 import numbers
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mmgp.host import is_under_windows
 from mmgp.sizes import MIB, Size, parse_size
 
 MAIN_IDS = ("transformer", "unet")
@@ -29,7 +29,7 @@ _DEFAULTS: dict[str, Any] = {
     "convertWeightsFloatTo": None,
     "extraModelsToQuantize": (),
     "partialPinning": False,
-    "perc_reserved_mem_max": 0.4 if sys.platform == "win32" else 0.8,
+    "perc_reserved_mem_max": 0.4 if is_under_windows() else 0.8,
     "pinnedMemory": False,
     "prefetchWindow": None,
     "quantizationType": "qint8",

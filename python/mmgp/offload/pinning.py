@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 
@@ -36,17 +36,18 @@ def pin(transport: Transport, weights: Mapping[str, Weights], options: Options, 
         room -= _make_ring(transport, pageable, room)
     chosen = _choose(weights, names, room, options.pins_only_blocks)
     reason = f"perc_reserved_mem_max allows {in_words(cap)} in all"
+    chunks: list[Sequence[Parcel]] = []
     with progress("Pinning", sum(map(bytes_in, chosen.values())), options.is_verbose) as bar:
         try:
             for name, parcels in chosen.items():
-                _pin_model(transport.gpu, name, parcels, bar.update)
+                _pin_model(transport.gpu, name, parcels, chunks, bar.update)
         except RamShortError as error:
             reason = str(error).rstrip(".")
+    if transport.staging is None and not all(parcel.is_pinned for parcel in everything):
+        _make_ring_at_any_cost(transport, pageable, room, chunks)
     left = {name: bytes_in(each for each in parcels if not each.is_pinned) for name, parcels in wanted.items()}
     if which := ", ".join(f"{in_words(nbytes)} of {name}" for name, nbytes in left.items() if nbytes):
         warnings.warn(f"{which} is not pinned, and so moves more slowly: {reason}.", RuntimeWarning, stacklevel=5)
-        if transport.staging is None:
-            _make_ring(transport, pageable, room)
 
 
 def unpin(name: str, weights: Weights, is_verbose: bool) -> None:
@@ -102,13 +103,17 @@ def _choose(
     return {name: [rows[name][index][0] for index in indices] for name, indices in zip(rows, chosen, strict=True)}
 
 
-def _pin_model(gpu: Gpu, name: str, parcels: Sequence[Parcel], advance: Callable[[int], object]) -> None:
+def _pin_model(
+    gpu: Gpu, name: str, parcels: Sequence[Parcel], chunks: list[Sequence[Parcel]], advance: Callable[[int], object]
+) -> None:
+    """Adds the parcels of each new chunk to `chunks`."""
     limit = min(_LARGEST_CHUNK, max(bytes_in(parcels) // _LEAST_CHUNKS, LARGEST_BATCH))
     for run in plan.runs([parcel.nbytes for parcel in parcels], limit):
         row = parcels[run.start : run.stop]
         chunk = gpu.pin(bytes_in(row), name)
         holdings.note_pooled(chunk.data_ptr())
         _lay_out(row, chunk, 0)
+        chunks.append(row)
         _return_freed_ram()
         advance(len(chunk))
 
@@ -120,11 +125,28 @@ def _lay_out(parcels: Iterable[Parcel], chunk: torch.Tensor, start: int) -> None
         start += parcel.nbytes
 
 
+def _make_ring_at_any_cost(
+    transport: Transport, pageable: Collection[Parcel], room: int, chunks: list[Sequence[Parcel]]
+) -> None:
+    """If no more RAM can be pinned, the last chunks make way, because the ring speeds up all that is not pinned."""
+    missing = _ring_size(pageable, room)
+    if _make_ring(transport, pageable, room) or sum(map(bytes_in, chunks)) < missing:
+        return
+    while missing > 0:
+        missing -= bytes_in(chunks[-1])
+        for span in (span for parcel in chunks.pop() for span in parcel.spans):
+            span.home = span.pageable_copy()
+    _make_ring(transport, pageable, room)
+
+
+def _ring_size(pageable: Iterable[Parcel], room: int) -> int:
+    slot = min(staging.LARGEST_SLOT, max(bytes_in(pageable) // (4 * staging.SLOTS), MIB), room // staging.SLOTS)
+    return slot // MIB * MIB * staging.SLOTS
+
+
 def _make_ring(transport: Transport, pageable: Iterable[Parcel], room: int) -> int:
     """Returns its size. With no room for one, the driver stages the copies, which is slower."""
-    slot = min(staging.LARGEST_SLOT, max(bytes_in(pageable) // (4 * staging.SLOTS), MIB), room // staging.SLOTS)
-    nbytes = slot // MIB * MIB * staging.SLOTS
-    if nbytes > 0:
+    if (nbytes := _ring_size(pageable, room)) > 0:
         with contextlib.suppress(RamShortError):
             transport.staging = staging.Staging(transport.gpu, transport.gpu.pin(nbytes, holdings.RING))
             events.record("ring", f"{in_words(nbytes)} stages what is not pinned", owner=holdings.RING, size=nbytes)

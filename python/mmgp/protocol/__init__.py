@@ -20,9 +20,11 @@ VERSION = 1
 LONGEST_REQUEST = 4096
 LONGEST_MESSAGE = 64 << 20
 AGENT, POST_MORTEM = ".agent", ".post-mortem"
+CLAIM = ".claim"  # An empty file, which says that a process of some job has taken the name of a recording.
 NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # For `send`: a job may have SIGPIPE set to end it.
 _POST_MORTEMS_KEPT = 32
 _SECONDS_A_POST_MORTEM_IS_KEPT = 24 * 3600
+_SECONDS_A_CLAIM_IS_KEPT = 30 * 24 * 3600
 
 Message = dict[str, Any]
 
@@ -34,6 +36,9 @@ def tidy(place: Path) -> None:
     """Removes what dead processes have left."""
     for path in place.glob(f"*{AGENT}"):
         TRANSPORT.remove_if_stale(path)
+    for path in place.glob(f"*{CLAIM}"):
+        if _age(path) > _SECONDS_A_CLAIM_IS_KEPT:
+            files.remove(path)
     for age_rank, path in enumerate(sorted(place.glob(f"*{POST_MORTEM}"), key=_age)):
         if age_rank >= _POST_MORTEMS_KEPT or _age(path) > _SECONDS_A_POST_MORTEM_IS_KEPT:
             files.remove(path)

@@ -4,13 +4,18 @@ import atexit
 import contextlib
 import gzip
 import os
+import secrets
 import threading
+import zlib
+from multiprocessing import util
 from pathlib import Path
 
+from mmgp import notes, protocol
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.replay.trace import HEADER, VERSION
 
+_REQUEST = "_MMGP_RECORD"  # An environment variable: a name for the job, a colon and the path.
 _SECONDS_BETWEEN_WRITES = 0.2
 _SECONDS_TO_FINISH = 10
 
@@ -20,8 +25,45 @@ def path_for_this_rank(path: Path) -> Path:
     rank = os.environ.get("RANK", "")
     if not rank.isdecimal() or os.environ.get("WORLD_SIZE", "1") == "1":
         return path
+    return _marked(path, f"rank{rank}")
+
+
+def ask_of_all_processes(path: Path) -> None:
+    """This process and its descendants will each record. It raises OSError if the file cannot be written."""
+    own = path_for_this_rank(path)
+    if not own.exists() or own.is_file() or own.is_dir():  # Opening a pipe would end its reader.
+        own.write_bytes(b"")
+        own.resolve().unlink()
+    os.environ[_REQUEST] = f"{secrets.token_hex(8)}:{path.absolute()}"
+
+
+def prepare(core: Core) -> None:
+    """If a recording is asked for, the core notes its requests from now on."""
+    if os.environ.get(_REQUEST):
+        core.call("mmgp_set_tracing", 1)
+
+
+def begin(core: Core) -> None:
+    """If a recording is asked for, this process gets its file. The first to want a name has it."""
+    job, _, name = os.environ.get(_REQUEST, "").partition(":")
+    if not name:
+        return
+    path = path_for_this_rank(Path(name))
+    try:
+        try:
+            claim = f"{job}-{zlib.crc32(os.fsencode(path.name))}{protocol.CLAIM}"
+            (protocol.folder() / claim).touch(exist_ok=False)
+        except FileExistsError:
+            path = _marked(path, f"pid{os.getpid()}")
+        Recording(core, path)
+    except OSError as error:
+        core.call("mmgp_set_tracing", 0)
+        notes.tell(f"mmgp cannot record this process in {path}: {error}.")
+
+
+def _marked(path: Path, mark: str) -> Path:
     stem, dot, suffixes = path.name.partition(".")
-    return path.with_name(f"{stem}.rank{rank}{dot}{suffixes}")
+    return path.with_name(f"{stem}.{mark}{dot}{suffixes}")
 
 
 class Recording:
@@ -39,6 +81,7 @@ class Recording:
         self._thread = threading.Thread(target=self._run, name="mmgp recording", daemon=True)
         self._thread.start()
         atexit.register(self.close)
+        util.Finalize(None, self.close, exitpriority=0)  # A forked worker runs these, but not atexit's.
 
     def close(self) -> None:
         if os.getpid() == self._process:
@@ -56,6 +99,7 @@ class Recording:
         try:
             while not is_last:
                 is_last = self._is_over.wait(_SECONDS_BETWEEN_WRITES)
+                self._core.relax_thread()
                 self._core.call("mmgp_take_trace", lines)
                 self._write(data := lines.read())
                 if data.endswith(b"cut\n"):

@@ -19,6 +19,7 @@ from mmgp.sizes import MIB, bytes_of
 
 ALWAYS_NOTED = 2 * MIB
 FIRST_PHASE = "start"
+_SPECIAL_ORIGINS = {0: "the table of origins was full", 1: "made before mmgp.install()"}
 _MOST_PHASES = 64
 _MOST_FAILURES = 4
 _MOST_LISTED = 1000
@@ -184,8 +185,8 @@ class Recorder:
         else:
             unnamed.update({n: (origin, NAMES.describe(origin)) for n, origin in fresh.items() if n not in unnamed})
             described = described | {number: unnamed[number][1] for number in fresh}
-        if 0 in fresh:
-            described[0]["line"] = "the table of origins was full"
+        for number in _SPECIAL_ORIGINS.keys() & fresh:
+            described[number]["line"] = _SPECIAL_ORIGINS[number]
         return {number: described[number] for number in wanted}
 
     def _moments(self, at_peak: bool) -> list[Moment]:

@@ -1,0 +1,89 @@
+"""A server: eight threads, each with a stream of its own, serve requests of seven sizes."""
+
+import random
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+import mmgp
+from benchmarks.harness import ALLOCATORS, Bench, give_all_back, gpu_seconds, in_turns, print_table
+from mmgp.sizes import MIB
+
+_THREADS = 8
+_REQUESTS = 100  # Of a thread, in a round.
+_ROWS = (600, 900, 1300, 1700, 2200, 2900, 3600)
+_WARM_ROUNDS = 3
+_TURNS_IN_A_ROUND = 3
+_LIMIT_OVER_LIVE = 1.05
+
+_state: dict[str, Any] = {}
+
+
+def _start() -> None:
+    _stop()
+    shapes = [(1024, 8192), (8192, 1024), (4096, 1024)]
+    _state["weights"] = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+    _state["streams"] = [torch.cuda.Stream() for _ in range(_THREADS)]  # type: ignore[no-untyped-call]
+
+
+def _stop() -> None:
+    _state.clear()
+    give_all_back()
+
+
+def _serve(stream: torch.cuda.Stream, choices: random.Random) -> None:
+    up, down, rows = _state["weights"]
+    with torch.cuda.stream(stream):
+        for _ in range(_REQUESTS):
+            x = rows[: choices.choice(_ROWS)] * 2
+            (torch.relu(x @ up) @ down + x).sum().item()
+
+
+def _round(number: int) -> dict[str, float]:
+    choices = [random.Random(number * _THREADS + thread) for thread in range(_THREADS)]
+    calls = mmgp.allocator.stats()["driver_calls"]
+    with ThreadPoolExecutor(_THREADS) as threads:
+        seconds = gpu_seconds(lambda: list(threads.map(_serve, _state["streams"], choices)))
+    return {
+        "microseconds": seconds / (_THREADS * _REQUESTS) * 1e6,
+        "live": torch.cuda.max_memory_allocated(),
+        "held": torch.cuda.max_memory_reserved(),
+        "driver calls": mmgp.allocator.stats()["driver_calls"] - calls,
+    }
+
+
+def _round_under(limit: int) -> dict[str, float] | None:
+    """None if it does not fit."""
+    _start()
+    mmgp.allocator.set_vram_limit(limit)
+    try:
+        return [_round(number) for number in range(_WARM_ROUNDS + 1)][-1]
+    except torch.OutOfMemoryError:
+        return None
+    finally:
+        mmgp.allocator.set_vram_limit(0)
+
+
+def compare(bench: Bench) -> dict[str, Any]:
+    bench.run_in_all(_start)
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in ALLOCATORS}
+    for turn in range(_WARM_ROUNDS + bench.rounds * _TURNS_IN_A_ROUND):
+        for name in in_turns(ALLOCATORS, turn):
+            runs[name].append(bench.run(name, _round, turn))
+    limit = int(runs["mmgp"][-1]["live"] * _LIMIT_OVER_LIVE)
+    limited = bench.run("mmgp", _round_under, limit)
+    bench.run_in_all(_stop)
+
+    def row(name: str, rounds: list[dict[str, float]]) -> list[str]:
+        time, calls = (statistics.median(each[key] for each in rounds) for key in ("microseconds", "driver calls"))
+        sizes = (f"{rounds[-1][key] / MIB:.0f}" for key in ("live", "held"))
+        return [name, f"{time:.0f}", *sizes, f"{calls:.0f}" if name.startswith("mmgp") else ""]
+
+    label = f"mmgp, limited to {limit / MIB:.0f} MiB"
+    rows = [row(name, rounds[_WARM_ROUNDS:]) for name, rounds in runs.items()]
+    rows.append(row(label, [limited]) if limited else [label, "out of memory", "", "", ""])
+    header = ["allocator", "µs a request", "live MiB", "held MiB", "driver calls a round"]
+    print_table("A server with eight streams", header, rows)
+    return {**runs, "limited": limited}

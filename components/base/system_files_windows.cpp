@@ -1,0 +1,1 @@
+// Windows gives its figures through calls, so it has no such files.

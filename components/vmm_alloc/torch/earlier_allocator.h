@@ -1,0 +1,64 @@
+// The allocator that PyTorch had before mmgp.
+//
+// If CUDA had started, it still owns the tensors that it made. Each of those has its deleter, so their frees never come
+// here: it tells of them through a trace tracker, and its figures are then passed to the core.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "components/vmm_alloc/torch/translate.h"
+
+namespace mmgp::binding {
+
+// The name under which the earlier allocator finds mmgp among PyTorch's ways to free memory.
+constexpr const char* kFreeMemoryCallbackName = "mmgp";
+
+class EarlierAllocator {
+ public:
+  using Allocator = torch_api::CUDAAllocator;
+
+  EarlierAllocator(mmgp_allocator* core, Allocator* allocator);
+
+  Allocator& get() const { return *allocator_; }
+  // Starting it takes no memory.
+  Allocator& started(int device_count);
+  void enable_peer_access(c10::DeviceIndex accessor, c10::DeviceIndex device);
+
+  // From now on it may hold tensors.
+  void keep_in_use(int device_count);
+  bool is_in_use() const { return device_count_ > 0; }
+  // PyTorch's default allocator is the only one with pools, snapshots and trackers, and a user's has no figures.
+  bool is_native() const { return kind_ == Kind::kNative && is_in_use(); }
+  bool is_pluggable() const { return kind_ == Kind::kPluggable && is_in_use(); }
+
+  bool has_changed() const { return has_changed_.load(std::memory_order_relaxed); }
+  // Passes its figures to the core.
+  void refresh();
+  // Empties its cache if that may have grown, and says whether VRAM came back. No capture may be under way.
+  bool give_back();
+  void note_pool_released();
+
+  // For a block that is not the core's.
+  void record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream, bool has_our_deleter) const;
+  void add_to(torch_api::SnapshotInfo& snapshot, PoolId pool, bool include_traces) const;
+
+ private:
+  enum class Kind { kNative, kAsync, kPluggable };
+  using Totals = std::pair<std::uint64_t, std::uint64_t>;  // Allocated and reserved bytes, on all devices.
+
+  Totals pass_figures(bool with_peaks);
+
+  mmgp_allocator* const core_;
+  Allocator* const allocator_;
+  const Kind kind_;
+  std::atomic<int> device_count_{0};
+  std::atomic<bool> has_changed_{false};
+  std::mutex mutex_;  // Guards what follows. It is taken before that allocator's locks and the core's.
+  std::vector<std::pair<c10::DeviceIndex, c10::DeviceIndex>> peers_;  // As accessor and device, until it starts.
+  std::vector<mmgp_inherited> passed_;                                // By device.
+  Totals after_emptying_;
+};
+
+}  // namespace mmgp::binding

@@ -1,0 +1,27 @@
+"""Runs any other command, whose Python processes then install mmgp through MMGP_INSTALL."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+
+
+def find(name: str) -> str | None:
+    """This environment's own programs come first, because their Python has mmgp."""
+    return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+
+
+def run(command: Sequence[str], must_stay: bool) -> int:
+    """Where it can, and unless this process must stay, the command takes this process's place."""
+    sys.stdout.flush()
+    if sys.platform != "win32" and not must_stay:
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(command[0], list(command))
+    with subprocess.Popen(command, close_fds=False) as child:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the child too.
+        signal.signal(signal.SIGTERM, lambda number, frame: child.terminate())
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode

@@ -1,0 +1,75 @@
+"""MMGP_INSTALL=1: every Python of the environment installs mmgp as it imports torch.
+
+Many of those are launchers and helpers that never make a tensor. So a process stays silent, and out of the dashboard,
+until its first tensor on a GPU. The package mmgp_switch calls this module.
+"""
+
+import site
+import sys
+from pathlib import Path
+
+from mmgp import notes, startup, variables
+from mmgp.allocator import callbacks, neighbours
+from mmgp.allocator.installation import INSTALLATION
+from mmgp.replay import recording
+
+_held_notes: list[str] = []
+
+
+def is_installed() -> bool:
+    """Whether a new Python of this environment would read the variable."""
+    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    return any(Path(folder, "mmgp.pth").is_file() for folder in folders)
+
+
+def is_on() -> bool:
+    """It raises ValueError for any of mmgp's variables that is wrong."""
+    if not variables.read(variables.INSTALL, variables.parse_flag):
+        return False
+    startup.Settings.from_environment()
+    variables.read(variables.POOLS, neighbours.parse_pools)
+    return True
+
+
+def turn_on() -> None:
+    """torch has just been imported."""
+    with notes.held(_held_notes):
+        startup.start_timeline()
+        startup.set_ram(True)
+    if not _try_to_install([]):
+        # A launcher may hide the GPUs until it has chosen one for this process.
+        sys.modules["torch"].cuda._lazy_call(_as_cuda_starts)
+
+
+def _try_to_install(failure: list[str]) -> bool:
+    texts: list[str] = []
+    with notes.held(texts):
+        try:
+            is_in_place = startup.set_vram(startup.Settings()).installed
+        except RuntimeError as error:  # The job can do without it.
+            texts.append(f"mmgp's VRAM allocator is skipped. {error}")
+            is_in_place = False
+    (_held_notes if is_in_place else failure).extend(texts)
+    if is_in_place and INSTALLATION.core is not None:
+        recording.prepare(INSTALLATION.core)
+        INSTALLATION.on_first_request = _wake
+    return is_in_place
+
+
+def _as_cuda_starts() -> None:
+    if INSTALLATION.mode is None and not _try_to_install(_held_notes):
+        _tell_held_notes()
+
+
+def _wake() -> None:
+    with notes.held(_held_notes):
+        startup.start_agent()
+        if INSTALLATION.core is not None:
+            recording.begin(INSTALLATION.core)
+    _tell_held_notes()
+
+
+def _tell_held_notes() -> None:
+    if _held_notes:
+        callbacks.warn(" ".join(_held_notes))
+        _held_notes.clear()
