@@ -58,8 +58,8 @@ def test_the_dashboard_shows_earlier_tensors():
     def holders():
         torch.cuda.memory_allocated()
         (moment,) = VRAM.live()
-        names = VRAM.describe(group.origin for group in moment.groups)
-        return moment.total, {names[group.origin]["line"]: group.bytes for group in moment.groups}
+        names = VRAM.describe(group.origin for group in moment.groups())
+        return moment.total, {names[group.origin]["line"]: group.bytes for group in moment.groups()}
 
     assert holders() == (70 * MIB, {"made before mmgp.install()": 70 * MIB})
     del first
@@ -108,6 +108,13 @@ def test_the_fraction_and_the_history_carry_over():
     assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.5)
     trace = torch.cuda.memory._snapshot()["device_traces"][0]
     assert [entry["size"] for entry in trace if entry["action"] == "alloc"] == [3 * MIB, 5 * MIB]
+
+
+@in_child()
+def test_a_fraction_carries_over_before_any_tensor():
+    torch.cuda.set_per_process_memory_fraction(0.25)
+    mmgp.install()
+    assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.25)
 
 
 @in_child("simulated", STAND_IN_DEVICES=2)

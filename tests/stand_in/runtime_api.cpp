@@ -68,6 +68,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 // For PyTorch's own allocator and for pinned tensors: plain RAM, which the simulated GPU knows nothing of.
 cudaError_t cudaMalloc(void** pointer, size_t size) {
+  machine().contexts |= 1U << current_device();
   return answer(pointer, std::aligned_alloc(512, round_up(size, 512)));
 }
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) { return cudaMalloc(pointer, size); }

@@ -10,6 +10,7 @@ from typing import Any
 
 from mmgp.native import abi
 from mmgp.native.backend import Backend
+from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core
 
 # The bound of a memory history that was on already. PyTorch does not say what the user chose.
@@ -33,7 +34,9 @@ def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
     for device, accessor in itertools.permutations(devices, 2):
         if torch.cuda.can_device_access_peer(accessor, device):
             core.call("mmgp_grant_peer", device, accessor)
-    fractions = {device: _fraction(torch, device) for device in devices}
+    # From torch 2.10 on, a fraction is set and read without a context.
+    with_fractions = range(torch.cuda.device_count()) if Torch.installed().release >= (2, 10) else devices
+    fractions = {device: _fraction(torch, device) for device in with_fractions}
     is_native = torch.cuda.get_allocator_backend() == "native"
     has_history = is_native and torch._C._cuda_isHistoryEnabled()
     pools = [] if is_native else _pools_of_graphs(torch)
@@ -60,9 +63,14 @@ def _is_capturing(torch: Any, core: Core, devices: list[int]) -> bool:
 
 
 def _fraction(torch: Any, device: int) -> float:
-    with contextlib.suppress(RuntimeError), torch.cuda.device(device):  # A pluggable allocator has none.
+    current = torch.cuda.current_device()
+    try:
         return min(float(torch.cuda.get_per_process_memory_fraction(device)), 1) or 1
-    return 1
+    except RuntimeError:  # A pluggable allocator has none.
+        return 1
+    finally:
+        if torch.cuda.current_device() != current:  # Older releases switch to the device, and stay there.
+            torch.cuda.set_device(current)
 
 
 def _pools_of_graphs(torch: Any) -> list[tuple[int, int]]:
