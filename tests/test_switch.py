@@ -72,6 +72,8 @@ show()
         ("MMGP_VRAM_LIMIT", "much"),
         ("MMGP_HEADROOM", "5%"),
         ("MMGP_POOLS", "x"),
+        ("MMGP_BINDING", "x"),
+        ("MMGP_FOREIGN_CAPTURES", "x"),
     ],
 )
 def test_a_bad_value_names_its_variable(name, value):
@@ -88,11 +90,11 @@ def test_the_programs_own_install_comes_on_top():
 def test_a_worker_that_is_given_its_gpu_after_the_import_gets_mmgp():
     code = """
 import os, torch
-del os.environ["STAND_IN_DEVICES"]
+del os.environ["STAND_IN_HIDDEN"]
 torch.empty(1, device="cuda")
 print(torch.cuda.get_allocator_backend())
 """
-    result = switched(code, STAND_IN_DEVICES=0)
+    result = switched(code, STAND_IN_HIDDEN=1)
     assert (result.stdout, result.stderr) == ("mmgp\n", "")
 
 

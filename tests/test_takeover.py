@@ -184,3 +184,36 @@ def test_a_child_that_was_forked_too_late_goes_on_after_a_warning():
     with pytest.warns(RuntimeWarning, match="forked after CUDA had started"):
         mmgp.install()
     os._exit(0)
+
+
+@from_torch(2, 8)
+@in_child()
+def test_an_earlier_pool_keeps_to_the_limit_and_leaves_our_cache_while_there_is_room():
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        kept = [empty(20)]
+    mmgp.install(vram_limit="200MiB")
+    empty(100)
+    with torch.cuda.use_mem_pool(pool):
+        kept.append(empty(20))
+        assert torch.cuda.memory_reserved() == 140 * MIB
+        kept.append(empty(100))
+        assert torch.cuda.memory_reserved() == 140 * MIB
+        with pytest.raises(torch.OutOfMemoryError, match="VRAM limit"):
+            empty(100)
+
+
+@in_child()
+def test_emptying_the_earlier_cache_does_not_block_a_thread_that_holds_the_gil():
+    torch.cuda.memory._record_memory_history()
+    earlier = [empty(12) for _ in range(60)]
+    mmgp.install()
+
+    def free_all():
+        while earlier:
+            earlier.pop()
+            torch.cuda.empty_cache()
+
+    (thread := threading.Thread(target=free_all)).start()
+    while thread.is_alive():
+        torch.cuda.memory_allocated()
+    assert torch.cuda.memory_reserved() == 0

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from mmgp import notes, startup, variables
-from mmgp.allocator import callbacks, neighbours
+from mmgp.allocator import binding, callbacks, neighbours
 from mmgp.allocator.installation import INSTALLATION
 from mmgp.replay import recording
 
@@ -28,6 +28,8 @@ def is_on() -> bool:
         return False
     startup.Settings.from_environment()
     variables.read(variables.POOLS, neighbours.parse_pools)
+    variables.read(variables.BINDING, binding.parse)
+    neighbours.have_captures()
     return True
 
 

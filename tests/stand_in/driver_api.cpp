@@ -35,7 +35,7 @@ Status cuInit(unsigned) {
 Status cuDriverGetVersion(int* version) { return give(version, setting("STAND_IN_VERSION", 13000)); }
 Status cuGetErrorString(Status, const char** text) { return give(text, "simulated"); }
 Status cuDeviceGetCount(int* count) {
-  return machine().started ? give(count, Machine::options().devices) : Status::kNotInitialized;
+  return machine().started ? give(count, visible_devices()) : Status::kNotInitialized;
 }
 Status cuDeviceGetName(char* name, int size, int) {
   std::snprintf(name, static_cast<std::size_t>(size), "Simulated GPU");

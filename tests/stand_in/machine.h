@@ -45,6 +45,8 @@ inline Machine& machine() {
 
 inline mmgp::sim::Gpu& gpu() { return machine().gpu; }
 
+inline int visible_devices() { return setting("STAND_IN_HIDDEN", 0) ? 0 : Machine::options().devices; }
+
 // The device whose context is current in this thread, or -1.
 inline thread_local int current_context = -1;
 

@@ -34,7 +34,7 @@ extern "C" {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   machine().started = true;
-  return answer(count, Machine::options().devices);
+  return answer(count, visible_devices());
 }
 cudaError_t cudaGetDevice(int* device) { return answer(device, current_device()); }
 cudaError_t cudaSetDevice(int device) {

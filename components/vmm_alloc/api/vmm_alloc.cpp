@@ -150,6 +150,14 @@ mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback
   return with_core(allocator, [&](Allocator& core) { core.set_collector(checked_callback(collector)); });
 }
 
+mmgp_result mmgp_make_way(mmgp_allocator* allocator, int32_t device, uint64_t size, int32_t* is_allowed) {
+  return with_core(allocator, [&](Allocator& core) { *is_allowed = core.device(device).make_way(size) ? 1 : 0; });
+}
+
+mmgp_result mmgp_expect_hidden_captures(mmgp_allocator* allocator) {
+  return with_core(allocator, [&](Allocator& core) { core.expect_hidden_captures(); });
+}
+
 mmgp_result mmgp_set_inherited(mmgp_allocator* allocator, int32_t device, const mmgp_inherited* inherited) {
   return with_core(allocator, [&](Allocator& core) {
     if (inherited->reserved + inherited->peak_reserved == 0 && !core.device_if_used(device)) return;

@@ -323,8 +323,14 @@ MMGP_API mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure
 
 /* This memory counts in the device's figures and against its limit. Unless it is none, the device gets a context. */
 MMGP_API mmgp_result mmgp_set_inherited(mmgp_allocator* allocator, int32_t device, const mmgp_inherited* inherited);
+/* The allocator that holds that memory is about to take `size` more bytes, or an unknown number if that is 0. The cache
+ * goes back if it may be in the way. `is_allowed` says whether the limit leaves room. It does not call `refresh`. */
+MMGP_API mmgp_result mmgp_make_way(mmgp_allocator* allocator, int32_t device, uint64_t size, int32_t* is_allowed);
 /* `refresh` is called, with no lock held, before figures are read or reset. It may call mmgp_set_inherited. */
 MMGP_API mmgp_result mmgp_set_refresher(mmgp_allocator* allocator, int32_t (*refresh)(void));
+
+/* Says that another library may capture streams of its own, so that no event is ever recorded on a whole device. */
+MMGP_API mmgp_result mmgp_expect_hidden_captures(mmgp_allocator* allocator);
 
 /* Caps what each device reserves, at `bytes` (0 for no cap) and at `share` of its VRAM (1 for no cap). */
 MMGP_API mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share);

@@ -32,7 +32,7 @@ auto Allocator::with_relief(Device& target, int index, Attempt attempt) {
       idle_answers = progress ? 0 : idle_answers + 1;
       most_available = std::max(most_available, memory.room + memory.cached);
       least_allocated = std::min(least_allocated, memory.allocated);
-      if (idle_answers >= kMostIdleAnswers || !relieve(error.size, index)) throw;
+      if (idle_answers >= kMostIdleAnswers || !relieve(error, index)) throw;
     }
   }
 }
@@ -261,7 +261,7 @@ void Allocator::tell(Notice notice, int index, Bytes size) {
   if (listener) listener(notice, index, size);
 }
 
-bool Allocator::relieve(Bytes size, int index) {
+bool Allocator::relieve(const OutOfMemory& error, int index) {
   // A callback that runs short itself is not called again.
   static thread_local bool relieving = false;
   if (relieving) return false;
@@ -274,8 +274,8 @@ bool Allocator::relieve(Bytes size, int index) {
   }
   relieving = true;
   const std::unique_ptr<bool, void (*)(bool*)> reset(&relieving, [](bool* flag) { *flag = false; });
-  return (collector && collector(size, index) > 0) || device(index).ask_neighbours(size) ||
-         (callback && callback(size, index) > 0);
+  return (collector && collector(error.size, index) > 0) ||
+         device(index).ask_neighbours(error.size, error.could_spill) || (callback && callback(error.size, index) > 0);
 }
 
 }  // namespace mmgp

@@ -36,6 +36,8 @@ class Allocator {
   void record_stream(Address address, StreamRef stream);
   void empty_cache(std::optional<PoolId> only = std::nullopt);
   std::optional<Piece> block_at(Address address) const;
+  // From now on, bytes pass between streams only after a shortage has synchronised the device.
+  void expect_hidden_captures() { captures_.may_be_hidden = true; }
 
   // For every device.
   Bytes sleep(PoolId region, bool keep);
@@ -68,7 +70,7 @@ class Allocator {
   Device& owner_of(Address address) const;
   template <class Attempt>
   auto with_relief(Device& target, int index, Attempt attempt);
-  bool relieve(Bytes size, int index);
+  bool relieve(const OutOfMemory& error, int index);
   bool is_waived(Device& target, Bytes size);
   [[noreturn]] void give_up(Device& target, const OutOfMemory& error);
   void tell(Notice notice, int index, Bytes size);

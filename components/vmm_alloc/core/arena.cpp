@@ -35,19 +35,16 @@ Bytes Arena::steal(Arena& other, const DeviceTimeline& device, const Pages& page
   return total;
 }
 
-bool Arena::absorb(Arena& other, DeviceTimeline& device, bool in_ram) {
-  FreeRuns& theirs = other.free_where(in_ram);
-  Epoch latest = 0;
-  theirs.largest_first([&](Run run) {
-    latest = std::max(latest, run.epoch);
+void Arena::absorb(Arena& other, const DeviceTimeline& device, bool in_ram) {
+  std::vector<Range> chosen;
+  other.free_where(in_ram).largest_first([&](Run run) {
+    if (device.has_passed(run.epoch)) chosen.push_back(run.range);
     return true;
   });
-  if (theirs.total() == 0 || !device.make_wait(timeline, latest)) return false;
-  while (const auto run = theirs.best_fit(1)) {
-    theirs.take(run->range);
-    free_where(in_ram).add(run->range, run->epoch);
+  for (const Range range : chosen) {
+    other.free_where(in_ram).take(range);
+    free_where(in_ram).add(range);
   }
-  return true;
 }
 
 }  // namespace mmgp

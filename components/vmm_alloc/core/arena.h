@@ -23,8 +23,8 @@ struct Arena {
   bool has_free_anywhere(const Place& place) const;
   // Takes runs of `other` that the device has finished with, about `wanted` bytes of them. Returns how many.
   Bytes steal(Arena& other, const DeviceTimeline& device, const Pages& pages, Bytes wanted);
-  // Takes all of `other`'s runs, if this stream can be made to wait for them on the GPU.
-  bool absorb(Arena& other, DeviceTimeline& device, bool in_ram);
+  // Takes all of the runs of `other` that the device has finished with.
+  void absorb(Arena& other, const DeviceTimeline& device, bool in_ram);
   FreeRuns& free_where(bool in_ram) { return in_ram ? free_in_ram : free; }
 
   Timeline& timeline;

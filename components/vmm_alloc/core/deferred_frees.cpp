@@ -15,33 +15,16 @@ void DeferredFrees::add(Block block) {
   }
 }
 
-template <class Ready>
-bool DeferredFrees::release_while(Ready ready) {
-  bool released = false;
+void DeferredFrees::collect() {
   for (auto& [timeline, waiting] : queues_) {
-    for (; !waiting.empty() && ready(*timeline, waiting.front()); waiting.pop_front()) {
-      if (waiting.front().block.use_count() > 1) continue;
-      release_(*waiting.front().block);
-      released = true;
+    timeline->close(waiting.back().epoch);
+    timeline->poll();
+    for (; !waiting.empty() && timeline->has_passed(waiting.front().epoch); waiting.pop_front()) {
+      if (waiting.front().block.use_count() == 1) release_(*waiting.front().block);
     }
   }
   const auto done = [](const Queue& queue) { return queue.waiting.empty(); };
   queues_.erase(std::remove_if(queues_.begin(), queues_.end(), done), queues_.end());
-  return released;
-}
-
-void DeferredFrees::collect() {
-  for (const auto& [timeline, waiting] : queues_) {
-    timeline->close(waiting.back().epoch);
-    timeline->poll();
-  }
-  release_while([](Timeline& timeline, const Waiting& first) { return timeline.has_passed(first.epoch); });
-}
-
-bool DeferredFrees::collect_by_waiting() {
-  return release_while([](Timeline& timeline, const Waiting& first) {
-    return first.block->arena->timeline.wait_for(timeline, first.epoch);
-  });
 }
 
 std::vector<const Block*> DeferredFrees::blocks() const {

@@ -18,8 +18,6 @@ class DeferredFrees {
   void add(Block block);
   // Releases the blocks whose other streams are seen to have passed.
   void collect();
-  // Releases blocks by making their own streams wait, on the GPU, for the others. True if it released any.
-  bool collect_by_waiting();
 
   bool empty() const { return queues_.empty(); }
   std::vector<const Block*> blocks() const;
@@ -33,9 +31,6 @@ class DeferredFrees {
     Timeline* timeline;
     std::deque<Waiting> waiting;
   };
-
-  template <class Ready>
-  bool release_while(Ready ready);
 
   std::function<void(const Block&)> release_;
   std::vector<Queue> queues_;  // None is empty.

@@ -151,9 +151,16 @@ void Device::set_observer(Observer observer) {
   if (inherited_.reserved > 0) tell_inherited();
 }
 
-bool Device::ask_neighbours(Bytes size) {
+bool Device::ask_neighbours(Bytes size, bool could_spill) {
   const std::lock_guard lock(mutex_);
-  return !streams_.may_be_capturing() && neighbours_.ask_for(size, spill_ != Spill::kOff);
+  return !streams_.may_be_capturing() && neighbours_.ask_for(size, could_spill && spill_ != Spill::kOff);
+}
+
+bool Device::make_way(Bytes size) {
+  Section section(*this);
+  const Bytes own_cache = excess(cached(), excess(inherited_.reserved, inherited_.allocated));
+  if (room_.left() < (size > 0 ? size + Policy::kOrdinaryPage : own_cache)) release_cache(kMainPool);
+  return size <= room_.left_by_limit();
 }
 
 void Device::set_inherited(const Inherited& now) {

@@ -74,7 +74,10 @@ class Device {
   bool wait_until_idle();
 
   // See neighbours.h. True if there is more room afterwards.
-  bool ask_neighbours(Bytes size);
+  bool ask_neighbours(Bytes size, bool could_spill);
+  // Another allocator of this process is about to take `size` bytes, or an unknown number if that is 0. The cache goes
+  // back if it may be in the way. False if the limit does not allow that size.
+  bool make_way(Bytes size);
   // It counts in the statistics and against the limit, as if it were this device's own.
   void set_inherited(const Inherited& now);
 

@@ -27,8 +27,9 @@ std::optional<Extent> Device::obtain(Pool& pool, Arena& arena, Bytes size) {
   // all the time, and waits only for a gain.
   if (failure || (spill_ == Spill::kOff ? size <= cached() + room_.left() : wait_could_help(pool, arena))) {
     ++counters_.events.recoveries;
-    const bool collected = deferred_.collect_by_waiting();
-    if ((pool.id == kMainPool && heap.gather(arena)) || collected) {
+    // It would not do to make this stream wait on the GPU: the new tensor may first be written by another one.
+    if (pool.id == kMainPool && heap.arenas().size() > 1) timeline_.catch_up();
+    if (pool.id == kMainPool && heap.gather(arena)) {
       if (const auto extent = attempt()) return extent;
     }
     if ((failure || spill_ == Spill::kOff || wait_could_help(pool, arena)) && synchronize()) {

@@ -30,7 +30,7 @@ void DeviceTimeline::all_passed() {
 }
 
 bool DeviceTimeline::close() {
-  if (!is_supported_) return false;
+  if (!is_supported_ || captures_.may_be_hidden) return false;
   const std::set<int>& devices = streams_.devices();
   const std::lock_guard lock(captures_.announcing);
   if (streams_.may_be_capturing()) return false;
@@ -39,6 +39,7 @@ bool DeviceTimeline::close() {
     const Status status = record(device, mark);
     if (status == Status::kOk) continue;
     is_supported_ = status != Status::kNotSupported;
+    if (status == Status::kIllegalInCapture) captures_.may_be_hidden = true;
     recycle(mark);
     return false;
   }

@@ -28,8 +28,8 @@ class DeviceTimeline {
 
   // Learns what has passed, without waiting for work. If the device is busy, it leaves an event for the next time.
   void catch_up();
-  // Makes `waiter` wait for `epoch`, on the GPU only. That ties it to unrelated streams, which the program does not
-  // expect, so it is for shortages and for what the program has asked for.
+  // Makes `waiter` wait for `epoch`, on the GPU only. That ties it to unrelated streams and orders no other stream, so
+  // it is only for the graph inputs that the program has asked to reuse.
   bool make_wait(Timeline& waiter, Epoch epoch);
   // The devices have been synchronised.
   void all_passed();

@@ -42,7 +42,7 @@ class Heap {
   // `arena`'s stream may reuse the bytes at once, and any other after the work that is queued on the device now.
   void free(Arena& arena, const Extent& extent);
 
-  // Moves every free byte to `arena`, as far as waits on the GPU can order that. True if it got any.
+  // Moves to `arena` every free byte that the device is known to have finished with. True if it got any VRAM.
   bool gather(Arena& arena);
   // There may be room again, so busy streams keep their bytes until the next shortage.
   void forget_shortage() { placer_.forget_shortage(); }

@@ -139,7 +139,7 @@ TEST_CASE("any driver call may fail") {
   }
   for (const char* call : {"granularity", "memory_info", "reserve_addresses", "create_page", "release_page", "map",
                            "grant_access", "unmap", "stream_identity", "is_capturing", "record_device_event",
-                           "create_event", "record_event", "query_event", "wait_event", "synchronize", "enable_peer"}) {
+                           "create_event", "record_event", "query_event", "synchronize", "enable_peer"}) {
     CAPTURE(std::string(call));
     CHECK(failed.count(call) == 1);
   }

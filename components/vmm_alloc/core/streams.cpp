@@ -31,7 +31,13 @@ bool Streams::may_be_capturing() {
 bool Streams::synchronize() {
   const std::set<int>& all = devices();
   if (may_be_capturing()) return false;
-  for (const int device : all) check(driver_, driver_.synchronize(device), "wait for the device");
+  for (const int device : all) {
+    // This device's lock keeps a capture from beginning here, but not on a peer.
+    std::unique_lock lock(captures_.announcing, std::defer_lock);
+    if (device != device_) lock.lock();
+    if (captures_.on(device) > 0) return false;
+    check(driver_, driver_.synchronize(device), "wait for the device");
+  }
   for (const auto& [key, timeline] : timelines_) timeline->all_passed();
   ++synchronizations_;
   return true;

@@ -13,7 +13,8 @@ namespace mmgp {
 
 class Streams {
  public:
-  Streams(Driver& driver, int device, Captures& captures) : driver_(driver), captures_(captures), devices_{device} {}
+  Streams(Driver& driver, int device, Captures& captures)
+      : driver_(driver), captures_(captures), device_(device), devices_{device} {}
 
   // A stream for the length of a call that names it, and so vouches that it exists.
   class Named {
@@ -46,6 +47,7 @@ class Streams {
  private:
   Driver& driver_;
   Captures& captures_;
+  const int device_;
   std::set<int> devices_;
   std::set<int> peers_;  // They join the devices once they have a context.
   std::map<std::tuple<int, StreamHandle, std::thread::id>, std::unique_ptr<Timeline>> timelines_;

@@ -26,7 +26,7 @@ TEST_CASE("an idle stream's free pages are taken before new ones") {
   CHECK(rig.gpu.used(0) == 64 * MiB);
 }
 
-TEST_CASE("a busy stream's free pages are waited for on the GPU, and only when VRAM is short") {
+TEST_CASE("a busy stream's free pages are waited for, and only when VRAM is short") {
   Rig rig(gpu_of(128 * MiB));
   const StreamRef side = rig.new_stream();
   rig.drop(rig.make(64 * MiB, side));
@@ -34,7 +34,32 @@ TEST_CASE("a busy stream's free pages are waited for on the GPU, and only when V
   CHECK(rig.counters().events.recoveries == 0);
   rig.make(64 * MiB);
   CHECK(rig.counters().events.recoveries == 1);
-  CHECK(rig.counters().events.synchronizations == 0);
+  CHECK(rig.counters().events.synchronizations == 1);
+}
+
+TEST_CASE("what a shortage takes from another stream may first be written by a third") {
+  for (const bool is_recorded : {false, true}) {
+    Rig rig(gpu_of(64 * MiB));
+    const StreamRef reader = rig.new_stream();
+    const Tensor tensor = rig.make(64 * MiB, is_recorded ? kMain : reader);
+    if (is_recorded) rig.share(tensor, reader);
+    rig.drop(tensor);
+    rig.make_for(rig.new_stream(), 64 * MiB, kMain);
+    CHECK(rig.gpu.violations().empty());
+  }
+}
+
+TEST_CASE("where other libraries capture, only a shortage passes bytes between streams") {
+  Rig rig(gpu_of(128 * MiB));
+  rig.allocator().expect_hidden_captures();
+  const StreamRef hidden = rig.new_stream();
+  rig.drop(rig.make(64 * MiB, rig.new_stream()));
+  rig.gpu.synchronize(0);
+  rig.gpu.set_capturing(0, hidden.handle, true);
+  rig.make(64 * MiB);
+  rig.gpu.set_capturing(0, hidden.handle, false);
+  CHECK(rig.gpu.violations().empty());
+  CHECK_NOTHROW(rig.make(64 * MiB));
 }
 
 TEST_CASE("bytes that an unknown stream still reads do not pass to a third, on any driver, with room or without") {
@@ -51,7 +76,7 @@ TEST_CASE("bytes that an unknown stream still reads do not pass to a third, on a
       rig.gpu.finish_stream(0, kDefaultStream);
       CHECK(rig.gpu.violations().empty());
       CHECK(rig.gpu.used(0) == std::min(vram, 128 * MiB));
-      CHECK(rig.counters().events.synchronizations == (vram == 64 * MiB && !device_events ? 1 : 0));
+      CHECK(rig.counters().events.synchronizations == (vram == 64 * MiB ? 1 : 0));
     }
   }
 }

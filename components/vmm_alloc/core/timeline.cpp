@@ -63,14 +63,6 @@ void Timeline::poll() {
   }
 }
 
-bool Timeline::wait_for(Timeline& other, Epoch epoch) {
-  if (&other == this || other.has_passed(epoch)) return true;
-  if (!reachable() || !other.close(epoch)) return false;
-  const auto mark = std::partition_point(other.marks_.begin(), other.marks_.end(),
-                                         [&](const Mark& each) { return each.epoch < epoch; });
-  return driver_.wait_event(stream_.device, stream_.handle, mark->event) == Status::kOk;
-}
-
 bool Timeline::wait_for(EventHandle event) {
   return reachable() && driver_.wait_event(stream_.device, stream_.handle, event) == Status::kOk;
 }

@@ -28,8 +28,11 @@ struct Captures {
   std::atomic<int>& on(int device) { return counts.at(static_cast<std::size_t>(device)); }
 
   std::array<std::atomic<int>, kMaxDevices> counts{};
-  // Held to announce a capture, and to record an event on a whole device. It is taken after a device's lock.
+  // Held to announce a capture, to record an event on a whole device, and to wait for a peer. It is taken after a
+  // device's lock.
   std::mutex announcing;
+  // Another library captures streams that the allocator does not know of. An event on a whole device would wreck that.
+  std::atomic<bool> may_be_hidden{false};
 };
 
 // A driver failure here is never an error: the epoch just stays unconfirmed.
@@ -56,9 +59,7 @@ class Timeline {
   bool close(Epoch epoch);
   // Learns from the events that have passed.
   void poll();
-  // Makes this stream wait, on the GPU only, for `epoch` of `other`.
-  bool wait_for(Timeline& other, Epoch epoch);
-  // The same for an event of any device.
+  // Makes this stream wait, on the GPU only, for an event of any device.
   bool wait_for(EventHandle event);
   // Makes this stream wait, on the GPU only, for all that `other` has queued. Unlike the others, it also works within a
   // capture, if the application has made both streams part of it or has let `other` finish.

@@ -58,7 +58,10 @@ Bytes RandomJob::pick_size() {
 void RandomJob::allocate() {
   try {
     const Bytes size = pick_size();
-    tensors_.push_back(rig_.make(size, streams_[below(streams_.size())]));
+    const StreamRef stream = streams_[below(streams_.size())];
+    const bool is_for_another = stream.handle != kDefaultStream && below(4) == 0;
+    tensors_.push_back(is_for_another ? rig_.make_for(readers_[below(readers_.size())], size, stream)
+                                      : rig_.make(size, stream));
     ++allocations;
   } catch (const OutOfMemory&) {
     ++shortages;

@@ -40,11 +40,23 @@ StreamRef Rig::new_stream(int device, bool permanent) { return {device, gpu.crea
 
 Tensor Rig::make(Bytes size, StreamRef stream, Wishes wishes) {
   const Receipt receipt = allocator_->allocate(size, stream, wishes);
-  const Tensor tensor{Range::of(receipt.address, receipt.size), stream, ++last_id_};
   if (receipt.size < size || raw(receipt.address) % kAlignment != 0) FAIL_CHECK("a block is short or misaligned");
   make_late_waits(stream);
+  return write_on(stream, receipt, stream);
+}
+
+Tensor Rig::make_for(StreamRef writer, Bytes size, StreamRef stream) {
+  make_late_waits(stream);
+  gpu.order(stream.device, stream.handle, writer.device, writer.handle);
+  const Tensor tensor = write_on(writer, allocator_->allocate(size, stream), stream);
+  gpu.order(writer.device, writer.handle, stream.device, stream.handle);
+  return tensor;
+}
+
+Tensor Rig::write_on(StreamRef writer, const Receipt& receipt, StreamRef stream) {
+  const Tensor tensor{Range::of(receipt.address, receipt.size), stream, ++last_id_};
   gpu.claim(stream.device, tensor.range);
-  gpu.launch(stream.device, stream.handle, tensor.range, tensor.id, [this, tensor] {
+  gpu.launch(writer.device, writer.handle, tensor.range, tensor.id, [this, tensor] {
     if (options_.backed) for_each_sample(tensor.range, [&](std::uint64_t& word) { word = tensor.id; });
   });
   return tensor;

@@ -33,6 +33,9 @@ class Rig {
   StreamRef new_stream(int device = 0, bool permanent = true);
   // Allocates, and queues a kernel that writes the tensor.
   Tensor make(Bytes size, StreamRef stream = kMain, Wishes wishes = {});
+  // The same, but `writer` writes it, having waited for `stream` before the allocation. No other thread may use
+  // `stream`.
+  Tensor make_for(StreamRef writer, Bytes size, StreamRef stream);
   // Queues a kernel on the tensor's own stream that checks what was written.
   void read(const Tensor& tensor) { read_on(tensor, tensor.stream); }
   // The same on another stream, with the wait and the record_stream that this takes.
@@ -57,6 +60,7 @@ class Rig {
   sim::Gpu gpu;
 
  private:
+  Tensor write_on(StreamRef writer, const Receipt& receipt, StreamRef stream);
   void read_on(const Tensor& tensor, StreamRef stream);
   void make_late_waits(StreamRef stream);
 

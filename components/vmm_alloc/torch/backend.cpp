@@ -157,6 +157,7 @@ double Backend::getMemoryFraction(DeviceIndex device) {
 
 void Backend::setMemoryFraction(double fraction, DeviceIndex device) {
   check(mmgp_set_fraction(core_, checked(device), fraction));
+  if (earlier_.is_native()) earlier_.get().setMemoryFraction(fraction, device);
 }
 
 std::pair<std::size_t, std::size_t> Backend::getMemoryInfo(DeviceIndex device) {
@@ -223,8 +224,8 @@ void* Backend::allocate_on(mmgp_stream stream, std::size_t size) {
     check(mmgp_adopt_thread(core_, stream.device));
     adopted = true;
   }
-  if (earlier_pools_.takes(stream)) return earlier_.get().raw_alloc_with_stream(size, stream_at(stream.handle));
   if (C10_UNLIKELY(earlier_.has_changed())) earlier_.refresh();
+  if (earlier_pools_.takes(stream)) return earlier_.allocate(size, stream_at(stream.handle));
   const History::Call call(history_, History::When::STATE);
   mmgp_receipt receipt;
   const mmgp_result result = (caching_ ? mmgp_allocate : mmgp_allocate_plain)(core_, size, stream, &receipt);

@@ -5,14 +5,21 @@
 namespace mmgp::binding {
 namespace {
 
-// An earlier tensor that is resized asks the earlier allocator, which runs this before it takes more VRAM.
-class EmptyOurCache final : public c10::FreeMemoryCallback {
+// The size of the request that this thread is passing to the earlier allocator. An earlier tensor that is resized asks
+// that allocator directly, and then this is 0.
+thread_local std::size_t forwarded_size = 0;
+
+// The earlier allocator runs this whenever its own cache cannot serve a request.
+class MakeWay final : public c10::FreeMemoryCallback {
  public:
-  explicit EmptyOurCache(mmgp_allocator* core) : core_(core) {}
+  explicit MakeWay(mmgp_allocator* core) : core_(core) {}
 
   // The answer is false because no block has come back to that allocator's own cache.
   bool Execute() override {
-    mmgp_empty_pool(core_, {0, 0});
+    std::int32_t is_allowed = 1;
+    mmgp_make_way(core_, current_device(), forwarded_size, &is_allowed);
+    TORCH_CHECK_WITH(OutOfMemoryError, is_allowed != 0, "CUDA out of memory. Tried to allocate ", forwarded_size,
+                     " bytes in a pool of PyTorch's own allocator, which would pass mmgp's VRAM limit.");
     return false;
   }
 
@@ -64,7 +71,7 @@ void EarlierAllocator::keep_in_use(int device_count) {
   pass_figures(true);
   if (kind_ == Kind::kNative) {
     c10::FreeCudaMemoryCallbacksRegistry()->Register(kFreeMemoryCallbackName,
-                                                     [core = core_] { return std::make_unique<EmptyOurCache>(core); });
+                                                     [core = core_] { return std::make_unique<MakeWay>(core); });
   }
 }
 
@@ -75,12 +82,21 @@ void EarlierAllocator::refresh() {
   if (kind_ == Kind::kAsync || has_changed()) pass_figures(false);
 }
 
+void* EarlierAllocator::allocate(std::size_t size, cudaStream_t stream) {
+  const std::unique_ptr<std::size_t, void (*)(std::size_t*)> forget(&forwarded_size, [](std::size_t* at) { *at = 0; });
+  forwarded_size = size;
+  return allocator_->raw_alloc_with_stream(size, stream);
+}
+
 bool EarlierAllocator::give_back() {
   if (!is_in_use()) return false;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   const Totals before = pass_figures(false);
   if (before.second == before.first || before == after_emptying_) return false;
+  // Emptying may take the GIL, for a memory history, while a thread that holds the GIL asks for the figures.
+  lock.unlock();
   empty_cache_of(*allocator_, {0, 0});
+  lock.lock();
   after_emptying_ = pass_figures(false);
   return after_emptying_.second < before.second;
 }

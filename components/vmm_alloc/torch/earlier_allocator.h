@@ -36,6 +36,8 @@ class EarlierAllocator {
   bool has_changed() const { return has_changed_.load(std::memory_order_relaxed); }
   // Passes its figures to the core.
   void refresh();
+  // For a pool of its own. mmgp's limit holds for it.
+  void* allocate(std::size_t size, cudaStream_t stream);
   // Empties its cache if that may have grown, and says whether VRAM came back. No capture may be under way.
   bool give_back();
   void note_pool_released();

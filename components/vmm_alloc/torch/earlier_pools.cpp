@@ -32,6 +32,9 @@ bool EarlierPools::owns(PoolId pool, int device_count) {
 std::optional<PoolId> EarlierPools::open(c10::DeviceIndex device, PoolId pool, bool is_earlier, const Filter& filter,
                                          bool for_capture) {
   if (!earlier_.is_in_use() || (earlier_.is_pluggable() && !is_earlier)) return pool;
+  // PyTorch begins a capture without the GIL, so this can wait for a thread that needs the GIL.
+  std::unique_lock no_emptying(emptying_, std::defer_lock);
+  if (for_capture) no_emptying.lock();
   const std::lock_guard lock(mutex_);
   const auto shadow = for_capture ? std::optional(PoolId{0, ++last_shadow_}) : std::nullopt;
   if (const auto there = is_earlier ? pool : shadow) earlier_.get().beginAllocateToPool(device, *there, filter);
@@ -68,12 +71,16 @@ void EarlierPools::release_shadows(c10::DeviceIndex device, PoolId pool) {
 
 bool EarlierPools::give_back() {
   if (!earlier_.is_in_use()) return false;
-  const std::lock_guard lock(mutex_);
-  // Some releases of PyTorch assert that no route at all is open, and take any for a capture.
-  const auto is_known_there = [](const Route& each) { return each.is_earlier || each.shadow; };
-  if (std::none_of(routes_.begin(), routes_.end(), is_known_there)) return earlier_.give_back();
+  const std::shared_lock emptying(emptying_, std::try_to_lock);
+  if (emptying && !has_route_there()) return earlier_.give_back();
   earlier_.refresh();
   return false;
+}
+
+// Some releases of PyTorch take any open route for a capture, and assert that there is none when the cache is emptied.
+bool EarlierPools::has_route_there() {
+  const std::lock_guard lock(mutex_);
+  return std::any_of(routes_.begin(), routes_.end(), [](const Route& each) { return each.is_earlier || each.shadow; });
 }
 
 bool EarlierPools::find_route(mmgp_stream stream) {

@@ -7,6 +7,7 @@
 
 #include <map>
 #include <optional>
+#include <shared_mutex>
 #include <thread>
 
 #include "components/vmm_alloc/torch/earlier_allocator.h"
@@ -49,11 +50,13 @@ class EarlierPools {
   };
 
   bool find_route(mmgp_stream stream);
+  bool has_route_there();
 
   EarlierAllocator& earlier_;
   std::atomic<bool> claims_all_{false};
   std::atomic<int> earlier_routes_{0};
-  std::mutex mutex_;  // Guards what follows. It is taken before the earlier allocator's.
+  std::shared_mutex emptying_;  // Shared while the earlier allocator's cache is emptied, which no capture may overlap.
+  std::mutex mutex_;            // Guards what follows. It is taken before the earlier allocator's.
   std::map<PoolId, bool> is_earlier_;
   std::vector<Route> routes_;
   std::multimap<std::pair<c10::DeviceIndex, PoolId>, PoolId> shadows_;  // Those in the earlier allocator.

@@ -1,9 +1,9 @@
 """Chooses the way into PyTorch: the backend if it can be had, and otherwise the plug-in."""
 
 import ctypes
-import os
 from dataclasses import dataclass
 
+from mmgp import variables
 from mmgp.allocator import plugin
 from mmgp.errors import UnavailableError
 from mmgp.native.backend import Backend
@@ -26,10 +26,14 @@ class Binding:
         return "backend" if self.backend else "plug-in"
 
 
+def parse(text: str) -> str:
+    if text not in ("backend", "plugin"):
+        raise ValueError(f'it must be "backend" or "plugin", not {text!r}')
+    return text
+
+
 def choose(torch: Torch, library: Library) -> Binding:
-    forced = os.environ.get("MMGP_BINDING", "")
-    if forced not in ("", "backend", "plugin"):
-        raise ValueError(f'MMGP_BINDING must be "backend" or "plugin", not {forced!r}')
+    forced = variables.read(variables.BINDING, parse)
     reason = "MMGP_BINDING asks for it."
     if forced != "plugin":
         try:

@@ -123,7 +123,7 @@ class Installation:
     def _install_vmm(self, policy: abi.Policy, driver: Driver) -> None:
         library = Library()
         chosen = binding.choose(Torch.installed(), library)
-        leaves_pools = neighbours.leaves_pools_to_pytorch()
+        leaves_pools, has_foreign_captures = neighbours.leaves_pools_to_pytorch(), neighbours.have_captures()
         cuda = sys.modules["torch"].cuda
         if not chosen.backend:
             if cuda.is_initialized():
@@ -132,6 +132,8 @@ class Installation:
             requirements.check_plug_in(driver)
         core = self._open(library, policy)
         try:
+            if has_foreign_captures:
+                core.call("mmgp_expect_hidden_captures")
             if chosen.backend and cuda.is_initialized():
                 takeover.install(chosen.backend, core, leaves_pools)
             elif chosen.backend:
@@ -149,7 +151,8 @@ class Installation:
         if VRAM.is_debugging or VRAM.on_failure:  # The debug mode or the agent came first.
             VRAM.watch(core)
         self._wrap_mem_get_info()
-        cuda.empty_cache()  # That of the earlier allocator, if CUDA has started.
+        with contextlib.suppress(RuntimeError):  # Inside use_mem_pool, some releases refuse.
+            cuda.empty_cache()  # That of the earlier allocator, if CUDA has started.
 
     def _wrap_mem_get_info(self) -> None:
         """It asks the driver and not the allocator, so it would not know of the limit."""

@@ -23,3 +23,8 @@ def parse_pools(text: str) -> str:
     if text not in ("mmgp", "pytorch"):
         raise ValueError(f'{text!r} is neither "mmgp" nor "pytorch"')
     return text
+
+
+def have_captures() -> bool:
+    """Whether the user says that another library captures CUDA graphs on streams that PyTorch does not know."""
+    return bool(variables.read(variables.FOREIGN_CAPTURES, variables.parse_flag))

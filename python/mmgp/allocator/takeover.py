@@ -28,8 +28,7 @@ def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
     """CUDA must have started. If it raises, PyTorch keeps its allocator."""
     torch: Any = sys.modules["torch"]
     devices = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
-    if _is_capturing(torch, core, devices):
-        raise refusal("its allocator cannot be changed while a graph is being captured")
+    _refuse_a_capture(torch, core, devices)
     # PyTorch asks for peer access once, and may have asked the earlier allocator.
     for device, accessor in itertools.permutations(devices, 2):
         if torch.cuda.can_device_access_peer(accessor, device):
@@ -41,6 +40,7 @@ def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
     has_history = is_native and torch._C._cuda_isHistoryEnabled()
     pools = [] if is_native else _pools_of_graphs(torch)
 
+    _refuse_a_capture(torch, core, devices)  # Another thread may have begun one meanwhile.
     backend.install(core, leaves_pools)
     for pool in pools:
         backend.claim_pool(pool)
@@ -53,13 +53,14 @@ def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
             setattr(torch._C, name, _adopting(backend, getattr(torch._C, name)))
 
 
-def _is_capturing(torch: Any, core: Core, devices: list[int]) -> bool:
+def _refuse_a_capture(torch: Any, core: Core, devices: list[int]) -> None:
     """Another thread's capture is found through its Stream object. An external stream may be gone, so none is asked."""
     if not devices:
-        return False
+        return
     others = [each for each in _instances(torch.cuda.Stream) if each.stream_id % 2 and each.device_index in devices]
     streams = [*map(torch.cuda.current_stream, devices), *others]
-    return any(core.ask("mmgp_is_capturing", abi.Stream(each.cuda_stream, each.device_index, 0)) for each in streams)
+    if any(core.ask("mmgp_is_capturing", abi.Stream(each.cuda_stream, each.device_index, 0)) for each in streams):
+        raise refusal("its allocator cannot be changed while a graph is being captured")
 
 
 def _fraction(torch: Any, device: int) -> float:

@@ -124,6 +124,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mmgp_get_fraction": (c_void_p, c_int32, POINTER(c_double)),
     "mmgp_set_fraction": (c_void_p, c_int32, c_double),
     "mmgp_set_headroom": (c_void_p, c_uint64),
+    "mmgp_expect_hidden_captures": (c_void_p,),
     "mmgp_is_capturing": (c_void_p, Stream, POINTER(c_int32)),
     "mmgp_relax_thread": (c_void_p,),
     "mmgp_reset_peaks": (c_void_p, c_int32),

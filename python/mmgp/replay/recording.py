@@ -33,7 +33,8 @@ def ask_of_all_processes(path: Path) -> None:
     own = path_for_this_rank(path)
     if not own.exists() or own.is_file() or own.is_dir():  # Opening a pipe would end its reader.
         own.write_bytes(b"")
-        own.resolve().unlink()
+        if not own.is_symlink():  # /dev/stdout is one, and leads to a file that is already open.
+            own.unlink()
     os.environ[_REQUEST] = f"{secrets.token_hex(8)}:{path.absolute()}"
 
 
