@@ -47,7 +47,7 @@ def test_offload_sends_what_the_driver_will_not_pin_through_the_ring():
     assert all(torch.equal(each.weight, weight) for each, weight in zip(model.blocks, before, strict=True))
 
 
-@in_child("simulated", STAND_IN_WSL=1, STAND_IN_VRAM_MIB=2048)
+@in_child("simulated", STAND_IN_WSL=1, STAND_IN_VRAM_MIB=2048, PYTHONHASHSEED=0)  # The cap is set at the import.
 def test_wsl_gets_the_headroom_and_the_cap_of_windows():
     from mmgp.offload import options
 
@@ -93,7 +93,8 @@ def test_elsewhere_not_ready_is_an_error():
 def test_a_backend_setting_that_comes_after_the_install_is_harmless():
     mmgp.install()
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = os.environ["PYTORCH_ALLOC_CONF"] = "backend:cudaMallocAsync"
-    assert torch.empty(MIB, pin_memory=True).cuda().nbytes == torch.cuda.memory_allocated()
+    tensor = torch.empty(MIB, pin_memory=True).cuda()
+    assert torch.cuda.memory_allocated() == tensor.nbytes
 
 
 @pytest.mark.parametrize("spill", [False, True])
