@@ -41,11 +41,24 @@ def _serve(stream: torch.cuda.Stream, choices: random.Random) -> None:
             (torch.relu(x @ up) @ down + x).sum().item()
 
 
-def _round(number: int) -> dict[str, float]:
+def _new_threads() -> list[ThreadPoolExecutor]:
+    return [ThreadPoolExecutor(1) for _ in range(_THREADS)]
+
+
+def _round(number: int, kept: list[ThreadPoolExecutor] | None = None) -> dict[str, float]:
+    """cuBLAS takes a workspace for each pair of a thread's handle and a stream, so new threads go on adding those."""
+    threads = kept or _new_threads()
     choices = [random.Random(number * _THREADS + thread) for thread in range(_THREADS)]
+
+    def serve_all() -> None:
+        jobs = zip(threads, _state["streams"], choices, strict=True)
+        for future in [thread.submit(_serve, stream, sizes) for thread, stream, sizes in jobs]:
+            future.result()
+
     calls = mmgp.allocator.stats()["driver_calls"]
-    with ThreadPoolExecutor(_THREADS) as threads:
-        seconds = gpu_seconds(lambda: list(threads.map(_serve, _state["streams"], choices)))
+    seconds = gpu_seconds(serve_all)
+    for thread in [] if kept else threads:
+        thread.shutdown()
     return {
         "microseconds": seconds / (_THREADS * _REQUESTS) * 1e6,
         "live": torch.cuda.max_memory_allocated(),
@@ -54,26 +67,32 @@ def _round(number: int) -> dict[str, float]:
     }
 
 
-def _round_under(limit: int) -> dict[str, float] | None:
-    """None if it does not fit."""
+def _rounds_in_kept_threads(count: int, limit: int) -> list[dict[str, float]] | None:
+    """None if they do not fit."""
     _start()
     mmgp.allocator.set_vram_limit(limit)
+    threads = _new_threads()
     try:
-        return [_round(number) for number in range(_WARM_ROUNDS + 1)][-1]
+        return [_round(number, threads) for number in range(count)]
     except torch.OutOfMemoryError:
         return None
     finally:
+        for thread in threads:
+            thread.shutdown()
         mmgp.allocator.set_vram_limit(0)
 
 
 def compare(bench: Bench) -> dict[str, Any]:
     bench.run_in_all(_start)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ALLOCATORS}
-    for turn in range(_WARM_ROUNDS + bench.rounds * _TURNS_IN_A_ROUND):
+    count = _WARM_ROUNDS + bench.rounds * _TURNS_IN_A_ROUND
+    for turn in range(count):
         for name in in_turns(ALLOCATORS, turn):
             runs[name].append(bench.run(name, _round, turn))
-    limit = int(runs["mmgp"][-1]["live"] * _LIMIT_OVER_LIVE)
-    limited = bench.run("mmgp", _round_under, limit)
+    for name in ("default", "mmgp"):
+        runs[f"{name}, threads kept"] = bench.run(name, _rounds_in_kept_threads, count, 0)
+    limit = int(runs["mmgp, threads kept"][-1]["live"] * _LIMIT_OVER_LIVE)
+    limited = bench.run("mmgp", _rounds_in_kept_threads, count, limit)
     bench.run_in_all(_stop)
 
     def row(name: str, rounds: list[dict[str, float]]) -> list[str]:
@@ -81,9 +100,9 @@ def compare(bench: Bench) -> dict[str, Any]:
         sizes = (f"{rounds[-1][key] / MIB:.0f}" for key in ("live", "held"))
         return [name, f"{time:.0f}", *sizes, f"{calls:.0f}" if name.startswith("mmgp") else ""]
 
-    label = f"mmgp, limited to {limit / MIB:.0f} MiB"
+    label = f"mmgp, threads kept, limited to {limit / MIB:.0f} MiB"
     rows = [row(name, rounds[_WARM_ROUNDS:]) for name, rounds in runs.items()]
-    rows.append(row(label, [limited]) if limited else [label, "out of memory", "", "", ""])
+    rows.append(row(label, limited[_WARM_ROUNDS:]) if limited else [label, "out of memory", "", "", ""])
     header = ["allocator", "µs a request", "live MiB", "held MiB", "driver calls a round"]
     print_table("A server with eight streams", header, rows)
     return {**runs, "limited": limited}

@@ -94,12 +94,12 @@ std::optional<Place> Placer::grow_for_trend(const Request& request) {
 }
 
 std::optional<Place> Placer::grow_for_busy_stream(const Request& request) {
-  StreamActivity& activity = request.arena.activity;
+  const StreamActivity& activity = request.arena.activity;
   const auto is_busy = [&](const auto& other) { return activity.finds_busy(other->activity); };
   if (is_private_ || is_short_ || std::none_of(arenas_.begin(), arenas_.end(), is_busy)) return std::nullopt;
   const Site site = growth_site(request);
-  if (!activity.may_grow_by(site.needed) || site.needed > room_.left_up_to(site.needed)) return std::nullopt;
-  activity.note_growth(site.needed);
+  const Bytes unused = excess(request.arena.free.total() + site.needed, request.size);
+  if (unused > Policy::kSpareOfBusyStream || site.needed > room_.left_up_to(site.needed)) return std::nullopt;
   return grow_if_possible(request, site.at, site.needed);
 }
 
@@ -116,7 +116,7 @@ std::optional<Place> Placer::make_place(const Request& request) {
   const Bytes granule = pages_.granule();
   const Bytes least = round_up(plan.missing, granule);
   const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.own_bytes()), granule);
-  if (const auto grown = least == 0 && !has_asked ? grow_for_busy_stream(request) : std::nullopt) return grown;
+  if (const auto grown = !has_asked ? grow_for_busy_stream(request) : std::nullopt) return grown;
   if (least == 0 && allowance == 0) return stitch(plan.pieces);
   const Bytes spare = round_down(room_.left_up_to(std::max(least, allowance)), granule);
   if (least > spare) return std::nullopt;

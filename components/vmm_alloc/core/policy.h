@@ -15,6 +15,8 @@ enum class Spill { kOff, kWhole, kShortfall, kAhead };
 struct Policy {
   static constexpr Bytes kOrdinaryPage = 16 * MiB;
   static constexpr Bytes kSpillPage = 8 * MiB;
+  // Beside a busy stream, a stream takes new pages where a view would do, if that leaves it no more than this unused.
+  static constexpr Bytes kSpareOfBusyStream = 128 * MiB;
   // A workspace that holds a convolution's three operands in another layout is smaller than so many of the largest.
   static constexpr Bytes kOutsized = 4;
 

@@ -15,11 +15,9 @@ class StreamActivity {
  public:
   // A stream that sits out so many allocations of others is idle. Taking its bytes that rarely costs little.
   static constexpr std::uint64_t kAllocationsUntilIdle = 16384;
-  // The new pages that a stream may take where a view would do. A server's streams settle within this.
-  static constexpr Bytes kMostGrowth = 160 * MiB;
 
   void note_allocation(std::uint64_t now) {
-    if (now - last_allocation_ >= kAllocationsUntilIdle) lost_ = grown_ = 0;
+    if (now - last_allocation_ >= kAllocationsUntilIdle) lost_ = 0;
     came_back_ = lost_ > 0;
     last_allocation_ = now;
   }
@@ -35,14 +33,9 @@ class StreamActivity {
     return other.came_back_ && last_allocation_ - other.last_allocation_ < kAllocationsUntilIdle;
   }
 
-  // Beside a busy stream, a stream may take a few new pages where a view would do. Its blocks then fit at home.
-  bool may_grow_by(Bytes bytes) const { return grown_ + bytes <= kMostGrowth; }
-  void note_growth(Bytes bytes) { grown_ += bytes; }
-
  private:
   std::uint64_t last_allocation_ = 0;
-  Bytes lost_ = 0;   // To other streams, since it was last idle.
-  Bytes grown_ = 0;  // Likewise, in place of views.
+  Bytes lost_ = 0;  // To other streams, since it was last idle.
   bool came_back_ = false;
 };
 
