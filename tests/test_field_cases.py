@@ -191,11 +191,12 @@ def test_reservations_respect_a_limit_on_addresses():
 def test_spill_goes_on_when_no_descriptor_is_left():
     mmgp.install(spill=True, vram_limit="64MiB")
     warnings.simplefilter("ignore")
-    kept = [filled(40, 1)]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    kept += [filled(40, seed) for seed in range(2, 6)]
+    kept, before = [empty(40).fill_(1)], resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
+    kept += [empty(40).fill_(seed) for seed in range(2, 6)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)  # The driver needs one for a copy to pageable memory.
     assert allocator.stats()["spilled"] >= 136 * MIB
-    assert all(holds(each, seed) for seed, each in enumerate(kept, 1))
+    assert all(each.cpu().eq(seed).all() for seed, each in enumerate(kept, 1))
 
 
 @in_child("simulated")

@@ -52,7 +52,7 @@ def test_the_history_has_python_stacks_and_renders():
     snapshot = pickle.loads(pickle.dumps(torch.cuda.memory._snapshot()))
     assert actions(snapshot) == [
         *["segment_map", "alloc"] * 2,
-        *["free_requested", "free_completed", "segment_unmap", "oom", "snapshot"],
+        *["free_requested", "free_completed", "segment_unmap", "oom"],
     ]
     entry = snapshot["device_traces"][0][1]
     assert (entry["addr"], entry["size"]) == (kept.data_ptr(), kept.numel())
@@ -75,7 +75,7 @@ def test_the_history_skips_what_it_is_told_to_and_has_metadata():
     for _ in range(10):
         empty(1)
     snapshot = torch.cuda.memory._snapshot()
-    assert actions(snapshot) == ["alloc", "free_completed", "snapshot"]
+    assert actions(snapshot) == ["free_completed", "alloc", "free_completed"]
     assert snapshot["device_traces"][0][0]["user_metadata"] == "decode"
 
 
@@ -86,6 +86,7 @@ def test_the_history_is_bounded_and_stops():
     torch.cuda.memory._record_memory_history(stacks="python", max_entries=3)
     for _ in range(10):
         empty(1)
+    assert actions(torch.cuda.memory._snapshot()) == ["alloc", "free_requested", "free_completed"]
     assert actions(torch.cuda.memory._snapshot()) == ["free_requested", "free_completed", "snapshot"]
     torch.cuda.memory._record_memory_history(enabled=None)
     empty(1)
