@@ -67,15 +67,15 @@ def _round(number: int, kept: list[ThreadPoolExecutor] | None = None) -> dict[st
     }
 
 
-def _rounds_in_kept_threads(count: int, limit: int) -> list[dict[str, float]] | None:
-    """None if they do not fit."""
+def _rounds_in_kept_threads(count: int, limit: int) -> list[dict[str, float]]:
+    """The list is empty if they do not fit."""
     _start()
     mmgp.allocator.set_vram_limit(limit)
     threads = _new_threads()
     try:
         return [_round(number, threads) for number in range(count)]
     except torch.OutOfMemoryError:
-        return None
+        return []
     finally:
         for thread in threads:
             thread.shutdown()
