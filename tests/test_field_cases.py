@@ -1,5 +1,6 @@
 """The drivers, limits and neighbours that people have, mostly on the simulated GPU."""
 
+import contextlib
 import os
 import resource
 import subprocess
@@ -187,14 +188,26 @@ def test_reservations_respect_a_limit_on_addresses():
     assert status_of_this_process("VmSize") - before < 1 << 30
 
 
+@contextlib.contextmanager
+def no_descriptor_left():
+    """They are used up. A limit of 0 would also make poll() fail in the driver's own thread."""
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (512, before[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, before)
+        with contextlib.suppress(OSError):
+            while True:
+                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        yield
+
+
 @in_child("gpu")
 def test_spill_goes_on_when_no_descriptor_is_left():
     mmgp.install(spill=True, vram_limit="64MiB")
     warnings.simplefilter("ignore")
-    kept, before = [empty(40).fill_(1)], resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
-    kept += [empty(40).fill_(seed) for seed in range(2, 6)]
-    resource.setrlimit(resource.RLIMIT_NOFILE, before)  # The driver needs one for a copy to pageable memory.
+    kept = [empty(40).fill_(1)]
+    with no_descriptor_left():
+        kept += [empty(40).fill_(seed) for seed in range(2, 6)]
     assert allocator.stats()["spilled"] >= 136 * MIB
     assert all(each.cpu().eq(seed).all() for seed, each in enumerate(kept, 1))
 
@@ -203,10 +216,8 @@ def test_spill_goes_on_when_no_descriptor_is_left():
 def test_ram_is_pinned_when_no_descriptor_is_left():
     mmgp.install()
     empty(1)
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
-    tensor = pinned.empty(8 * MIB, torch.uint8)
-    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    with no_descriptor_left():
+        tensor = pinned.empty(8 * MIB, torch.uint8)
     assert tensor.is_pinned()
 
 

@@ -135,7 +135,7 @@ def test_earlier_and_later_tensors_are_shared_with_another_process():
 
 @in_child("gpu")
 def test_each_allocator_gets_the_others_cache_when_the_card_is_full():
-    size = torch.cuda.mem_get_info()[0] * 3 // 5 // MIB
+    size = torch.cuda.mem_get_info()[0] * 3 // 10 // MIB * 2  # The default would round an odd number of MiB up.
     earlier, resized = empty(size), empty(0)
     mmgp.install()
     del earlier

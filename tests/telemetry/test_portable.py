@@ -18,7 +18,6 @@ import pytest
 
 import mmgp
 from mmgp import private_folder, protocol
-from mmgp.allocator import events
 from mmgp.allocator.attribution import names
 from mmgp.protocol import files, leases, tcp
 from mmgp.protocol.wide_selector import WideSelector
@@ -262,13 +261,19 @@ def test_the_wide_selector_sees_more_sockets_than_select_takes(monkeypatch):
 
 
 def test_process_ram_follows_an_allocation():
-    before = events.process_ram()
-    block = b"." * (128 * MIB)
-    during = events.process_ram()
-    del block
-    for name, after in events.process_ram().items():
+    """It takes a new process, because malloc may keep the block if earlier tests left a hole for it."""
+    code = """
+import json
+from mmgp.allocator.events import process_ram
+before, block, during = process_ram(), b"." * (128 << 20), process_ram()
+del block
+print(json.dumps([before, during, process_ram()]))
+"""
+    env = {**os.environ, "PYTHONPATH": str(Path(mmgp.__file__).parents[1])}
+    before, during, after = json.loads(subprocess.check_output([sys.executable, "-c", code], env=env))
+    for name in ("ram_private", "ram_resident"):
         assert during[name] - before[name] == pytest.approx(128 * MIB, rel=0.2)
-        assert during[name] - after == pytest.approx(128 * MIB, rel=0.2)
+        assert during[name] - after[name] == pytest.approx(128 * MIB, rel=0.2)
     assert 0 < during["ram_private"] <= during["ram_resident"]
 
 
