@@ -22,7 +22,22 @@ def test_run_installs_first_and_passes_on_arguments_and_status(tmp_path, target)
     assert (result.returncode, result.stdout) == (3, "__main__ ['-m', '--vram-limit', '--', '-h'] mmgp 64\n")
 
 
-@pytest.mark.parametrize("target", [["job/__main__.py"], ["-m", "job"]])
+def test_run_lets_the_script_set_variables_before_it_imports_torch(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import os\n"
+        "os.environ.update(OMP_NUM_THREADS='1', MKL_NUM_THREADS='1', MMGP_VRAM_LIMIT='64MiB')\n"
+        "import torch\n"
+        "print(torch.get_num_threads(), torch.cuda.get_allocator_backend(), torch.cuda.mem_get_info()[0] >> 20)\n"
+    )
+    assert python("-m", "mmgp", "run", script, env=environment_for("simulated")).stdout == "1 mmgp 64\n"
+
+
+def test_a_script_that_imports_mmgp_finds_it_installed(tmp_path):
+    (script := tmp_path / "job.py").write_text("from mmgp import allocator\nprint(allocator.active is not None)")
+    assert python("-m", "mmgp", "run", script, env=environment_for("simulated")).stdout == "True\n"
+
+
+@pytest.mark.parametrize("target", [["job/__main__.py"], ["-m", "job"], ["job"]])
 def test_run_gives_the_script_what_python_gives_it(tmp_path, target):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/__main__.py").write_text(

@@ -139,6 +139,18 @@ def test_run_passes_on_a_commands_arguments_and_status(tmp_path, options):
     assert ("dashboard at" in result.stderr) == bool(options)
 
 
+def test_a_shell_script_needs_no_first_line(tmp_path):
+    (script := tmp_path / "job.sh").write_text('echo "$MMGP_INSTALL"\n')
+    script.chmod(0o700)
+    assert run(script).stdout == "1\n"
+
+
+def test_an_earlier_trace_stays_if_the_job_records_none(tmp_path):
+    (trace := tmp_path / "job.trace").write_text("earlier")
+    assert run("--record", trace, "true").returncode == 0
+    assert trace.read_text() == "earlier"
+
+
 def test_the_systems_own_sitecustomize_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('customized')")
     env = environment_for("any")

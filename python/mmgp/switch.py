@@ -4,8 +4,10 @@ Many of those are launchers and helpers that never make a tensor. So a process s
 until its first tensor on a GPU. The package mmgp_switch calls this module.
 """
 
+import importlib
 import site
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from mmgp import notes, startup, variables
@@ -14,6 +16,7 @@ from mmgp.allocator.installation import INSTALLATION
 from mmgp.replay import recording
 
 _held_notes: list[str] = []
+_own_install: Callable[[], None] | None = None
 
 
 def is_installed() -> bool:
@@ -33,8 +36,18 @@ def is_on() -> bool:
     return True
 
 
+def call_after_import(install: Callable[[], None]) -> None:
+    """When torch has been imported, this process calls `install`, in place of the silent install."""
+    global _own_install
+    _own_install = install
+    importlib.import_module("mmgp_switch")
+
+
 def turn_on() -> None:
     """torch has just been imported."""
+    if _own_install is not None:
+        _own_install()
+        return
     with notes.held(_held_notes):
         startup.start_timeline()
         startup.set_ram(True)

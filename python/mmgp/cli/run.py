@@ -46,10 +46,17 @@ def execute(arguments: argparse.Namespace) -> int:
         if program:
             return _run_program(program, arguments.dashboard)
         sys.argv = command
-        _install_here(arguments)
+        if arguments.dashboard:
+            with contextlib.redirect_stdout(sys.stderr):  # The other belongs to the program.
+                mmgp.dashboard.serve()
     except (ValueError, OSError, UnavailableError) as error:
         parser.error(str(error))
-    run_python.run(parser, target, arguments.module)
+    main, code = run_python.load(parser, target, arguments.module)
+    if "torch" in sys.modules or any(name.partition(".")[0] == "mmgp" for name in code.co_names):
+        _install_here(arguments)
+    else:  # The script may first set variables that PyTorch reads as it is imported.
+        switch.call_after_import(lambda: _install_here(arguments))
+    run_python.run(main, code)
     return 0
 
 
@@ -60,6 +67,8 @@ def _program(command: list[str], is_module: bool) -> list[str] | None:
         return [sys.executable, "-m", *command] if target.startswith(_LAUNCHERS) else None
     if run_python.is_script(target):
         return None
+    if Path(target, "__main__.py").is_file():
+        return [sys.executable, *command]
     if os.path.isfile(target) and not os.access(target, os.X_OK):
         raise ValueError(f"{target} is not a Python script, and is not executable")
     path = os.path.abspath(target) if os.path.isfile(target) else run_program.find(target)
@@ -87,15 +96,15 @@ def _pass_on_settings(arguments: argparse.Namespace, command: list[str]) -> None
 
 
 def _install_here(arguments: argparse.Namespace) -> None:
-    mmgp.install()
+    try:
+        mmgp.install()
+    except (ValueError, OSError) as error:
+        arguments.parser.error(str(error))
     if core := INSTALLATION.core:
         recording.prepare(core)
         INSTALLATION.on_first_request = INSTALLATION.on_first_request or (lambda: recording.begin(core))
     elif arguments.record:
-        raise UnavailableError("--record needs mmgp's VRAM allocator, which this machine cannot have")
-    if arguments.dashboard:
-        with contextlib.redirect_stdout(sys.stderr):  # The other belongs to the program.
-            mmgp.dashboard.serve()
+        arguments.parser.error("--record needs mmgp's VRAM allocator, which this machine cannot have")
 
 
 def _run_program(command: list[str], with_dashboard: bool) -> int:

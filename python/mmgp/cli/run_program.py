@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def find(name: str) -> str | None:
@@ -17,6 +18,8 @@ def find(name: str) -> str | None:
 def run(command: Sequence[str], must_stay: bool) -> int:
     """Where it can, and unless this process must stay, the command takes this process's place."""
     sys.stdout.flush()
+    if command[0].endswith(".sh") and not Path(command[0]).read_bytes().startswith(b"#!"):
+        command = [shutil.which("sh") or "sh", *command]
     if sys.platform != "win32" and not must_stay:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
             signal.signal(number, signal.SIG_DFL)

@@ -8,7 +8,7 @@ import sys
 from importlib.abc import InspectLoader
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 
 def is_script(path: str) -> bool:
@@ -17,6 +17,8 @@ def is_script(path: str) -> bool:
         return False
     if Path(path).suffix.lower() in (".py", ".pyw"):
         return True
+    if Path(path).suffix == ".sh":
+        return False
     with open(path, "rb") as file:
         first_line = file.readline(256)
     if first_line.startswith(b"#!"):
@@ -26,7 +28,7 @@ def is_script(path: str) -> bool:
     return not os.access(path, os.X_OK) or b"\0" not in first_line
 
 
-def run(parser: argparse.ArgumentParser, target: str, is_module: bool) -> None:
+def load(parser: argparse.ArgumentParser, target: str, is_module: bool) -> tuple[ModuleType, CodeType]:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module:
@@ -41,6 +43,10 @@ def run(parser: argparse.ArgumentParser, target: str, is_module: bool) -> None:
         main.__file__ = os.path.abspath(target)
         main.__loader__ = SourceFileLoader("__main__", main.__file__)
         code = compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True)
+    return main, code
+
+
+def run(main: ModuleType, code: CodeType) -> None:
     # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive its last line.
     main.__name__ = "__main__"
     vars(main)["__builtins__"] = builtins

@@ -31,10 +31,11 @@ def path_for_this_rank(path: Path) -> Path:
 def ask_of_all_processes(path: Path) -> None:
     """This process and its descendants will each record. It raises OSError if the file cannot be written."""
     own = path_for_this_rank(path)
+    is_new = not os.path.lexists(own)
     if not own.exists() or own.is_file() or own.is_dir():  # Opening a pipe would end its reader.
-        own.write_bytes(b"")
-        if not own.is_symlink():  # /dev/stdout is one, and leads to a file that is already open.
-            own.unlink()
+        own.open("ab").close()
+    if is_new:
+        own.unlink(missing_ok=True)
     os.environ[_REQUEST] = f"{secrets.token_hex(8)}:{path.absolute()}"
 
 
