@@ -24,7 +24,7 @@ FOR_OLD_TORCH = {"2.3": ["numpy<2", "nvidia-cuda-nvcc-cu12==12.1.105"]}  # The s
 EMULATED_TORCH = "2.9.1"
 CONTRACT = "backend backend_simulated graph_helpers history hooks install pinned pools ram regions sharing spill"
 TEST_PACKAGES = ["pytest", "pytest-xdist", "setuptools"]
-INSTALLED = ["--override-ini", "pythonpath=. tests", "-p", "no:cacheprovider", "--quiet"]
+INSTALLED = ["--override-ini", "pythonpath=. tests/support", "-p", "no:cacheprovider", "--quiet"]
 
 
 def run(*command: str | Path, cwd: Path = ROOT, **variables: str | Path) -> str:
@@ -93,7 +93,7 @@ def test_torch(release: str, scratch: Path) -> str:
     )
     packages = [f"torch=={VERSIONS[release]}", *FOR_OLD_TORCH.get(release, ["numpy"]), *TEST_PACKAGES]
     run("uv", "pip", "install", "--python", python, wheel_for("manylinux*_x86_64"), *packages)
-    files = [f"tests/test_{name}.py" for name in CONTRACT.split()]
+    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in CONTRACT.split()]
     chosen = PLUG_IN_ONLY.get(release, "test_") + " and not operator_database"  # That takes minutes, in scripts/test.
     pytest = ["-m", "pytest", *INSTALLED, "--numprocesses=auto", "--maxprocesses=8", "-m", "not gpu"]
     result = tally(run(python, *pytest, *files, "-k", chosen, XDG_CACHE_HOME=cache))
@@ -124,8 +124,10 @@ def test_aarch64(scratch: Path) -> str:
 
 
 def test_windows(scratch: Path) -> str:
-    native = test_natively("windows_x86_64", "//tests/stand_in:all")
-    stand_in = Path(run("bazel", "info", "--config=windows_x86_64", "bazel-bin").splitlines()[-1], "tests/stand_in")
+    native = test_natively("windows_x86_64", "//tests/support/stand_in:all")
+    stand_in = Path(
+        run("bazel", "info", "--config=windows_x86_64", "bazel-bin").splitlines()[-1], "tests/support/stand_in"
+    )
     install_for("windows", scratch, "--no-deps", wheel_for("win_amd64"), f"torch=={EMULATED_TORCH}")
     wine = partial(
         run, "scripts/wine-python", "-m", PYTHONPATH=scratch, MMGP_STAND_IN=f"Z:{stand_in}", WINEDLLOVERRIDES="dxgi=n"

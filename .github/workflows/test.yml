@@ -63,7 +63,7 @@ jobs:
       - name: Pin the CUDA builds of torch that are not pinned yet
         run: python scripts/pin_torch.py msvc
       - name: Build and test with Bazel
-        run: bazel test --config=msvc --define=one_unit=1 //components/... //tests/stand_in:all
+        run: bazel test --config=msvc --define=one_unit=1 //components/... //tests/support/stand_in:all
       - name: Make the wheel
         run: |
           pip install --requirement requirements-release.txt
@@ -74,9 +74,9 @@ jobs:
           pip install "$(echo dist/*.whl)[dashboard]" pytest httpx numpy
       - name: Test the wheel
         run: |
-          MMGP_STAND_IN="$(bazel info --config=msvc bazel-bin)/tests/stand_in"
+          MMGP_STAND_IN="$(bazel info --config=msvc bazel-bin)/tests/support/stand_in"
           export MMGP_STAND_IN
-          pytest --override-ini "pythonpath=. tests" tests/windows tests/telemetry/test_portable.py
+          pytest --override-ini "pythonpath=. tests/support" tests/windows tests/telemetry/test_portable.py
           for library in oom_error ram_alloc vmm_backend; do python -m mmgp.native.trial "$library"; done
           mmgp demo
       - uses: actions/upload-artifact@v4

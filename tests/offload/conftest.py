@@ -2,8 +2,8 @@ import gc
 
 import pytest
 import torch
-from fake_gpu import FakeGpu
 
+from fake_gpu import FakeGpu
 from isolation import has_gpu
 from mmgp import offload, pinned
 from mmgp.offload import manager

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from zoo import LEAST, Tower, llama, wan_transformer
 
 from mmgp.offload import load_model_data
+from zoo import LEAST, Tower, llama, wan_transformer
 
 
 def same_state(model, expected):

@@ -5,9 +5,9 @@ import inspect
 
 import pytest
 import torch
-from zoo import LEAST, film, llama, resident, wan_pipeline
 
 from mmgp import offload
+from zoo import LEAST, film, llama, resident, wan_pipeline
 
 SETTINGS = [(1, {}), (2, {}), (3, {}), (4, {"budgets": 0.2}), (5, {}), (2, {"budgets": LEAST})]
 

@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from zoo import LAYER, LEAST, WIDTH, Tower, noise, resident
 
 from mmgp import offload
 from mmgp.allocator import events
 from mmgp.errors import RamShortError
 from mmgp.offload import progress, staging, survey
 from mmgp.sizes import MIB
+from zoo import LAYER, LEAST, WIDTH, Tower, noise, resident
 
 
 def three(machine):

@@ -3,12 +3,12 @@ import re
 import pytest
 import torch
 from torch import nn
-from zoo import Tower
 
 import mmgp
 from isolation import in_child, python
 from mmgp.offload import options
 from mmgp.sizes import GIB, MIB, Size
+from zoo import Tower
 
 IDS = ["text_encoder", "transformer", "vae"]
 

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+
 from zoo import LEAST, WIDTH, Tower, noise, resident
 
 PLACES = [

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import eventually
 
 import mmgp
 from isolation import in_child
+from jobs import eventually
 from mmgp import agent, protocol
 from mmgp.agent import sampler, service
 from mmgp.allocator import events

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Outer
 
 import mmgp
 from isolation import in_child, python
+from jobs import Outer
 from mmgp.agent import messages
 from mmgp.allocator import debug, ram_debug
 from mmgp.allocator.attribution import names

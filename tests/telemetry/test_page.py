@@ -10,12 +10,12 @@ import threading
 from urllib.parse import urlsplit
 
 import pytest
-from jobs import Job, eventually
 from playwright.sync_api import expect
 
 import mmgp
 from benchmarks import browser
 from isolation import environment
+from jobs import Job, eventually
 
 MARKUP = "<img src=x onerror=alert(1)><a href='//x'>&amp;"
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-from jobs import Job, client, eventually, is_up
 from prometheus_client.parser import text_string_to_metric_families
 
 import mmgp
 from isolation import MACHINES, environment, environment_for, python
+from jobs import Job, client, eventually, is_up
 from mmgp import protocol
 from mmgp.sizes import MIB
 

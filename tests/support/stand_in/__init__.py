@@ -24,7 +24,7 @@ def build():
             files = [*own, *(components / "vmm_alloc/sim" / name for name in simulator)]
             includes = [
                 f"-I{components.parent}",
-                f"-I{HERE.parent.parent}",
+                f"-I{HERE.parents[2]}",
                 *(f"-isystem{path}" for path in Torch.installed().cuda_includes()),
             ]
             copts = ["-std=c++17", "-Wall", "-Wextra", "-Werror", *includes]

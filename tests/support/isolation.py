@@ -17,7 +17,7 @@ import pytest
 import fork_server
 import mmgp
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 # The checkout's, unless an installed mmgp is under test.
 PACKAGES = [str(ROOT / "python"), str(ROOT / "dashboard")] * Path(mmgp.__file__).is_relative_to(ROOT / "python")
 MACHINES = ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -27,7 +27,7 @@ def environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
     path = [
         *PACKAGES,
-        str(ROOT / "tests"),
+        str(ROOT / "tests/support"),
         str(ROOT),
         *filter(None, [os.environ.get("PYTHONPATH")]),
     ]

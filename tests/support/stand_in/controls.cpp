@@ -1,7 +1,7 @@
 // What a test asks of the stand-in, through ctypes.
 #include <string>
 
-#include "tests/stand_in/machine.h"
+#include "tests/support/stand_in/machine.h"
 
 using namespace stand_in;
 

@@ -4,12 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from test_graphs import shuffle_memory
 
 import mmgp
 from isolation import ROOT, environment_for, in_child, python
 from mmgp import allocator
-from tensors import MIB
+from tensors import MIB, shuffle_memory
 
 WORDS = 10 * MIB + 128  # Not whole pages.
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <memory>
 
-#include "tests/stand_in/machine.h"
+#include "tests/support/stand_in/machine.h"
 
 using namespace mmgp;
 using namespace stand_in;

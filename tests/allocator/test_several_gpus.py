@@ -12,7 +12,7 @@ from tensors import MIB, filled, holds
 
 def torchrun(ranks, script, env):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    result = python(*launcher, "-m", "mmgp", "run", ROOT / "tests/ranks" / script, env=env)
+    result = python(*launcher, "-m", "mmgp", "run", ROOT / "tests/support/ranks" / script, env=env)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

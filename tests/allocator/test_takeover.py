@@ -1,4 +1,4 @@
-"""Installing after CUDA has started. tests/gpu/test_takeover_of_graphs.py has what needs kernels."""
+"""Installing after CUDA has started. tests/graphs/test_takeover_of_graphs.py has what needs kernels."""
 
 import ctypes
 import os

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import random
 import tempfile
 
 import pytest
@@ -13,8 +12,8 @@ from torch import nn
 import mmgp
 from isolation import in_child
 from mmgp import allocator
-from tensors import MIB, empty
-from test_pools import UserAllocator
+from tensors import MIB, empty, shuffle_memory
+from user_allocator import UserAllocator
 
 
 def with_holes(x):
@@ -22,16 +21,6 @@ def with_holes(x):
     parts = [x + index for index in range(6)]
     del parts[::2]
     return torch.cat(parts)
-
-
-def shuffle_memory(seed):
-    sizes, live = random.Random(seed), []
-    for _ in range(60):
-        live.append(empty(sizes.uniform(0.1, 40)).fill_(255))
-        if len(live) > 6:
-            del live[sizes.randrange(7)]
-    live.clear()
-    torch.cuda.empty_cache()
 
 
 def model():

@@ -1,5 +1,7 @@
 """Tensors that need no kernel, so that they work on the simulated GPU too."""
 
+import random
+
 import pytest
 import torch
 
@@ -28,3 +30,13 @@ def filled(mib, seed, device="cuda"):
 
 def holds(tensor, seed):
     return torch.equal(tensor.cpu(), pattern(tensor.numel() / MIB, seed))
+
+
+def shuffle_memory(seed):
+    sizes, live = random.Random(seed), []
+    for _ in range(60):
+        live.append(empty(sizes.uniform(0.1, 40)).fill_(255))
+        if len(live) > 6:
+            del live[sizes.randrange(7)]
+    live.clear()
+    torch.cuda.empty_cache()

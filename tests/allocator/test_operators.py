@@ -18,7 +18,7 @@ def test_each_sample_gives_the_same_bits(share):
     env = environment_for("gpu", CUBLAS_WORKSPACE_CONFIG=":4096:8", PYTHONHASHSEED=0)  # Some samples come from sets.
 
     def run(backend):
-        result = python(ROOT / "tests/operators.py", backend, share, SHARES, env=env)
+        result = python(ROOT / "tests/support/operators.py", backend, share, SHARES, env=env)
         assert result.returncode == 0, result.stderr
         report = json.loads(result.stdout.splitlines()[-1])
         assert report["backend"] == backend

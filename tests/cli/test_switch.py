@@ -9,7 +9,7 @@ from isolation import ROOT, environment_for, python
 from mmgp.replay import read_trace
 from mmgp.sizes import MIB
 
-REPORT = ROOT / "tests/ranks/report.py"
+REPORT = ROOT / "tests/support/ranks/report.py"
 TORCHRUN = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", REPORT]
 
 

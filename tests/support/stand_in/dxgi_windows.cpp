@@ -4,7 +4,7 @@
 // These need windows.h first.
 #include <dxgi1_4.h>
 
-#include "tests/stand_in/machine.h"
+#include "tests/support/stand_in/machine.h"
 
 namespace {
 

@@ -10,15 +10,14 @@ import threading
 import pytest
 import torch
 import torch._inductor.config
-from test_graphs import shuffle_memory
 from torch import distributed, nn
 from torch.nn import functional
 
 import mmgp
 from isolation import in_child
 from mmgp import allocator, mapped, pinned, runtime
-from tensors import MIB, empty, filled, holds
-from test_sharing import held_bytes_are, hold, other_process, write
+from second_process import held_bytes_are, hold, other_process, write
+from tensors import MIB, empty, filled, holds, shuffle_memory
 
 
 def atomics(x):

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "components/vmm_alloc/driver/cuda_api.h"
-#include "tests/stand_in/machine.h"
+#include "tests/support/stand_in/machine.h"
 
 using namespace mmgp;
 using namespace mmgp::cuda;
