@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import mmgp
 from benchmarks.card import Card
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
 
 T = TypeVar("T")
 

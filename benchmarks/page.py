@@ -12,10 +12,10 @@ import mmgp
 from benchmarks import browser
 from benchmarks.harness import print_table
 from mmgp import agent
+from mmgp._reports import reports
+from mmgp._telemetry.recorder import STARTED, VRAM
 from mmgp.agent import messages, sampler
 from mmgp.allocator import debug, events
-from mmgp.allocator.attribution import reports
-from mmgp.allocator.attribution.recorder import STARTED, VRAM
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.protocol.history import History
 from mmgp.sizes import GIB, KIB

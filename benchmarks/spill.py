@@ -11,7 +11,7 @@ import torch
 import mmgp
 from benchmarks import models, workloads
 from benchmarks.harness import ALLOCATORS, Bench, give_all_back, print_table
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
 from mmgp.native import abi
 from mmgp.sizes import GIB, MIB
 

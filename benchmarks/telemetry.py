@@ -13,10 +13,10 @@ import torch
 import mmgp
 from benchmarks import workloads
 from benchmarks.harness import Bench, in_turns, print_table
+from mmgp._install.installation import INSTALLATION
+from mmgp._telemetry.recorder import VRAM
 from mmgp.agent.service import Agent
 from mmgp.allocator import debug, events
-from mmgp.allocator.attribution.recorder import VRAM
-from mmgp.allocator.installation import INSTALLATION
 from mmgp.sizes import MIB
 
 PAIRS_A_ROUND, JOBS_A_TURN = 2, 5

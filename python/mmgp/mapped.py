@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mmgp import pinned, runtime, wrappers
-from mmgp.allocator.aliases import view_of
+from mmgp._torch.aliases import view_of
 from mmgp.errors import RamShortError
 from mmgp.sizes import in_words, parse_size
 

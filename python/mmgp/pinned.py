@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mmgp.allocator import holdings
-from mmgp.allocator.aliases import storage_at, view_of
-from mmgp.allocator.attribution.recorder import RAM
-from mmgp.allocator.devices import Device, index_of
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
+from mmgp._telemetry import holdings
+from mmgp._telemetry.recorder import RAM
+from mmgp._torch.aliases import storage_at, view_of
+from mmgp._torch.devices import Device, index_of
 from mmgp.errors import RamShortError
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mmgp import agent, allocator, notes, variables
-from mmgp.allocator.installation import INSTALLATION
-from mmgp.allocator.settings import parse_headroom, parse_limit
+from mmgp._install.installation import INSTALLATION
+from mmgp._install.settings import parse_headroom, parse_limit
 from mmgp.errors import UnavailableError
 from mmgp.host import is_under_windows
 from mmgp.native.pytorch import Torch

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mmgp import notes, startup, variables
-from mmgp.allocator import binding, callbacks, neighbours
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install import binding, neighbours
+from mmgp._install.installation import INSTALLATION
+from mmgp._torch import callbacks
 from mmgp.replay import recording
 
 _held_notes: list[str] = []

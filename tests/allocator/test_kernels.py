@@ -126,7 +126,7 @@ def test_memory_follows_a_growing_cache():
 
 @in_child("gpu")
 def test_a_request_beyond_the_card_fails_cleanly_and_nvml_knows_the_card():
-    from mmgp.allocator.devices import Nvml
+    from mmgp._torch.devices import Nvml
 
     mmgp.install()
     total = torch.cuda.mem_get_info()[1]

@@ -11,7 +11,7 @@ import mmgp
 import stand_in
 from isolation import in_child
 from mmgp import allocator
-from mmgp.allocator.attribution.recorder import VRAM
+from mmgp._telemetry.recorder import VRAM
 from tensors import MIB, empty, filled, from_torch, holds
 
 

@@ -41,7 +41,7 @@ def python(*arguments, env=None, **options):
 
 @functools.cache
 def has_gpu():
-    from mmgp.allocator import driver_probe
+    from mmgp._torch import driver_probe
 
     return bool(driver_probe.probe().names)
 

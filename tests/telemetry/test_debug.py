@@ -11,11 +11,11 @@ import torch
 import mmgp
 from isolation import in_child, python
 from jobs import Outer
+from mmgp._telemetry import names
+from mmgp._telemetry.names import NAMES
+from mmgp._telemetry.recorder import VRAM
 from mmgp.agent import messages
 from mmgp.allocator import debug, ram_debug
-from mmgp.allocator.attribution import names
-from mmgp.allocator.attribution.names import NAMES
-from mmgp.allocator.attribution.recorder import VRAM
 from mmgp.sizes import MIB
 from tensors import empty
 

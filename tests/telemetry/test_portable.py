@@ -18,7 +18,7 @@ import pytest
 
 import mmgp
 from mmgp import private_folder, protocol
-from mmgp.allocator.attribution import names
+from mmgp._telemetry import names
 from mmgp.protocol import files, leases, tcp
 from mmgp.protocol.wide_selector import WideSelector
 from mmgp.sizes import MIB

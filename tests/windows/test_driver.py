@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from mmgp.allocator import driver_probe, requirements
+from mmgp._torch import driver_probe, requirements
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import ShortageError
 

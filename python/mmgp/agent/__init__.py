@@ -5,10 +5,11 @@ import contextlib
 import os
 import threading
 
+from mmgp._install import ram
+from mmgp._install.installation import INSTALLATION
+from mmgp._telemetry.recorder import VRAM
 from mmgp.agent.service import Agent
-from mmgp.allocator import events, ram
-from mmgp.allocator.attribution.recorder import VRAM
-from mmgp.allocator.installation import INSTALLATION
+from mmgp.allocator import events
 from mmgp.native.vmm_alloc import library_path
 
 _agent: Agent | None = None
@@ -22,7 +23,7 @@ def start() -> Agent:
         if INSTALLATION.core is not None:
             with contextlib.suppress(RuntimeError):  # In a forked child, which cannot use CUDA.
                 VRAM.watch(INSTALLATION.core)
-        if ram.active and library_path().is_file():  # In a checkout with no GPU, it is not worth compiling.
+        if ram.is_installed() and library_path().is_file():  # In a checkout with no GPU, it is not worth compiling.
             ram.keep_ledger()
         if _agent is None or not _agent.is_running:
             is_first, _agent = _agent is None, Agent()

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from mmgp import protocol
+from mmgp._install.installation import INSTALLATION
+from mmgp._reports import reports
+from mmgp._telemetry.event_format import clean
+from mmgp._telemetry.recorder import RAM, STARTED, VRAM, Failure, Recorder
 from mmgp.allocator import events
-from mmgp.allocator.attribution import reports
-from mmgp.allocator.attribution.recorder import RAM, STARTED, VRAM, Failure, Recorder
-from mmgp.allocator.installation import INSTALLATION
-from mmgp.allocator.timeline import clean
 from mmgp.native import abi
 from mmgp.protocol import Message
 

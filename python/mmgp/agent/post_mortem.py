@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mmgp import protocol
+from mmgp._telemetry.recorder import VRAM, Failure
 from mmgp.agent import messages
-from mmgp.allocator.attribution.recorder import VRAM, Failure
 from mmgp.protocol import Message, files
 from mmgp.protocol.history import History
 

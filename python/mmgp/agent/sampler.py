@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from mmgp._install.installation import INSTALLATION
+from mmgp._reports import process
+from mmgp._telemetry.recorder import RAM, STARTED, VRAM
 from mmgp.allocator import events
-from mmgp.allocator.attribution import process
-from mmgp.allocator.attribution.recorder import RAM, STARTED, VRAM
-from mmgp.allocator.installation import INSTALLATION
 from mmgp.native.ledger import Ledger
 from mmgp.native.vmm_alloc import Core
 from mmgp.protocol.history import Sample

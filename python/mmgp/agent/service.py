@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Iterable
 
 from mmgp import protocol
+from mmgp._telemetry.recorder import RAM, VRAM, Failure
+from mmgp._torch import callbacks
 from mmgp.agent import messages
 from mmgp.agent.link import Link
 from mmgp.agent.post_mortem import PostMortem
 from mmgp.agent.sampler import Sampler
-from mmgp.allocator import callbacks, events
-from mmgp.allocator.attribution.recorder import RAM, VRAM, Failure
+from mmgp.allocator import events
 from mmgp.protocol import Message, files
 from mmgp.protocol.history import History
 

@@ -6,8 +6,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from mmgp import notes
-from mmgp.allocator import debug, events, ram, ram_debug, settings, sharing
-from mmgp.allocator.devices import Device, index_of
+from mmgp._install import settings
+from mmgp._install.installation import INSTALLATION, Mode
+from mmgp._install.pressure import Callback
+from mmgp._torch.devices import Device, index_of
+from mmgp.allocator import debug, events, ram, ram_debug, sharing
 from mmgp.allocator.graphs.lending import end_lifetime, lifetime_available, lifetime_view
 from mmgp.allocator.graphs.output_plan import OutputPlan
 from mmgp.allocator.graphs.storages import (
@@ -19,8 +22,6 @@ from mmgp.allocator.graphs.storages import (
     same_graph_storage,
 )
 from mmgp.allocator.graphs.warmup import graph_warmup, in_graph_warmup, normal_allocations
-from mmgp.allocator.installation import INSTALLATION, Mode
-from mmgp.allocator.pressure import Callback
 from mmgp.native import abi, sources
 from mmgp.native.vmm_alloc import library_path
 from mmgp.sizes import Size, in_words

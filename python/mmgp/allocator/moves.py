@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from mmgp._install.installation import INSTALLATION
+from mmgp._torch.devices import Device, index_of
 from mmgp.allocator import events
-from mmgp.allocator.devices import Device, index_of
 from mmgp.allocator.graphs.warmup import normal_allocations
-from mmgp.allocator.installation import INSTALLATION
 from mmgp.native.vmm_alloc import ShortageError
 from mmgp.sizes import in_words
 

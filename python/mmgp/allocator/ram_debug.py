@@ -5,9 +5,10 @@ import os
 import warnings
 from typing import Any
 
-from mmgp.allocator import events, ram
-from mmgp.allocator.attribution import modes, reports
-from mmgp.allocator.attribution.recorder import RAM
+from mmgp._install import ram
+from mmgp._reports import modes, reports
+from mmgp._telemetry.recorder import RAM
+from mmgp.allocator import events
 from mmgp.errors import UnavailableError
 
 __all__ = ["counters", "mark", "report", "reset", "start", "stop"]
@@ -17,7 +18,7 @@ def start(min_mb: float = 16) -> None:
     """As `debug.start`. It sees the tensors of the RAM allocator, which it installs if need be."""
     modes.start(RAM, min_mb)
     try:
-        if not ram.active:
+        if not ram.is_installed():
             ram.install()
         ram.keep_ledger()
     except UnavailableError as reason:

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mmgp.allocator.aliases import storage_at
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
+from mmgp._torch.aliases import storage_at
 from mmgp.native.vmm_alloc import Core
 
 _TICKET_MARK = b"\xffmmgp"

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import mmgp
-from mmgp.allocator import driver_probe, requirements
+from mmgp._torch import driver_probe, requirements
 from mmgp.cli import demo_live, replay
 from mmgp.errors import UnavailableError
 from mmgp.native.pytorch import Torch

@@ -5,9 +5,9 @@ import time
 from typing import NoReturn
 
 import mmgp
+from mmgp._telemetry.notices import Notices
+from mmgp._telemetry.recorder import VRAM
 from mmgp.allocator import debug
-from mmgp.allocator.attribution.recorder import VRAM
-from mmgp.allocator.notices import Notices
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.replay import bundled_traces, read_trace
 from mmgp.replay.simulation import Player

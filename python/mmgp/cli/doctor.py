@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 import mmgp
 from mmgp import protocol, switch, variables
-from mmgp.allocator import binding, driver_probe, requirements, torch_settings
+from mmgp._install import binding
+from mmgp._torch import driver_probe, requirements, torch_settings
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
 from mmgp.native.oom_error import load_oom_error

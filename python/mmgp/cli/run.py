@@ -10,8 +10,8 @@ from pathlib import Path
 
 import mmgp
 from mmgp import switch, variables
-from mmgp.allocator.installation import INSTALLATION
-from mmgp.allocator.settings import parse_limit
+from mmgp._install.installation import INSTALLATION
+from mmgp._install.settings import parse_limit
 from mmgp.cli import run_program, run_python
 from mmgp.errors import UnavailableError
 from mmgp.replay import recording

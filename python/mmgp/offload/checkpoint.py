@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mmgp import pinned, wrappers
-from mmgp.allocator import holdings
+from mmgp._telemetry import holdings
 from mmgp.errors import RamShortError
 from mmgp.offload import convert, shards
 from mmgp.offload.progress import progress

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mmgp.allocator.aliases import view_of
+from mmgp._torch.aliases import view_of
 from mmgp.errors import RamShortError
 from mmgp.offload import training
 from mmgp.offload.gpu import Gpu

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mmgp import pinned, wrappers
-from mmgp.allocator.aliases import view_of
+from mmgp._torch.aliases import view_of
 from mmgp.offload import quantized, survey
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.parcels import Home, Span

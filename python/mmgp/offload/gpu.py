@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from mmgp import mapped, pinned
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
 from mmgp.errors import UnavailableError
 
 Event: TypeAlias = Any

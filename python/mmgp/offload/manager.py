@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from mmgp import allocator, mapped, pinned
-from mmgp.allocator import debug, events, holdings
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
+from mmgp._telemetry import holdings
+from mmgp.allocator import debug, events
 from mmgp.offload import convert, custody, hooks, options, packing, pinning, survey
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.stage import Stage

@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import torch
 
 from mmgp import pinned
-from mmgp.allocator import events, holdings, ram
+from mmgp._telemetry import holdings
+from mmgp.allocator import events, ram
 from mmgp.errors import RamShortError
 from mmgp.offload import plan, staging
 from mmgp.offload.gpu import Gpu

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils import _pytree
 
-from mmgp.allocator.aliases import view_of
+from mmgp._torch.aliases import view_of
 from mmgp.offload.parcels import Parcel, Span
 
 RELEASE_FIRST = "Do it before offloading, or call the manager's release() first."

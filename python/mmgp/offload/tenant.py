@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 
 import torch
 
+from mmgp._telemetry import recorder
 from mmgp.allocator import events
-from mmgp.allocator.attribution import recorder
 from mmgp.offload import pinning, plan
 from mmgp.offload.copies import Copy
 from mmgp.offload.gpu import Event

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from mmgp.allocator.attribution import modes, reports
-from mmgp.allocator.attribution.names import NAMES
-from mmgp.allocator.attribution.recorder import RAM, VRAM
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
+from mmgp._reports import modes, reports
+from mmgp._telemetry.names import NAMES
+from mmgp._telemetry.recorder import RAM, VRAM
 
 if TYPE_CHECKING:
     from torch import nn

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from mmgp.allocator.attribution import report_files, report_text
+from mmgp._reports import report_files, report_text
 
 
 def main() -> int:

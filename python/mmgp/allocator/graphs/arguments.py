@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, TypeAlias
 
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install.installation import INSTALLATION
 from mmgp.native import abi
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ import ctypes
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mmgp.allocator.aliases import view_of
+from mmgp._install.installation import INSTALLATION
+from mmgp._torch.aliases import view_of
 from mmgp.allocator.graphs.arguments import block_of, current_stream
-from mmgp.allocator.installation import INSTALLATION
 
 if TYPE_CHECKING:
     import torch

@@ -3,8 +3,8 @@
 import weakref
 from typing import TYPE_CHECKING
 
+from mmgp._install.installation import INSTALLATION
 from mmgp.allocator.graphs.arguments import PoolId, block_of, current_stream, pool_of
-from mmgp.allocator.installation import INSTALLATION
 
 if TYPE_CHECKING:
     import torch

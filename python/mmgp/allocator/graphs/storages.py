@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from mmgp.allocator.devices import Device, index_of
+from mmgp._install.installation import INSTALLATION
+from mmgp._torch.devices import Device, index_of
 from mmgp.allocator.graphs.arguments import PoolId, block_of, cuda_storage, current_stream, pool_of
-from mmgp.allocator.installation import INSTALLATION
 from mmgp.native import abi
 
 if TYPE_CHECKING:

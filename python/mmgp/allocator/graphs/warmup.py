@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mmgp._install.installation import INSTALLATION
 from mmgp.allocator.graphs.arguments import PoolId, current_stream, pool_of
-from mmgp.allocator.installation import INSTALLATION
 
 _threads: dict[int, int] = {}  # Those that are in a warm-up, by its serial number.
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from mmgp.allocator import events, ram
-from mmgp.allocator.installation import INSTALLATION
+from mmgp._install import ram
+from mmgp._install.installation import INSTALLATION
+from mmgp._telemetry import events
 
 _SPILL = "spill"
 _MADE_BY_THE_DRIVER = (_SPILL, "regions")  # Their pages are not in the process's resident size.

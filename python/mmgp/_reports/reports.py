@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mmgp.allocator import events
-from mmgp.allocator.attribution import process, report_text
-from mmgp.allocator.attribution.recorder import STARTED, Failure, Recorder
-from mmgp.allocator.attribution.report_files import FORMAT, VERSION, Report
+from mmgp._reports import process, report_text
+from mmgp._reports.report_files import FORMAT, VERSION, Report
+from mmgp._telemetry import events
+from mmgp._telemetry.recorder import STARTED, Failure, Recorder
 from mmgp.native.ledger import Moment
 
 _cursors: dict[str, int] = {}  # Where each kind's last report ended in the timeline.

@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import dataclass
 
 from mmgp import variables
-from mmgp.allocator import plugin
+from mmgp._install import plugin
 from mmgp.errors import UnavailableError
 from mmgp.native.backend import Backend
 from mmgp.native.oom_error import load_oom_error

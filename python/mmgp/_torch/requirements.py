@@ -2,7 +2,7 @@
 
 import sys
 
-from mmgp.allocator.driver_probe import Driver, probe
+from mmgp._torch.driver_probe import Driver, probe
 from mmgp.errors import UnavailableError
 from mmgp.native.pytorch import Torch
 

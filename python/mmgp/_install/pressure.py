@@ -4,7 +4,8 @@ import atexit
 import weakref
 from collections.abc import Callable
 
-from mmgp.allocator import callbacks, events
+from mmgp._telemetry import events
+from mmgp._torch import callbacks
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import in_words

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from mmgp.allocator import torch_settings
+from mmgp._torch import torch_settings
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 

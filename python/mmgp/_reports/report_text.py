@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mmgp.allocator.attribution.report_files import Report
-from mmgp.allocator.timeline import escape, table, timeline_json
+from mmgp._reports.report_files import Report
+from mmgp._telemetry.event_format import escape, table, timeline_json
 from mmgp.sizes import in_words
 
 _ROWS, _ROWS_IN_SHORT = 30, 10

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from mmgp.allocator import driver_probe
+from mmgp._torch import driver_probe
 
 if TYPE_CHECKING:
     import torch

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from mmgp import notes
-from mmgp.allocator import binding, neighbours, plugin, requirements, takeover, torch_settings
-from mmgp.allocator.attribution.recorder import VRAM
-from mmgp.allocator.devices import Device, Nvml, index_of
-from mmgp.allocator.driver_probe import Driver
-from mmgp.allocator.notices import Notices
-from mmgp.allocator.pressure import Pressure
+from mmgp._install import binding, neighbours, plugin, takeover
+from mmgp._install.pressure import Pressure
+from mmgp._telemetry.notices import Notices
+from mmgp._telemetry.recorder import VRAM
+from mmgp._torch import requirements, torch_settings
+from mmgp._torch.devices import Device, Nvml, index_of
+from mmgp._torch.driver_probe import Driver
 from mmgp.errors import UnavailableError
 from mmgp.native import abi
 from mmgp.native.pytorch import Torch

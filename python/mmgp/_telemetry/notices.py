@@ -5,8 +5,9 @@ import contextlib
 import itertools
 from collections.abc import Callable
 
-from mmgp.allocator import callbacks, events
-from mmgp.allocator.attribution.recorder import VRAM
+from mmgp._telemetry import events
+from mmgp._telemetry.recorder import VRAM
+from mmgp._torch import callbacks
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import in_words

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mmgp.allocator import callbacks
-from mmgp.allocator.attribution.names import NAMES
-from mmgp.allocator.timeline import clean
+from mmgp._telemetry.event_format import clean
+from mmgp._telemetry.names import NAMES
+from mmgp._torch import callbacks
 from mmgp.native.ledger import Group, Ledger, Moment, Origin, Totals
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.sizes import MIB, bytes_of

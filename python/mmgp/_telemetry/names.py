@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmgp.allocator.timeline import clean
+from mmgp._telemetry.event_format import clean
 from mmgp.native.ledger import Module, Origin
 
 _NO_STACK = "no Python code: backward(), or a native thread"
@@ -23,7 +23,7 @@ _IDLE_PER_SEARCH = 400
 _MOST_TAGS = 10_000
 _MOST_PATHS = 500_000
 # Paths are compared after `normcase`: on Windows, one folder has many spellings.
-_OWN_FOLDER = os.path.normcase(Path(__file__).parents[2]) + os.sep
+_OWN_FOLDER = os.path.normcase(Path(__file__).parents[1]) + os.sep
 _DEMO_FOLDER = _OWN_FOLDER + "cli" + os.sep + "demo"
 _STANDARD_FOLDER = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
 _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")

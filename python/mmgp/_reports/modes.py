@@ -1,8 +1,8 @@
 """What the two debug modes have in common."""
 
-from mmgp.allocator import events
-from mmgp.allocator.attribution import reports
-from mmgp.allocator.attribution.recorder import Recorder
+from mmgp._reports import reports
+from mmgp._telemetry import events
+from mmgp._telemetry.recorder import Recorder
 
 
 def start(recorder: Recorder, min_mb: float) -> None:

@@ -1,0 +1,1 @@
+"""Puts the native allocators behind PyTorch, and keeps their settings."""

@@ -1,0 +1,1 @@
+"""Records what happens: the events, and the origin of each large tensor."""

@@ -1,0 +1,1 @@
+"""Small helpers that know PyTorch and the driver, and nothing of mmgp's state."""

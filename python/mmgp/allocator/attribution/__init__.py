@@ -1,1 +1,0 @@
-"""Who holds memory: the native ledgers, the names for what they note, and the reports."""
