@@ -33,8 +33,6 @@ mmgp_result mmgp_open_ledger(mmgp_ledger** ledger) {
   return guarded([&] { *ledger = new mmgp_ledger; });
 }
 
-void mmgp_close_ledger(mmgp_ledger* ledger) { delete ledger; }
-
 mmgp_result mmgp_set_ledger(mmgp_allocator* allocator, mmgp_ledger* ledger) {
   return with_core(allocator,
                    [&](Allocator&) { allocator->change_watchers([&](Watchers& all) { all.ledger = ledger; }); });

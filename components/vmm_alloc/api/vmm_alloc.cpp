@@ -150,6 +150,16 @@ mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback
   return with_core(allocator, [&](Allocator& core) { core.set_collector(checked_callback(collector)); });
 }
 
+mmgp_result mmgp_add_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook) {
+  return with_core(allocator, [&](Allocator& core) {
+    core.add_reclaim_hook(reinterpret_cast<std::uintptr_t>(hook), checked_callback(hook));
+  });
+}
+
+mmgp_result mmgp_remove_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook) {
+  return with_core(allocator, [&](Allocator& core) { core.remove_reclaim_hook(reinterpret_cast<std::uintptr_t>(hook)); });
+}
+
 mmgp_result mmgp_make_way(mmgp_allocator* allocator, int32_t device, uint64_t size, int32_t* is_allowed) {
   return with_core(allocator, [&](Allocator& core) { *is_allowed = core.device(device).make_way(size) ? 1 : 0; });
 }

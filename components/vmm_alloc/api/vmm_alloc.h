@@ -321,6 +321,12 @@ MMGP_API mmgp_result mmgp_set_observer(mmgp_allocator* allocator, mmgp_observer 
 /* Like the pressure callback, and called before it: the framework's own chance to make room. */
 MMGP_API mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback collector);
 
+/* mmgp's own ways of making room. They are called like the pressure callback and before it, in the order of their
+ * addition, and do not turn off spilling ahead. Adding one twice, or removing an unknown one, does nothing. A hook that
+ * has been removed may still be running. */
+MMGP_API mmgp_result mmgp_add_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook);
+MMGP_API mmgp_result mmgp_remove_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook);
+
 /* This memory counts in the device's figures and against its limit. Unless it is none, the device gets a context. */
 MMGP_API mmgp_result mmgp_set_inherited(mmgp_allocator* allocator, int32_t device, const mmgp_inherited* inherited);
 /* The allocator that holds that memory is about to take `size` more bytes, or an unknown number if that is 0. The cache
@@ -365,9 +371,8 @@ MMGP_API mmgp_result mmgp_grant_peer(mmgp_allocator* allocator, int32_t device, 
 MMGP_API int32_t mmgp_copy(mmgp_allocator* allocator, int32_t to_device, uint64_t to, uint64_t from, uint64_t size,
                            mmgp_stream stream);
 
-/* A ledger notes nothing until it has a least size. Whatever reports to it must end first. */
+/* A ledger notes nothing until it has a least size. It lives as long as the process. */
 MMGP_API mmgp_result mmgp_open_ledger(mmgp_ledger** ledger);
-MMGP_API void mmgp_close_ledger(mmgp_ledger* ledger);
 MMGP_API mmgp_result mmgp_set_ledger(mmgp_allocator* allocator, mmgp_ledger* ledger);
 /* For another allocator, as device 0. `change` is a block's size, negated for a free. */
 MMGP_API void mmgp_note_in_ledger(void* ledger, uint64_t address, int64_t change, uint64_t total);

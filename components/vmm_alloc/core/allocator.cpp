@@ -172,6 +172,19 @@ void Allocator::set_collector(PressureCallback callback) {
   collector_ = std::move(callback);
 }
 
+void Allocator::add_reclaim_hook(std::uintptr_t key, PressureCallback hook) {
+  if (!hook) throw std::invalid_argument("a reclaim hook must not be null");
+  const std::lock_guard lock(mutex_);
+  const auto is_same = [&](const auto& each) { return each.first == key; };
+  if (std::none_of(reclaim_hooks_.begin(), reclaim_hooks_.end(), is_same)) reclaim_hooks_.emplace_back(key, hook);
+}
+
+void Allocator::remove_reclaim_hook(std::uintptr_t key) {
+  const std::lock_guard lock(mutex_);
+  const auto is_same = [&](const auto& each) { return each.first == key; };
+  reclaim_hooks_.erase(std::remove_if(reclaim_hooks_.begin(), reclaim_hooks_.end(), is_same), reclaim_hooks_.end());
+}
+
 void Allocator::set_refresher(Refresher refresher) {
   const std::lock_guard lock(mutex_);
   refresher_ = std::move(refresher);
@@ -266,16 +279,18 @@ bool Allocator::relieve(const OutOfMemory& error, int index) {
   static thread_local bool relieving = false;
   if (relieving) return false;
   PressureCallback collector;
-  PressureCallback callback;
+  std::vector<PressureCallback> callbacks;
   {
     const std::lock_guard lock(mutex_);
     collector = collector_;
-    callback = pressure_callback_;
+    for (const auto& [key, hook] : reclaim_hooks_) callbacks.push_back(hook);
+    callbacks.push_back(pressure_callback_);
   }
   relieving = true;
   const std::unique_ptr<bool, void (*)(bool*)> reset(&relieving, [](bool* flag) { *flag = false; });
-  return (collector && collector(error.size, index) > 0) ||
-         device(index).ask_neighbours(error.size, error.could_spill) || (callback && callback(error.size, index) > 0);
+  const auto makes_room = [&](const PressureCallback& each) { return each && each(error.size, index) > 0; };
+  return makes_room(collector) || device(index).ask_neighbours(error.size, error.could_spill) ||
+         std::any_of(callbacks.begin(), callbacks.end(), makes_room);
 }
 
 }  // namespace mmgp

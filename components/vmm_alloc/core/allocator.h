@@ -53,6 +53,10 @@ class Allocator {
   void set_pressure_callback(PressureCallback callback);
   // The framework's own chance to make room, which comes before the application's.
   void set_collector(PressureCallback callback);
+  // mmgp's own ways of making room. They are asked in the order of their addition, before the application's callback.
+  // Unlike that, they do not keep blocks from spilling ahead of a shortage. `key` names a hook for its removal.
+  void add_reclaim_hook(std::uintptr_t key, PressureCallback hook);
+  void remove_reclaim_hook(std::uintptr_t key);
   void set_refresher(Refresher refresher);
   void refresh();
   void set_waiver(Waiver waiver);
@@ -93,6 +97,7 @@ class Allocator {
   std::array<Limits, kMaxDevices> limits_;
   PressureCallback pressure_callback_;
   PressureCallback collector_;
+  std::vector<std::pair<std::uintptr_t, PressureCallback>> reclaim_hooks_;
   Refresher refresher_;
   Waiver waiver_;
   Listener listener_;
