@@ -11,7 +11,7 @@
 
 namespace mmgp {
 
-// A stretch of the history of a GPU's work (see vmm_alloc/core/timeline.h). Epoch 0 has always passed.
+// A stretch of the history of a GPU's work (see vmm_alloc/core/streams/timeline.h). Epoch 0 has always passed.
 using Epoch = std::uint64_t;
 
 struct Run {
@@ -71,8 +71,8 @@ class FreeRuns {
 
   ByEnd by_end_;
   SpareNodes<ByEnd> spare_ends_;
-  // A run that has changed is ranked only when somebody searches by size, which a loop that follows its habits never
-  // does. So even the const methods need their owner's lock.
+  // A run that has changed is ranked only when somebody searches by size, which a loop whose placements are
+  // cached never does. So even the const methods need their owner's lock.
   mutable BySize by_size_;
   mutable std::vector<Entry*> unranked_;
   mutable SpareNodes<BySize> spare_sizes_;

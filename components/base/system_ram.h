@@ -20,6 +20,9 @@ struct RamLevel {
 // is put before every path.
 std::vector<RamLevel> ram_levels(const std::string& root = "");
 
+// The size of an ordinary page of RAM.
+Bytes page_size();
+
 // The machine's RAM, or its container's limit. 0 if there is no level.
 inline Bytes total_ram(const std::vector<RamLevel>& levels) {
   Bytes least = levels.empty() ? 0 : levels.front().total;

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <map>
 #include <optional>
 #include <sstream>
@@ -75,5 +77,7 @@ std::vector<RamLevel> ram_levels(const std::string& root) {
   }
   return levels;
 }
+
+Bytes page_size() { return static_cast<Bytes>(sysconf(_SC_PAGESIZE)); }
 
 }  // namespace mmgp::os

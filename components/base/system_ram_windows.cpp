@@ -12,4 +12,10 @@ std::vector<RamLevel> ram_levels(const std::string& /*root*/) {
   return {{status.ullTotalPhys, std::min<Bytes>(status.ullAvailPhys, status.ullAvailPageFile)}};
 }
 
+Bytes page_size() {
+  SYSTEM_INFO info{};
+  GetSystemInfo(&info);
+  return info.dwPageSize;
+}
+
 }  // namespace mmgp::os

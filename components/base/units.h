@@ -11,6 +11,8 @@ using Bytes = std::uint64_t;
 constexpr Bytes KiB = Bytes{1} << 10;
 constexpr Bytes MiB = Bytes{1} << 20;
 constexpr Bytes GiB = Bytes{1} << 30;
+constexpr Bytes kHugePage = 2 * MiB;               // The size of a huge page of RAM.
+constexpr Bytes kLargestRequest = Bytes{1} << 60;  // Sums of such sizes do not overflow.
 
 constexpr Bytes round_down(Bytes bytes, Bytes unit) { return bytes / unit * unit; }
 constexpr Bytes round_up(Bytes bytes, Bytes unit) { return round_down(bytes + unit - 1, unit); }

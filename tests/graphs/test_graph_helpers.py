@@ -176,7 +176,7 @@ def test_a_plan_gives_the_same_place_in_the_order_the_outputs_storage():
         with allocator.graph_warmup(pool), allocator.OutputPlan(pool) as plan:
             warm = block()
             plan.pause()
-            with pytest.raises(ValueError, match="while the plan was noting"):
+            with pytest.raises(ValueError, match="allocated in the warm-up, before pause"):
                 plan.bind(empty(3))
             plan.bind(warm)
             plan.capture()

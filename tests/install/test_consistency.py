@@ -1,5 +1,6 @@
 """The facts that are written down in more than one place."""
 
+import collections
 import ctypes
 import re
 import subprocess
@@ -13,13 +14,26 @@ from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
 COMPONENTS = ROOT / "components"
+_UNLISTED = [COMPONENTS / folder for folder in ("base/testing", "base/torch", "vmm_alloc/testing")]
+SOURCES = [
+    path for path in COMPONENTS.rglob("*.cpp") if not path.stem.endswith("_test") and path.parent not in _UNLISTED
+]
 
 
 def test_the_spec_lists_every_source():
-    for folder, listed in compiler.read_spec(COMPONENTS)["SOURCES"].items():
-        assert listed == sorted(
-            path.name for path in (COMPONENTS / folder).glob("*.cpp") if not path.stem.endswith(("_test", "_windows"))
-        )
+    spec = compiler.read_spec(COMPONENTS)
+    listed = [COMPONENTS / folder / name for folder, names in spec["SOURCES"].items() for name in names]
+    assert sorted(listed) == sorted(path for path in SOURCES if not path.stem.endswith("_windows"))
+    assert {folder for library in spec["LIBRARIES"].values() for folder in library["folders"]} == set(spec["SOURCES"])
+
+
+def test_no_class_is_spread_over_several_source_files():
+    files = collections.defaultdict(set)
+    for path in SOURCES:
+        for name in re.findall(r"^(?:\w[^(=\n]*? )?([A-Z]\w*)::~?\w+\(", path.read_text(), re.MULTILINE):
+            files[path.parent, name].add(re.sub("_(linux|windows)$", "", path.stem))
+    assert files[COMPONENTS / "vmm_alloc/core/device", "Device"] == {"device"}
+    assert {key: stems for key, stems in files.items() if len(stems) > 1} == {}
 
 
 def test_the_python_structures_match_the_header(tmp_path):

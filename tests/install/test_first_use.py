@@ -201,7 +201,7 @@ def test_with_no_compiler_the_job_runs_after_one_message(has_core, fallback):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("no-such", "CXX names no-such"), ("false", "This command failed"), ('g++ "', "CXX is no command")],
+    [("no-such", "CXX names no-such"), ("false", "This command failed"), ('g++ "', "[$]CXX could not be parsed")],
 )
 @in_child("simulated")
 def test_a_bad_compiler_is_named(name, message):

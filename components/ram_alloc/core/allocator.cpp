@@ -9,14 +9,13 @@ namespace {
 
 constexpr Bytes kLargestDefaultCap = 2 * GiB;
 constexpr Bytes kCapOfALoopUnderPressure = 64 * MiB;
-constexpr std::uint64_t kAllocationsOfALoop = 3;   // Between two looks.
-constexpr Bytes kLargestRequest = Bytes{1} << 60;  // Sums of such sizes do not overflow.
+constexpr std::uint64_t kAllocationsOfALoop = 3;  // Between two looks.
 constexpr std::chrono::milliseconds kTimeBetweenLooks{100};
 
 }  // namespace
 
-// If malloc fails in the middle of its books, the heap is given up: its blocks stay usable, and go straight back to the
-// system.
+// If malloc fails in the middle of the heap's bookkeeping, the heap is given up: its blocks stay usable, and go
+// straight back to the system.
 template <class Action>
 void Allocator::with_heap(Action action) noexcept {
   try {
@@ -28,7 +27,7 @@ void Allocator::with_heap(Action action) noexcept {
 
 void Allocator::configure(const Settings& settings) {
   const std::vector<os::RamLevel> levels = system_.levels();
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   settings_ = settings;
   settings_.least = std::max<Bytes>(settings.least, 1);
   counters_.cache_cap = settings.cap.value_or(std::min(os::total_ram(levels) / 20, kLargestDefaultCap));
@@ -39,15 +38,15 @@ void Allocator::configure(const Settings& settings) {
 }
 
 void Allocator::set_enabled(bool enabled) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   least_wanted_ = enabled ? settings_.least : kNever;
   trim();
 }
 
 void* Allocator::allocate(Bytes size) noexcept {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   void* found = nullptr;
-  with_heap([&] {
+  with_heap([&]() MMGP_REQUIRES(mutex_) {
     if (size == 0 || size > std::min(machine_ram_, kLargestRequest)) return;
     const auto placed = heap_.allocate(round_up(size + settings_.overread, page_), cap_now() >= 2 * kHugePage);
     if (!placed) return;
@@ -79,12 +78,12 @@ void* Allocator::allocate(Bytes size) noexcept {
 
 bool Allocator::owns(const void* pointer) {
   if (raw(address_of(pointer)) % page_ != 0) return false;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return blocks_.count(address_of(pointer)) > 0;
 }
 
 void Allocator::free(void* pointer) noexcept {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const auto block = blocks_.extract(address_of(pointer));
   MMGP_CHECK(block);
   const Range range = Range::of(block.key(), block.mapped().size);
@@ -92,25 +91,25 @@ void Allocator::free(void* pointer) noexcept {
   counters_.live -= block.mapped().counted;
   if (watcher_)
     watcher_(watcher_context_, raw(range.begin), -static_cast<std::int64_t>(block.mapped().counted), counters_.live);
-  with_heap([&] { heap_.free(range); });
+  with_heap([&]() MMGP_REQUIRES(mutex_) { heap_.free(range); });
   if (!heap_is_sound_) system_.decommit(range);
   trim();
 }
 
 void Allocator::set_watcher(Watcher watcher, void* context) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   watcher_ = watcher;
   watcher_context_ = context;
 }
 
 Bytes Allocator::release() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   ++counters_.releases;
   return shrink_to(0);
 }
 
 Bytes Allocator::release_for_pinning() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const Bytes freed = shrink_to(0);
   if (freed == 0) return 0;
   ++counters_.releases;
@@ -119,28 +118,30 @@ Bytes Allocator::release_for_pinning() {
 }
 
 void Allocator::check_pressure() {
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) trim();
+  if (!mutex_.try_lock()) return;
+  trim();
+  mutex_.unlock();
 }
 
 Counters Allocator::counters() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   counters_.cached = heap_.cached();
   counters_.reserved = in_blocks_ + counters_.cached;
   return counters_;
 }
 
 void Allocator::reset_peak() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   counters_.peak = counters_.live;
 }
 
 std::optional<Notice> Allocator::take_notice() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return notices_.take_oldest();
 }
 
 void Allocator::validate() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   heap_.validate();
   Bytes live = 0;
   for (const auto& [address, block] : blocks_) live += block.size;
@@ -177,8 +178,8 @@ bool Allocator::is_ram_short() noexcept {
   }
 }
 
-void Allocator::trim() {
-  with_heap([&] {
+void Allocator::trim() noexcept {
+  with_heap([&]() MMGP_REQUIRES(mutex_) {
     const Bytes freed = heap_.cached() == 0 ? 0 : shrink_to(cap_now());
     if (freed == 0) return;
     ++counters_.trims;
@@ -189,7 +190,7 @@ void Allocator::trim() {
 
 Bytes Allocator::shrink_to(Bytes most) {
   Bytes freed = 0;
-  with_heap([&] { freed = heap_.trim(most); });
+  with_heap([&]() MMGP_REQUIRES(mutex_) { freed = heap_.trim(most); });
   counters_.released_bytes += freed;
   return freed;
 }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <unordered_map>
 
+#include "components/base/mutex.h"
 #include "components/ram_alloc/core/heap.h"
 #include "components/ram_alloc/core/notices.h"
 
@@ -66,9 +66,9 @@ class Allocator {
   std::optional<Notice> take_notice();
   void validate();
 
-  void before_fork() { mutex_.lock(); }
-  void after_fork_in_parent() { mutex_.unlock(); }
-  void after_fork_in_child();
+  void before_fork() MMGP_ACQUIRE(mutex_) { mutex_.lock(); }
+  void after_fork_in_parent() MMGP_RELEASE(mutex_) { mutex_.unlock(); }
+  void after_fork_in_child() MMGP_RELEASE(mutex_);
 
  private:
   static constexpr Bytes kNever = ~Bytes{0};
@@ -79,29 +79,29 @@ class Allocator {
   };
 
   template <class Action>
-  void with_heap(Action action) noexcept;
-  Bytes cap_now();
-  bool is_ram_short() noexcept;
-  void trim();
-  Bytes shrink_to(Bytes most);
+  void with_heap(Action action) noexcept MMGP_REQUIRES(mutex_);
+  Bytes cap_now() MMGP_REQUIRES(mutex_);
+  bool is_ram_short() noexcept MMGP_REQUIRES(mutex_);
+  void trim() noexcept MMGP_REQUIRES(mutex_);
+  Bytes shrink_to(Bytes most) MMGP_REQUIRES(mutex_);
 
   System& system_;
   const Bytes page_;
   std::atomic<Bytes> least_wanted_{kNever};
-  std::mutex mutex_;  // Guards what follows.
-  Settings settings_;
-  Bytes machine_ram_ = kNever;
-  Heap heap_;
-  bool heap_is_sound_ = true;
-  std::unordered_map<Address, Block> blocks_;
-  Bytes in_blocks_ = 0;
-  Counters counters_;
-  Notices notices_;
-  Watcher watcher_ = nullptr;
-  void* watcher_context_ = nullptr;
-  bool under_pressure_ = false;
-  std::uint64_t allocations_at_look_ = 0;
-  System::Time next_look_ = System::Time::min();
+  Mutex mutex_;
+  Settings settings_ MMGP_GUARDED_BY(mutex_);
+  Bytes machine_ram_ MMGP_GUARDED_BY(mutex_) = kNever;
+  Heap heap_ MMGP_GUARDED_BY(mutex_);
+  bool heap_is_sound_ MMGP_GUARDED_BY(mutex_) = true;
+  std::unordered_map<Address, Block> blocks_ MMGP_GUARDED_BY(mutex_);
+  Bytes in_blocks_ MMGP_GUARDED_BY(mutex_) = 0;
+  Counters counters_ MMGP_GUARDED_BY(mutex_);
+  Notices notices_ MMGP_GUARDED_BY(mutex_);
+  Watcher watcher_ MMGP_GUARDED_BY(mutex_) = nullptr;
+  void* watcher_context_ MMGP_GUARDED_BY(mutex_) = nullptr;
+  bool under_pressure_ MMGP_GUARDED_BY(mutex_) = false;
+  std::uint64_t allocations_at_look_ MMGP_GUARDED_BY(mutex_) = 0;
+  System::Time next_look_ MMGP_GUARDED_BY(mutex_) = System::Time::min();
 };
 
 }  // namespace mmgp::ram

@@ -14,7 +14,6 @@ class Strict final : public System {
  public:
   ~Strict() override { CHECK((reserved_.total() == 0 || lost_.total() > 0)); }
 
-  Bytes page_size() override { return real_->page_size(); }
   bool rations_addresses() override { return rationed; }
 
   Range reserve(Bytes size) override {

@@ -8,15 +8,13 @@
 
 namespace mmgp::ram {
 
-constexpr Bytes kHugePage = 2 * MiB;
-
 class System {
  public:
   using Time = std::chrono::steady_clock::time_point;
 
   virtual ~System() = default;
 
-  virtual Bytes page_size() = 0;
+  Bytes page_size() const { return os::page_size(); }
   // Whether addresses that are only reserved count against a limit of the process.
   virtual bool rations_addresses() = 0;
   // Addresses with nothing behind them. Empty if it fails.

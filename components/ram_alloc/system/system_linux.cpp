@@ -15,8 +15,6 @@ constexpr int kKeepSourceMapped = 4;
 
 class Linux final : public System {
  public:
-  Bytes page_size() override { return static_cast<Bytes>(sysconf(_SC_PAGESIZE)); }
-
   bool rations_addresses() override {
     rlimit limit{};
     return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;

@@ -8,12 +8,6 @@ namespace {
 // Large pages need a privilege and cannot be decommitted in part, so these are ordinary ones.
 class Windows final : public System {
  public:
-  Bytes page_size() override {
-    SYSTEM_INFO info{};
-    GetSystemInfo(&info);
-    return info.dwPageSize;
-  }
-
   bool rations_addresses() override { return false; }
 
   Range reserve(Bytes size) override {

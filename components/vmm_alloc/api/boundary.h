@@ -4,11 +4,12 @@
 #include <array>
 #include <cstdio>
 
+#include "components/base/mutex.h"
 #include "components/vmm_alloc/api/vmm_alloc.h"
-#include "components/vmm_alloc/core/allocator.h"
-#include "components/vmm_alloc/core/errors.h"
-#include "components/vmm_alloc/core/pinned.h"
-#include "components/vmm_alloc/core/sharing.h"
+#include "components/vmm_alloc/core/common/errors.h"
+#include "components/vmm_alloc/core/device/allocator.h"
+#include "components/vmm_alloc/core/device/pinned.h"
+#include "components/vmm_alloc/core/device/sharing.h"
 #include "components/vmm_alloc/driver/os.h"
 #include "components/vmm_alloc/ledger/ledger.h"
 #include "components/vmm_alloc/ledger/trace.h"
@@ -41,7 +42,7 @@ struct Watchers {
 }  // namespace mmgp::api
 
 struct mmgp_allocator {
-  mmgp_allocator(std::unique_ptr<mmgp::Driver> gpu, const mmgp::Policy& policy, std::shared_ptr<mmgp::Ram> ram)
+  mmgp_allocator(std::unique_ptr<mmgp::Driver> gpu, const mmgp::Policy& policy, std::shared_ptr<mmgp::PinnedBudget> ram)
       : driver(std::move(gpu)),
         simulated(dynamic_cast<mmgp::sim::Gpu*>(driver.get())),
         core(*driver, policy, std::move(ram)) {}
@@ -52,12 +53,12 @@ struct mmgp_allocator {
   bool winding_down() const { return orphaned() || (!simulated && mmgp::os::exiting()); }
 
   mmgp::api::Watchers watchers() {
-    const std::lock_guard lock(watchers_mutex_);
+    const mmgp::Lock lock(watchers_mutex_);
     return watchers_;
   }
   template <class Edit>
   void change_watchers(Edit edit) {
-    const std::lock_guard lock(watchers_mutex_);
+    const mmgp::Lock lock(watchers_mutex_);
     edit(watchers_);
     core.set_observer(watchers_.ledger || watchers_.trace || watchers_.binding ? watchers_ : mmgp::Observer());
   }
@@ -69,8 +70,8 @@ struct mmgp_allocator {
   mmgp::Pinned pinned{core};
 
  private:
-  std::mutex watchers_mutex_;
-  mmgp::api::Watchers watchers_;
+  mmgp::Mutex watchers_mutex_;
+  mmgp::api::Watchers watchers_ MMGP_GUARDED_BY(watchers_mutex_);
 };
 
 namespace mmgp::api {
@@ -134,13 +135,19 @@ mmgp_result with_core(mmgp_allocator* allocator, Body body) {
   return guarded([&] { body(allocator->core); });
 }
 
+inline bool is_capturing(Driver& driver, int device, StreamHandle stream) {
+  bool capturing = false;
+  check(driver, driver.is_capturing(device, stream, &capturing), "tell whether a stream is capturing");
+  return capturing;
+}
+
 inline StreamRef from_c(mmgp_stream stream) {
   return {stream.device, StreamHandle{stream.handle}, stream.permanent != 0};
 }
 
-inline PoolId from_c(mmgp_pool pool) { return {pool.first, pool.second}; }
+inline PoolId from_c(mmgp_pool pool) { return PoolId::named(pool.first, pool.second); }
 
-inline mmgp_receipt to_c(const Receipt& from) {
+inline mmgp_receipt to_c(const AllocResult& from) {
   return {raw(from.address), from.size, from.allocated, from.reserved, from.device, from.plain ? 1 : 0};
 }
 

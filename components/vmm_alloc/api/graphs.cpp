@@ -26,17 +26,17 @@ struct ManagedBytes {
 };
 static_assert(sizeof(ManagedBytes) == 64);
 
-struct WatchedBytes {
+struct GuardedInput {
   ManagedBytes managed;
   std::int64_t size;
   mmgp_allocator* allocator;
-  Device::Serial watch = 0;
+  Serial guard = 0;
 };
 
-void note_death(ManagedBytes* managed) {
-  const std::unique_ptr<WatchedBytes> self(static_cast<WatchedBytes*>(managed->context));
+void on_input_freed(ManagedBytes* managed) {
+  const std::unique_ptr<GuardedInput> self(static_cast<GuardedInput*>(managed->context));
   if (self->allocator->winding_down()) return;
-  with_core(self->allocator, [&](Allocator& core) { core.device(managed->device).note_death(self->watch); });
+  with_core(self->allocator, [&](Allocator& core) { core.device(managed->device).on_input_freed(self->guard); });
 }
 
 bool overlap(std::vector<Range> first, const std::vector<Range>& second) {
@@ -51,11 +51,6 @@ bool overlap(std::vector<Range> first, const std::vector<Range>& second) {
 template <class Action>
 mmgp_result with_device(mmgp_allocator* allocator, int device, Action action) {
   return with_core(allocator, [&](Allocator& core) { action(core.device(device)); });
-}
-
-template <class Action>
-mmgp_result with_plan(mmgp_allocator* allocator, int device, std::uint64_t plan, Action action) {
-  return with_device(allocator, device, [&](Device& each) { each.with_plan(plan, action); });
 }
 
 }  // namespace
@@ -86,25 +81,26 @@ mmgp_result mmgp_resume_warmups(mmgp_allocator* allocator, uint64_t before) {
 mmgp_result mmgp_count_blocks(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, uint64_t* count) {
   return with_core(allocator, [&](Allocator& core) {
     Device* used = core.device_if_used(device);
-    *count = used ? used->count_blocks(from_c(pool)) : 0;
+    *count = used ? used->call(&Reports::count_blocks, from_c(pool)) : 0;
   });
 }
 
 mmgp_result mmgp_has_other_streams(mmgp_allocator* allocator, int32_t device, uint64_t address, int32_t* answer) {
   return with_device(allocator, device,
-                     [&](Device& each) { *answer = each.has_other_streams(Address{address}) ? 1 : 0; });
+                     [&](Device& each) { *answer = each.call(&Lending::has_other_streams, Address{address}) ? 1 : 0; });
 }
 
 mmgp_result mmgp_wait_for_other_streams(mmgp_allocator* allocator, uint64_t address, mmgp_stream stream) {
-  return with_device(allocator, stream.device,
-                     [&](Device& device) { device.wait_for_other_streams(Address{address}, from_c(stream)); });
+  return with_device(allocator, stream.device, [&](Device& device) {
+    device.call(&Lending::wait_for_other_streams, Address{address}, from_c(stream));
+  });
 }
 
 mmgp_result mmgp_compare_memory(mmgp_allocator* allocator, int32_t device, uint64_t first, uint64_t first_size,
                                 uint64_t second, uint64_t second_size, mmgp_likeness* likeness) {
   return with_device(allocator, device, [&](Device& each) {
-    const std::vector<Range> one = each.backing(Range::of(Address{first}, first_size));
-    const std::vector<Range> other = each.backing(Range::of(Address{second}, second_size));
+    const std::vector<Range> one = each.call(&Lending::backing, Range::of(Address{first}, first_size));
+    const std::vector<Range> other = each.call(&Lending::backing, Range::of(Address{second}, second_size));
     *likeness = !overlap(one, other) ? MMGP_APART : one == other ? MMGP_SAME : MMGP_OVERLAPPING;
   });
 }
@@ -112,41 +108,43 @@ mmgp_result mmgp_compare_memory(mmgp_allocator* allocator, int32_t device, uint6
 mmgp_result mmgp_watch(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream, uint64_t* watch,
                        void** dlpack) {
   return with_device(allocator, stream.device, [&](Device& device) {
-    auto self = std::make_unique<WatchedBytes>();
+    auto self = std::make_unique<GuardedInput>();
     self->managed.data = address;
     self->managed.device = stream.device;
     self->managed.shape = &self->size;
     self->managed.context = self.get();
-    self->managed.deleter = note_death;
+    self->managed.deleter = on_input_freed;
     self->size = static_cast<std::int64_t>(size);
     self->allocator = allocator;
-    *watch = self->watch = device.watch(Range::of(Address{address}, size), from_c(stream)).value_or(0);
+    *watch = self->guard =
+        device.call(&Lending::guard_input, Range::of(Address{address}, size), from_c(stream)).value_or(0);
     *dlpack = *watch == 0 ? nullptr : &self.release()->managed;
   });
 }
 
 mmgp_result mmgp_end_watch(mmgp_allocator* allocator, int32_t device, uint64_t watch, int32_t* lent) {
-  return with_device(allocator, device, [&](Device& each) { *lent = each.end_watch(watch) ? 1 : 0; });
+  return with_device(allocator, device, [&](Device& each) { *lent = each.call(&Lending::end_guard, watch) ? 1 : 0; });
 }
 
 mmgp_result mmgp_open_plan(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, uint64_t* plan) {
-  return with_device(allocator, device, [&](Device& each) { *plan = each.open_plan(from_c(pool)); });
+  return with_device(allocator, device, [&](Device& each) { *plan = each.call(&OutputPlans::open, from_c(pool)); });
 }
 
 mmgp_result mmgp_pause_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan) {
-  return with_plan(allocator, device, plan, [](OutputPlan& each) { each.pause(); });
+  return with_device(allocator, device, [&](Device& each) { each.call(&OutputPlans::pause, plan); });
 }
 
 mmgp_result mmgp_bind_output(mmgp_allocator* allocator, int32_t device, uint64_t plan, uint64_t address) {
-  return with_device(allocator, device, [&](Device& each) { each.bind_output(plan, Address{address}); });
+  return with_device(allocator, device, [&](Device& each) { each.call(&OutputPlans::bind, plan, Address{address}); });
 }
 
 mmgp_result mmgp_follow_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan) {
-  return with_plan(allocator, device, plan, [](OutputPlan& each) { each.follow(); });
+  return with_device(allocator, device, [&](Device& each) { each.call(&OutputPlans::follow, plan); });
 }
 
 mmgp_result mmgp_finish_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan, int32_t* same_order) {
-  return with_plan(allocator, device, plan, [&](OutputPlan& each) { *same_order = each.finish() ? 1 : 0; });
+  return with_device(allocator, device,
+                     [&](Device& each) { *same_order = each.call(&OutputPlans::finish, plan) ? 1 : 0; });
 }
 
 mmgp_result mmgp_close_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan) {

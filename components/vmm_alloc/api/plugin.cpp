@@ -1,7 +1,7 @@
 #include "components/vmm_alloc/api/plugin.h"
 
 #include "components/vmm_alloc/api/boundary.h"
-#include "components/vmm_alloc/api/host.h"
+#include "components/vmm_alloc/api/cxx_runtime.h"
 
 namespace {
 

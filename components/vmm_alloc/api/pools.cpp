@@ -6,18 +6,17 @@ using namespace mmgp::api;
 
 namespace {
 
-static_assert(MMGP_AWAITING_STREAMS == static_cast<int>(Piece::State::kAwaitingStreams));
-static_assert(MMGP_PLAIN_TWIN == kPlainTwinBit);
-static_assert(MMGP_IN_SEGMENT == static_cast<int>(Piece::Container::kSegment));
+static_assert(MMGP_AWAITING_STREAMS == static_cast<int>(BlockInfo::State::kAwaitingStreams));
+static_assert(MMGP_IN_SEGMENT == static_cast<int>(BlockInfo::Container::kSegment));
 static_assert(MMGP_PAGES_UNMAPPED == static_cast<int>(Change::Kind::kUnmapped));
 
-mmgp_pool c_pool(PoolId id) { return {id.first, id.second}; }
+mmgp_pool c_pool(PoolId id) { return id.is_private() ? mmgp_pool{id.first, id.second} : mmgp_pool{0, 0}; }
 
 mmgp_stream c_stream(StreamRef stream) {
   return {static_cast<uint64_t>(stream.handle), stream.device, stream.permanent ? 1 : 0};
 }
 
-mmgp_piece c_piece(const Piece& from) {
+mmgp_piece c_piece(const BlockInfo& from) {
   mmgp_piece to{};
   to.address = raw(from.range.begin);
   to.size = from.range.size();
@@ -59,7 +58,7 @@ mmgp_result mmgp_allocate_at(mmgp_allocator* allocator, uint64_t address, uint64
 mmgp_result mmgp_retain_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, const mmgp_source* source) {
   return with_core(allocator, [&](Allocator& core) {
     const auto adopted = source ? adopt(*source) : nullptr;
-    core.device(device).retain_pool(from_c(pool), adopted);
+    core.device(device).call(&DeviceState::retain_pool, from_c(pool), adopted);
   });
 }
 
@@ -82,10 +81,7 @@ mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool
     };
     const StreamHandle own{route.stream.handle};
     const auto origin = route.stream.permanent ? std::optional(own) : std::nullopt;
-    bool capturing = route.for_capture != 0;
-    if (!capturing) {
-      check(core.driver(), core.driver().is_capturing(device, own, &capturing), "ask a stream");
-    }
+    const bool capturing = route.for_capture != 0 || is_capturing(core.driver(), device, own);
     core.device(device).open_route({from_c(pool), takes, capturing, origin});
   });
 }
@@ -96,7 +92,7 @@ mmgp_result mmgp_close_route(mmgp_allocator* allocator, int32_t device, mmgp_poo
 
 mmgp_result mmgp_set_pool_lends(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, int32_t lends) {
   if (allocator && allocator->orphaned()) return MMGP_OK;
-  return with_pools(allocator, device, [&](Pools& pools) { pools.at(from_c(pool)).lends = lends != 0; });
+  return with_pools(allocator, device, [&](Pools& pools) { pools.at(from_c(pool)).is_fallback = lends != 0; });
 }
 
 mmgp_result mmgp_forbid_splitting(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
@@ -108,8 +104,8 @@ mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device, void (*vi
   return with_core(allocator, [&](Allocator& core) {
     std::vector<mmgp_pool_info> all;
     const auto note = [&](const Pool& pool) {
-      if (is_built_in(pool.id)) return;
-      all.push_back({c_pool(pool.id), static_cast<uint64_t>(pool.users), to_c(pool.reserved)});
+      const int users = pool.id.kind == PoolKind::kPrivate ? pool.users : 0;
+      if (pool.id.is_private()) all.push_back({c_pool(pool.id), static_cast<uint64_t>(users), to_c(pool.reserved)});
     };
     if (Device* used = core.device_if_used(device)) used->with_pools([&](Pools& pools) { pools.for_each(note); });
     for (const mmgp_pool_info& info : all) {
@@ -123,7 +119,7 @@ mmgp_result mmgp_list_pieces(mmgp_allocator* allocator, int32_t device, void (*v
                              void* context) {
   return with_core(allocator, [&](Allocator& core) {
     Device* used = core.device_if_used(device);
-    for (const Piece& piece : used ? used->pieces() : std::vector<Piece>{}) {
+    for (const BlockInfo& piece : used ? used->call(&Reports::all_blocks) : std::vector<BlockInfo>{}) {
       const mmgp_piece converted = c_piece(piece);
       visit(context, &converted);
       check_callback();

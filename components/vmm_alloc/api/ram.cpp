@@ -18,12 +18,12 @@ mmgp_result mmgp_set_spill(mmgp_allocator* allocator, mmgp_spill spill) {
 mmgp_result mmgp_unspill(mmgp_allocator* allocator, int32_t device, uint64_t* moved) {
   return with_core(allocator, [&](Allocator& core) {
     Device* used = core.device_if_used(device);
-    *moved = used ? used->unspill() : 0;
+    *moved = used ? used->call(&Spiller::unspill) : 0;
   });
 }
 
 mmgp_result mmgp_set_waiver(mmgp_allocator* allocator, int32_t (*waives)()) {
-  return with_core(allocator, [&](Allocator& core) { core.set_waiver(checked_callback(waives)); });
+  return with_core(allocator, [&](Allocator& core) { core.set_spill_veto(checked_callback(waives)); });
 }
 
 mmgp_result mmgp_set_listener(mmgp_allocator* allocator, mmgp_listener listener) {
@@ -39,11 +39,11 @@ mmgp_result mmgp_set_region(mmgp_allocator* allocator, uint64_t region, uint64_t
 }
 
 mmgp_result mmgp_sleep(mmgp_allocator* allocator, uint64_t region, int32_t keep, uint64_t* freed) {
-  return with_core(allocator, [&](Allocator& core) { *freed = core.sleep(region_pool(region), keep != 0); });
+  return with_core(allocator, [&](Allocator& core) { *freed = core.sleep(PoolId::of_region(region), keep != 0); });
 }
 
 mmgp_result mmgp_wake(mmgp_allocator* allocator, uint64_t region, uint64_t* taken) {
-  return with_core(allocator, [&](Allocator& core) { *taken = core.wake(region_pool(region)); });
+  return with_core(allocator, [&](Allocator& core) { *taken = core.wake(PoolId::of_region(region)); });
 }
 
 mmgp_result mmgp_pin(mmgp_allocator* allocator, int32_t device, const char* owner, uint64_t size, mmgp_pinned* pinned) {
@@ -67,7 +67,7 @@ mmgp_result mmgp_set_ram_cap(mmgp_allocator* allocator, uint64_t cap) {
 }
 
 mmgp_result mmgp_set_ram_relief(mmgp_allocator* allocator, uint64_t (*relief)()) {
-  return with_core(allocator, [&](Allocator& core) { core.ram().set_relief(relief); });
+  return with_core(allocator, [&](Allocator& core) { core.ram().set_reclaim_hook(relief); });
 }
 
 mmgp_result mmgp_get_ram_total(mmgp_allocator* allocator, uint64_t* total) {

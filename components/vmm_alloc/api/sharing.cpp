@@ -22,9 +22,10 @@ mmgp_result mmgp_open_ticket(mmgp_allocator* allocator, int32_t device, const ch
 
 mmgp_result mmgp_close_ticket(mmgp_allocator* allocator, int32_t device, uint64_t address) {
   if (allocator && allocator->winding_down()) return MMGP_OK;
-  return with_core(allocator, [&](Allocator& core) { core.device(device).close_import(Address{address}); });
+  return with_core(allocator,
+                   [&](Allocator& core) { core.device(device).call(&SharedBlocks::close_import, Address{address}); });
 }
 
 mmgp_result mmgp_grant_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor) {
-  return with_core(allocator, [&](Allocator& core) { core.device(device).grant_peer(accessor); });
+  return with_core(allocator, [&](Allocator& core) { core.device(device).add_peer(accessor, true); });
 }

@@ -39,9 +39,9 @@ mmgp_result mmgp_set_ledger(mmgp_allocator* allocator, mmgp_ledger* ledger) {
 }
 
 void mmgp_note_in_ledger(void* ledger, uint64_t address, int64_t change, uint64_t total) {
-  Ledger& book = *static_cast<mmgp_ledger*>(ledger);
-  change > 0 ? book.note_allocation(0, Address{address}, static_cast<Bytes>(change), {total, total})
-             : book.note_free(0, Address{address}, static_cast<Bytes>(-change), total);
+  Ledger& target = *static_cast<mmgp_ledger*>(ledger);
+  change > 0 ? target.note_allocation(0, Address{address}, static_cast<Bytes>(change), {total, total})
+             : target.note_free(0, Address{address}, static_cast<Bytes>(-change), total);
 }
 
 mmgp_result mmgp_set_python(const mmgp_python* python) {

@@ -9,10 +9,10 @@ namespace {
 using api::from_c;
 using api::to_c;
 
-mmgp_result if_used(mmgp_allocator* allocator, int index, void (Device::*action)()) {
+mmgp_result if_used(mmgp_allocator* allocator, int index, void (Reports::*action)()) {
   return with_core(allocator, [&](Allocator& core) {
     core.refresh();
-    if (Device* device = core.device_if_used(index)) (device->*action)();
+    if (Device* device = core.device_if_used(index)) device->call(action);
   });
 }
 
@@ -74,7 +74,7 @@ void mmgp_fail_callback(const char* text) {
 
 mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator) {
   return guarded([&] {
-    static const auto ram = std::make_shared<Ram>();  // One account for the process.
+    static const auto ram = std::make_shared<PinnedBudget>();  // One account for the process.
     *allocator = new mmgp_allocator(load_cuda_driver(), from_c(policy), ram);
   });
 }
@@ -83,7 +83,8 @@ mmgp_result mmgp_open_simulated(const mmgp_policy* policy, uint64_t vram, mmgp_a
   sim::Options options;
   options.vram = vram;
   return guarded([&] {
-    *allocator = new mmgp_allocator(std::make_unique<sim::Gpu>(options), from_c(policy), std::make_shared<Ram>());
+    *allocator =
+        new mmgp_allocator(std::make_unique<sim::Gpu>(options), from_c(policy), std::make_shared<PinnedBudget>());
   });
 }
 
@@ -99,6 +100,11 @@ mmgp_result mmgp_allocate(mmgp_allocator* allocator, uint64_t size, mmgp_stream 
 
 mmgp_result mmgp_allocate_plain(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt) {
   return with_core(allocator, [&](Allocator& core) { *receipt = to_c(core.allocate(size, from_c(stream), {true})); });
+}
+
+mmgp_result mmgp_empty_plain(mmgp_allocator* allocator) {
+  if (allocator && allocator->winding_down()) return MMGP_OK;
+  return with_core(allocator, [](Allocator& core) { core.empty_cache(kPlainPool); });
 }
 
 mmgp_result mmgp_enter_plain(mmgp_allocator* allocator) {
@@ -147,7 +153,7 @@ mmgp_result mmgp_set_pressure_callback(mmgp_allocator* allocator, mmgp_pressure_
 }
 
 mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback collector) {
-  return with_core(allocator, [&](Allocator& core) { core.set_collector(checked_callback(collector)); });
+  return with_core(allocator, [&](Allocator& core) { core.set_free_memory_callbacks(checked_callback(collector)); });
 }
 
 mmgp_result mmgp_add_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook) {
@@ -157,11 +163,13 @@ mmgp_result mmgp_add_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callb
 }
 
 mmgp_result mmgp_remove_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook) {
-  return with_core(allocator, [&](Allocator& core) { core.remove_reclaim_hook(reinterpret_cast<std::uintptr_t>(hook)); });
+  return with_core(allocator,
+                   [&](Allocator& core) { core.remove_reclaim_hook(reinterpret_cast<std::uintptr_t>(hook)); });
 }
 
 mmgp_result mmgp_make_way(mmgp_allocator* allocator, int32_t device, uint64_t size, int32_t* is_allowed) {
-  return with_core(allocator, [&](Allocator& core) { *is_allowed = core.device(device).make_way(size) ? 1 : 0; });
+  return with_core(
+      allocator, [&](Allocator& core) { *is_allowed = core.device(device).call(&Reclaimer::make_way, size) ? 1 : 0; });
 }
 
 mmgp_result mmgp_expect_hidden_captures(mmgp_allocator* allocator) {
@@ -171,9 +179,10 @@ mmgp_result mmgp_expect_hidden_captures(mmgp_allocator* allocator) {
 mmgp_result mmgp_set_inherited(mmgp_allocator* allocator, int32_t device, const mmgp_inherited* inherited) {
   return with_core(allocator, [&](Allocator& core) {
     if (inherited->reserved + inherited->peak_reserved == 0 && !core.device_if_used(device)) return;
-    core.device(device).set_inherited({inherited->blocks, inherited->allocated, inherited->requested,
-                                       inherited->segments, inherited->reserved, inherited->peak_allocated,
-                                       inherited->peak_reserved});
+    core.device(device).call(
+        &DeviceState::set_inherited,
+        Inherited{inherited->blocks, inherited->allocated, inherited->requested, inherited->segments,
+                  inherited->reserved, inherited->peak_allocated, inherited->peak_reserved});
   });
 }
 
@@ -185,40 +194,39 @@ mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_co
   return with_core(allocator, [&](Allocator& core) {
     core.refresh();
     Device* used = core.device_if_used(device);
-    *counters = used ? to_c(used->counters()) : mmgp_counters{};
+    *counters = used ? to_c(used->call(&Reports::counters)) : mmgp_counters{};
   });
 }
 
 mmgp_result mmgp_reset_peaks(mmgp_allocator* allocator, int32_t device) {
-  return if_used(allocator, device, &Device::reset_peaks);
+  return if_used(allocator, device, &Reports::reset_peaks);
 }
 
 mmgp_result mmgp_reset_totals(mmgp_allocator* allocator, int32_t device) {
-  return if_used(allocator, device, &Device::reset_totals);
+  return if_used(allocator, device, &Reports::reset_totals);
 }
 
 mmgp_result mmgp_reset_mark(mmgp_allocator* allocator, int32_t device) {
-  return if_used(allocator, device, &Device::reset_mark);
+  return if_used(allocator, device, &Reports::reset_mark);
 }
 
 mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, mmgp_memory* memory) {
   return with_core(allocator, [&](Allocator& core) {
     core.refresh();
-    const Device::Memory now = core.device(device).memory();
+    const Reports::Memory now = core.device(device).call(&Reports::memory);
     *memory = {now.room, now.total, now.limit};
   });
 }
 
 mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream stream, uint64_t* size) {
-  return with_core(allocator,
-                   [&](Allocator& core) { *size = core.device(stream.device).largest_block(from_c(stream)); });
+  return with_core(allocator, [&](Allocator& core) {
+    *size = core.device(stream.device).call(&Reports::largest_block, from_c(stream));
+  });
 }
 
 mmgp_result mmgp_is_capturing(mmgp_allocator* allocator, mmgp_stream stream, int32_t* answer) {
   return with_core(allocator, [&](Allocator& core) {
-    bool capturing = false;
-    check(core.driver(), core.driver().is_capturing(stream.device, from_c(stream).handle, &capturing), "ask a stream");
-    *answer = capturing ? 1 : 0;
+    *answer = is_capturing(core.driver(), stream.device, from_c(stream).handle) ? 1 : 0;
   });
 }
 

@@ -63,7 +63,7 @@ typedef struct {
   mmgp_stat all, in_slabs, outside_slabs;
 } mmgp_split_stat;
 
-/* See core/counters.h. */
+/* See core/common/counters.h. */
 typedef struct {
   mmgp_split_stat blocks, allocated_bytes, active_blocks, active_bytes, requested_bytes;
   mmgp_split_stat segments, reserved_bytes, stranded_runs, stranded_bytes;
@@ -73,7 +73,7 @@ typedef struct {
   uint64_t driver_spilled, asleep;
 } mmgp_counters;
 
-/* What the allocator that was in place before this one still holds on a device. See core/counters.h. */
+/* What the allocator that was in place before this one still holds on a device. See core/common/counters.h. */
 typedef struct {
   uint64_t blocks, allocated, requested, segments, reserved, peak_allocated, peak_reserved;
 } mmgp_inherited;
@@ -83,14 +83,13 @@ typedef struct {
   double microseconds;
 } mmgp_driver_usage;
 
-/* {0, 0} is the main pool, and {UINT64_MAX, UINT64_MAX} that of the plain blocks. Those that start with UINT64_MAX or
- * one less are the allocator's own too. Callers name the others, and start them with less than MMGP_PLAIN_TWIN. With
- * that added, a name is that of the plain blocks that belong to the caller's pool. */
-#define MMGP_PLAIN_TWIN (UINT64_C(1) << 62)
+/* PyTorch's name for a private pool. {0, 0} is the main pool, and in answers it stands for all memory outside the
+ * private pools. */
 typedef struct {
   uint64_t first, second;
 } mmgp_pool;
 
+/* The plain blocks of a private pool have a second entry under its name, with no users. */
 typedef struct {
   mmgp_pool id;
   uint64_t users;
@@ -117,7 +116,7 @@ typedef struct {
 typedef enum { MMGP_FREE, MMGP_ALLOCATED, MMGP_AWAITING_STREAMS } mmgp_state;
 typedef enum { MMGP_IN_PAGES, MMGP_IN_SLAB, MMGP_IN_SEGMENT } mmgp_container;
 
-/* A block, or a run of free bytes. See core/observer.h. */
+/* A block, or a run of free bytes. See core/pool/observer.h. */
 typedef struct {
   uint64_t address, size, requested;
   uint64_t whole_address, whole_size, serial;
@@ -153,7 +152,7 @@ typedef struct {
 
 typedef enum { MMGP_APART, MMGP_OVERLAPPING, MMGP_SAME } mmgp_likeness;
 
-/* See core/policy.h. */
+/* See core/common/policy.h. */
 typedef enum { MMGP_SPILL_OFF, MMGP_SPILL_WHOLE, MMGP_SPILL_SHORTFALL, MMGP_SPILL_AHEAD } mmgp_spill;
 
 typedef struct {
@@ -222,6 +221,8 @@ MMGP_API mmgp_result mmgp_empty_cache(mmgp_allocator* allocator);
  * with a source. */
 MMGP_API mmgp_result mmgp_allocate_plain(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream,
                                          mmgp_receipt* receipt);
+/* Gives the freed plain blocks outside the private pools back to the driver. */
+MMGP_API mmgp_result mmgp_empty_plain(mmgp_allocator* allocator);
 /* Between these two calls, which nest, this thread's mmgp_allocate is mmgp_allocate_plain. */
 MMGP_API mmgp_result mmgp_enter_plain(mmgp_allocator* allocator);
 MMGP_API mmgp_result mmgp_leave_plain(mmgp_allocator* allocator);
@@ -265,7 +266,7 @@ MMGP_API mmgp_result mmgp_watch(mmgp_allocator* allocator, uint64_t address, uin
                                 uint64_t* watch, void** dlpack);
 MMGP_API mmgp_result mmgp_end_watch(mmgp_allocator* allocator, int32_t device, uint64_t watch, int32_t* lent);
 
-/* See core/output_plan.h. A plan notes from its opening on. */
+/* See core/graphs/output_plan.h. A plan notes from its opening on. */
 MMGP_API mmgp_result mmgp_open_plan(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, uint64_t* plan);
 MMGP_API mmgp_result mmgp_pause_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan);
 MMGP_API mmgp_result mmgp_bind_output(mmgp_allocator* allocator, int32_t device, uint64_t plan, uint64_t address);
@@ -340,7 +341,7 @@ MMGP_API mmgp_result mmgp_expect_hidden_captures(mmgp_allocator* allocator);
 
 /* Caps what each device reserves, at `bytes` (0 for no cap) and at `share` of its VRAM (1 for no cap). */
 MMGP_API mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share);
-/* Sets the VRAM that stays free on each device. Until then that is 0, or with spill what core/policy.h says. */
+/* Sets the VRAM that stays free on each device. Until then that is 0, or with spill what core/common/policy.h says. */
 MMGP_API mmgp_result mmgp_set_headroom(mmgp_allocator* allocator, uint64_t bytes);
 /* A second, independent cap on one device. */
 MMGP_API mmgp_result mmgp_set_fraction(mmgp_allocator* allocator, int32_t device, double fraction);

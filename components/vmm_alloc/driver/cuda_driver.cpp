@@ -114,8 +114,8 @@ class CudaDriver final : public Driver {
     return status;
   }
 
-  std::optional<Tenants> tenants(int device) override {
-    return usable() ? nvml::tenants(uuid_of(device)) : std::nullopt;
+  std::optional<OtherProcessUsage> other_process_usage(int device) override {
+    return usable() ? nvml::other_process_usage(uuid_of(device)) : std::nullopt;
   }
 
   std::vector<os::RamLevel> ram_levels() override { return os::ram_levels(); }

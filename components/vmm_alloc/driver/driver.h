@@ -45,7 +45,7 @@ constexpr StreamHandle kDefaultStream{0};
 constexpr StreamHandle kPerThreadStream{2};
 
 // The VRAM of a device's other processes.
-struct Tenants {
+struct OtherProcessUsage {
   Bytes bytes = 0;
   bool includes_this_one = false;  // They could not be told apart.
 };
@@ -71,7 +71,7 @@ class Driver {
   // The unit of all page sizes and mapped addresses.
   virtual Status granularity(int device, Bytes* unit) = 0;
   virtual Status memory_info(int device, Bytes* free, Bytes* total) = 0;
-  virtual std::optional<Tenants> tenants(int device) = 0;
+  virtual std::optional<OtherProcessUsage> other_process_usage(int device) = 0;
   virtual std::vector<os::RamLevel> ram_levels() = 0;
   // Whether Windows manages the GPU, as it also does under WSL. It moves memory out to RAM before the card is full.
   virtual bool is_under_windows() const = 0;

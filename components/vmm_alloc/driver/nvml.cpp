@@ -71,7 +71,7 @@ std::optional<Bytes> free_memory(const Uuid& gpu) {
   return handle && call("nvmlDeviceGetMemoryInfo", handle, &memory) ? std::optional(memory.free) : std::nullopt;
 }
 
-std::optional<Tenants> tenants(const Uuid& gpu) {
+std::optional<OtherProcessUsage> other_process_usage(const Uuid& gpu) {
   void* handle = handle_of(gpu);
   std::map<unsigned, Bytes> used;  // A process may be in both lists.
   for (const char* list : {"nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"}) {
@@ -79,8 +79,8 @@ std::optional<Tenants> tenants(const Uuid& gpu) {
   }
   if (used.empty()) return std::nullopt;
   // In a container, NVML may know this process by another number.
-  if (used.size() == 1) return Tenants{};
-  Tenants others;
+  if (used.size() == 1) return OtherProcessUsage{};
+  OtherProcessUsage others;
   others.includes_this_one = used.erase(os::process_id()) == 0;
   for (const auto& [id, bytes] : used) {
     if (bytes == ~Bytes{0}) return std::nullopt;

@@ -11,6 +11,6 @@ namespace mmgp::nvml {
 using Uuid = std::array<unsigned char, 16>;
 
 std::optional<Bytes> free_memory(const Uuid& gpu);
-std::optional<Tenants> tenants(const Uuid& gpu);
+std::optional<OtherProcessUsage> other_process_usage(const Uuid& gpu);
 
 }  // namespace mmgp::nvml

@@ -29,7 +29,6 @@ struct Adapter {
 // What is left of the VRAM that Windows grants this process. Beyond it, Windows moves memory out to RAM unasked.
 std::optional<Bytes> budget_left(const Adapter& adapter);
 
-Bytes page_size();
 // Untouched RAM, on huge pages where the system has them. `size` is whole pages. Empty if it fails.
 Range map_ram(Bytes size);
 void unmap_ram(Range range);

@@ -17,8 +17,6 @@
 namespace mmgp::os {
 namespace {
 
-constexpr Bytes kHugePage = 2 * MiB;
-
 std::atomic<bool> in_child{false};
 std::atomic<bool> in_exit{false};
 
@@ -68,8 +66,6 @@ bool rations_addresses() {
 }
 
 std::optional<Bytes> budget_left(const Adapter& /*adapter*/) { return std::nullopt; }
-
-Bytes page_size() { return static_cast<Bytes>(sysconf(_SC_PAGESIZE)); }
 
 Range map_ram(Bytes size) {
   const Bytes slack = size >= kHugePage ? kHugePage : 0;

@@ -73,12 +73,6 @@ std::optional<Bytes> budget_left(const Adapter& adapter) {
   return excess(info.Budget, info.CurrentUsage);
 }
 
-Bytes page_size() {
-  SYSTEM_INFO info{};
-  GetSystemInfo(&info);
-  return info.dwPageSize;
-}
-
 // Large pages need a privilege that users do not have.
 Range map_ram(Bytes size) {
   void* begin = VirtualAlloc(nullptr, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);

@@ -17,10 +17,10 @@ double in_seconds(Duration duration) {
 }  // namespace
 
 void Ledger::set_least(Bytes least) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   least_ = least;
-  for (const auto& [device, book] : books_) {
-    for (const auto& [address, entry] : book.live) least = std::min(least, entry.size);
+  for (const auto& [device, entries] : entries_) {
+    for (const auto& [address, entry] : entries.live) least = std::min(least, entry.size);
   }
   least_live_ = least;
 }
@@ -30,12 +30,12 @@ void Ledger::note_allocation(int device, Address address, Bytes size, Peaks now)
   const bool is_large = size >= least_.load(kRelaxed);
   if (!is_large && now.allocated <= gauges.phase_peak.load(kRelaxed)) return;
   const std::uint64_t key = is_large ? Origins::key_of_caller() : 0;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const auto time = Clock::now();
   if (is_large && size >= least_) {
     const OriginId origin = origins_.find_or_add(key);
     if (origin >= totals_.size()) totals_.resize(origin + 1);
-    books_[device].live[address] = {size, ++serial_, time, origin};
+    entries_[device].live[address] = {size, ++serial_, time, origin};
     ++totals_[origin].count;
     totals_[origin].bytes += size;
   }
@@ -47,30 +47,30 @@ void Ledger::note_allocation(int device, Address address, Bytes size, Peaks now)
 void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated) noexcept try {
   gauges_[static_cast<std::size_t>(device)].allocated.store(allocated, kRelaxed);
   if (size < least_live_.load(kRelaxed)) return;
-  const std::lock_guard lock(mutex_);
-  Book& book = books_[device];
-  const auto found = book.live.find(address);
-  if (found == book.live.end()) return;
+  const Lock lock(mutex_);
+  DeviceEntries& entries = entries_[device];
+  const auto found = entries.live.find(address);
+  if (found == entries.live.end()) return;
   const Entry entry = found->second;
-  book.live.erase(found);
+  entries.live.erase(found);
   if (entry.serial > totals_from_) {
     ++totals_[entry.origin].freed;
     totals_[entry.origin].lifetimes += in_seconds(Clock::now() - entry.born);
   }
-  if (entry.serial <= book.peak_serial) book.freed_since_peak.push_back(entry);
+  if (entry.serial <= entries.peak_serial) entries.freed_since_peak.push_back(entry);
 } catch (const std::exception&) {
   return;
 }
 
 void Ledger::note_inherited(int device, Bytes size, Peaks now) noexcept try {
   const Gauges& gauges = note_levels(device, now);
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const auto time = Clock::now();
-  Book& book = books_[device];
-  const auto before = book.live.extract(Address{});  // No block has that address.
-  if (before && before.mapped().serial <= book.peak_serial) book.freed_since_peak.push_back(before.mapped());
+  DeviceEntries& entries = entries_[device];
+  const auto before = entries.live.extract(Address{});  // No block has that address.
+  if (before && before.mapped().serial <= entries.peak_serial) entries.freed_since_peak.push_back(before.mapped());
   if (Origins::kInherited >= totals_.size()) totals_.resize(Origins::kInherited + 1);
-  if (size > 0) book.live[Address{}] = {size, ++serial_, before ? before.mapped().born : time, Origins::kInherited};
+  if (size > 0) entries.live[Address{}] = {size, ++serial_, before ? before.mapped().born : time, Origins::kInherited};
   if (now.allocated > gauges.phase_peak) note_peak(device, now.allocated, time);
 } catch (const std::exception&) {
   return;
@@ -90,24 +90,24 @@ Ledger::Peaks Ledger::take_peaks(int device) {
 }
 
 void Ledger::begin_phase() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   for (const int device : devices())
     note_peak(device, gauges_[static_cast<std::size_t>(device)].allocated, Clock::now());
 }
 
 Ledger::Moment Ledger::now(int device, Bytes least) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const Bytes total = gauges_.at(static_cast<std::size_t>(device)).allocated;
-  Moment moment = gather(books_[device], least, false, Clock::now());
+  Moment moment = gather(entries_[device], least, false, Clock::now());
   moment.total = total;
   return moment;
 }
 
 Ledger::Moment Ledger::at_peak(int device, Bytes least) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const Bytes total = gauges_.at(static_cast<std::size_t>(device)).phase_peak;
-  const Book& book = books_[device];
-  Moment moment = gather(book, least, true, book.peak_time);
+  const DeviceEntries& entries = entries_[device];
+  Moment moment = gather(entries, least, true, entries.peak_time);
   moment.total = total;
   return moment;
 }
@@ -115,9 +115,9 @@ Ledger::Moment Ledger::at_peak(int device, Bytes least) {
 std::vector<Ledger::Group> Ledger::largest(int device, Bytes least, std::size_t most) {
   std::vector<Group> all;
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     const auto time = Clock::now();
-    for (const auto& [address, entry] : books_[device].live) {
+    for (const auto& [address, entry] : entries_[device].live) {
       const double age = in_seconds(time - entry.born);
       if (entry.size >= least) all.push_back({entry.origin, 1, entry.size, entry.size, age, age});
     }
@@ -131,7 +131,7 @@ std::vector<Ledger::Group> Ledger::largest(int device, Bytes least, std::size_t 
 }
 
 std::vector<Ledger::Totals> Ledger::totals() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   std::vector<Totals> used;
   for (std::size_t origin = 0; origin < totals_.size(); ++origin) {
     if (totals_[origin].count > 0) used.emplace_back(totals_[origin]).origin = origin;
@@ -140,13 +140,13 @@ std::vector<Ledger::Totals> Ledger::totals() {
 }
 
 void Ledger::reset_totals() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   std::fill(totals_.begin(), totals_.end(), Totals{});
   totals_from_ = serial_;
 }
 
 std::string Ledger::describe(OriginId origin) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return origins_.describe(origin);
 }
 
@@ -160,19 +160,19 @@ Ledger::Gauges& Ledger::note_levels(int device, Peaks now) {
 }
 
 void Ledger::note_peak(int device, Bytes allocated, Clock::time_point time) {
-  Book& book = books_[device];
-  book.freed_since_peak.clear();
-  book.peak_serial = serial_;
-  book.peak_time = time;
+  DeviceEntries& entries = entries_[device];
+  entries.freed_since_peak.clear();
+  entries.peak_serial = serial_;
+  entries.peak_time = time;
   gauges_[static_cast<std::size_t>(device)].phase_peak = allocated;
 }
 
 // The largest group comes first.
-Ledger::Moment Ledger::gather(const Book& book, Bytes least, bool at_peak, Clock::time_point time) const {
+Ledger::Moment Ledger::gather(const DeviceEntries& entries, Bytes least, bool at_peak, Clock::time_point time) const {
   Moment moment{0, in_seconds(Clock::now() - time), {}};
   std::vector<std::uint32_t> places(totals_.size());  // One more than each origin's index in the groups.
   const auto add = [&](const Entry& entry) {
-    if (entry.size < least || (at_peak && entry.serial > book.peak_serial)) return;
+    if (entry.size < least || (at_peak && entry.serial > entries.peak_serial)) return;
     const double age = in_seconds(time - entry.born);
     if (places[entry.origin] == 0) {
       moment.groups.push_back({entry.origin, 0, 0, 0, age, age});
@@ -185,8 +185,8 @@ Ledger::Moment Ledger::gather(const Book& book, Bytes least, bool at_peak, Clock
     group.oldest = std::max(group.oldest, age);
     group.newest = std::min(group.newest, age);
   };
-  for (const auto& [address, entry] : book.live) add(entry);
-  if (at_peak) std::for_each(book.freed_since_peak.begin(), book.freed_since_peak.end(), add);
+  for (const auto& [address, entry] : entries.live) add(entry);
+  if (at_peak) std::for_each(entries.freed_since_peak.begin(), entries.freed_since_peak.end(), add);
   std::sort(moment.groups.begin(), moment.groups.end(), [](const Group& one, const Group& other) {
     return std::pair(other.bytes, one.origin) < std::pair(one.bytes, other.origin);
   });

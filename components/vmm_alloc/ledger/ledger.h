@@ -4,8 +4,8 @@
 #include <array>
 #include <chrono>
 #include <map>
-#include <mutex>
 
+#include "components/base/mutex.h"
 #include "components/vmm_alloc/driver/driver.h"
 #include "components/vmm_alloc/ledger/origins.h"
 
@@ -65,7 +65,7 @@ class Ledger {
     OriginId origin;
   };
   // What was live at the peak is what is older than it and still live, and what has been freed of that since.
-  struct Book {
+  struct DeviceEntries {
     std::unordered_map<Address, Entry> live;
     std::vector<Entry> freed_since_peak;
     std::uint64_t peak_serial = 0;
@@ -78,18 +78,19 @@ class Ledger {
   };
 
   Gauges& note_levels(int device, Peaks now);
-  void note_peak(int device, Bytes allocated, Clock::time_point time);
-  Moment gather(const Book& book, Bytes least, bool at_peak, Clock::time_point time) const;
+  void note_peak(int device, Bytes allocated, Clock::time_point time) MMGP_REQUIRES(mutex_);
+  Moment gather(const DeviceEntries& entries, Bytes least, bool at_peak, Clock::time_point time) const
+      MMGP_REQUIRES(mutex_);
 
   std::atomic<Bytes> least_{~Bytes{0}};
   std::atomic<Bytes> least_live_{~Bytes{0}};  // No live entry is smaller.
   std::array<Gauges, kMaxDevices> gauges_;
-  std::mutex mutex_;  // Guards what follows.
-  std::map<int, Book> books_;
-  Origins origins_;
-  std::vector<Totals> totals_;  // By origin.
-  std::uint64_t serial_ = 0;
-  std::uint64_t totals_from_ = 0;
+  Mutex mutex_;
+  std::map<int, DeviceEntries> entries_ MMGP_GUARDED_BY(mutex_);
+  Origins origins_ MMGP_GUARDED_BY(mutex_);
+  std::vector<Totals> totals_ MMGP_GUARDED_BY(mutex_);  // By origin.
+  std::uint64_t serial_ MMGP_GUARDED_BY(mutex_) = 0;
+  std::uint64_t totals_from_ MMGP_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace mmgp

@@ -92,9 +92,10 @@ TEST_CASE("the table of origins is bounded") {
 
 TEST_CASE("a trace whose writer falls behind is cut, and says so once") {
   Trace trace(20);
-  for (std::uint64_t id = 1; id < 5; ++id) trace.note({Change::Kind::kAllocated, Address{id}, 64, {1}, {7, 0}});
+  for (std::uint64_t id = 1; id < 5; ++id)
+    trace.note({Change::Kind::kAllocated, Address{id}, 64, {1}, PoolId::named(7, 0)});
   CHECK(trace.take() == "s 0 1\na 1 64 0 1\na 2 64 0 1\ncut\n");
-  trace.note({Change::Kind::kFreeRequested, Address{1}, 64, {1}, {7, 0}});
+  trace.note({Change::Kind::kFreeRequested, Address{1}, 64, {1}, PoolId::named(7, 0)});
   CHECK(trace.take().empty());
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "components/vmm_alloc/core/observer.h"
+#include "components/vmm_alloc/core/pool/observer.h"
 
 namespace mmgp {
 

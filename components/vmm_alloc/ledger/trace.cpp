@@ -3,7 +3,7 @@
 namespace mmgp {
 
 void Trace::note(const Change& change) noexcept {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   is_cut_ = is_cut_ || lines_.size() >= capacity_;
   if (is_cut_) return;
   const std::size_t whole_lines = lines_.size();
@@ -16,7 +16,7 @@ void Trace::note(const Change& change) noexcept {
 }
 
 std::string Trace::take() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (is_cut_ && !cut_is_told_) lines_ += "cut\n";
   cut_is_told_ = is_cut_;
   return std::exchange(lines_, {});
@@ -27,8 +27,8 @@ void Trace::write(const Change& change) {
   const std::uint64_t id = raw(change.address);
   if (change.kind == Change::Kind::kAllocated) {
     const std::uint64_t stream = number_of(change.stream);
-    is_built_in(change.pool) ? add_line('a', {id, change.size, stream})
-                             : add_line('a', {id, change.size, stream, number_of(change.pool)});
+    change.pool.is_private() ? add_line('a', {id, change.size, stream, number_of(change.pool)})
+                             : add_line('a', {id, change.size, stream});
   } else if (change.kind == Change::Kind::kFreeRequested) {
     add_line('f', {id});
   } else if (change.kind == Change::Kind::kStreamRecorded) {

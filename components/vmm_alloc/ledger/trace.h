@@ -2,10 +2,10 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
-#include "components/vmm_alloc/core/observer.h"
+#include "components/base/mutex.h"
+#include "components/vmm_alloc/core/pool/observer.h"
 
 namespace mmgp {
 
@@ -18,18 +18,18 @@ class Trace {
   std::string take();
 
  private:
-  void write(const Change& change);
-  void add_line(char kind, std::initializer_list<std::uint64_t> numbers);
-  std::uint64_t number_of(StreamRef stream);
-  std::uint64_t number_of(PoolId pool);
+  void write(const Change& change) MMGP_REQUIRES(mutex_);
+  void add_line(char kind, std::initializer_list<std::uint64_t> numbers) MMGP_REQUIRES(mutex_);
+  std::uint64_t number_of(StreamRef stream) MMGP_REQUIRES(mutex_);
+  std::uint64_t number_of(PoolId pool) MMGP_REQUIRES(mutex_);
 
   const Bytes capacity_;
-  std::mutex mutex_;
-  std::string lines_;
-  std::map<std::pair<int, StreamHandle>, std::uint64_t> streams_;
-  std::map<PoolId, std::uint64_t> pools_;
-  bool is_cut_ = false;
-  bool cut_is_told_ = false;
+  Mutex mutex_;
+  std::string lines_ MMGP_GUARDED_BY(mutex_);
+  std::map<std::pair<int, StreamHandle>, std::uint64_t> streams_ MMGP_GUARDED_BY(mutex_);
+  std::map<PoolId, std::uint64_t> pools_ MMGP_GUARDED_BY(mutex_);
+  bool is_cut_ MMGP_GUARDED_BY(mutex_) = false;
+  bool cut_is_told_ MMGP_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace mmgp

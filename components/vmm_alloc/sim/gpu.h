@@ -52,7 +52,9 @@ class Gpu final : public Driver {
   Status enable_peer(int device, int accessor) override;
   Status granularity(int device, Bytes* unit) override;
   Status memory_info(int device, Bytes* free, Bytes* total) override;
-  std::optional<Tenants> tenants(int /*device*/) override { return Tenants{options_.others}; }
+  std::optional<OtherProcessUsage> other_process_usage(int /*device*/) override {
+    return OtherProcessUsage{options_.others};
+  }
   std::vector<os::RamLevel> ram_levels() override;
   bool is_under_windows() const override { return options_.under_windows; }
   bool rations_addresses() const override { return options_.rations_addresses; }

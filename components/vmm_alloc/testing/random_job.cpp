@@ -1,6 +1,6 @@
 #include "components/vmm_alloc/testing/random_job.h"
 
-#include "components/vmm_alloc/core/errors.h"
+#include "components/vmm_alloc/core/common/errors.h"
 
 namespace mmgp::testing {
 
@@ -37,7 +37,7 @@ void RandomJob::step() {
   } else if (choice < 198) {
     rig_.allocator().set_limit(below(2) * 4 * largest_, 1);
   } else {
-    rig_.allocator().device(stream.device).largest_block(stream);
+    rig_.allocator().device(stream.device).call(&Reports::largest_block, stream);
   }
 }
 

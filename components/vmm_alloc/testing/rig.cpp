@@ -38,8 +38,8 @@ Rig::~Rig() {
 
 StreamRef Rig::new_stream(int device, bool permanent) { return {device, gpu.create_stream(device), permanent}; }
 
-Tensor Rig::make(Bytes size, StreamRef stream, Wishes wishes) {
-  const Receipt receipt = allocator_->allocate(size, stream, wishes);
+Tensor Rig::make(Bytes size, StreamRef stream, AllocOptions options) {
+  const AllocResult receipt = allocator_->allocate(size, stream, options);
   if (receipt.size < size || raw(receipt.address) % kAlignment != 0) FAIL_CHECK("a block is short or misaligned");
   make_late_waits(stream);
   return write_on(stream, receipt, stream);
@@ -53,7 +53,7 @@ Tensor Rig::make_for(StreamRef writer, Bytes size, StreamRef stream) {
   return tensor;
 }
 
-Tensor Rig::write_on(StreamRef writer, const Receipt& receipt, StreamRef stream) {
+Tensor Rig::write_on(StreamRef writer, const AllocResult& receipt, StreamRef stream) {
   const Tensor tensor{Range::of(receipt.address, receipt.size), stream, ++last_id_};
   gpu.claim(stream.device, tensor.range);
   gpu.launch(writer.device, writer.handle, tensor.range, tensor.id, [this, tensor] {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "components/vmm_alloc/core/allocator.h"
+#include "components/vmm_alloc/core/device/allocator.h"
 #include "components/vmm_alloc/sim/gpu.h"
 
 namespace mmgp::testing {
@@ -32,7 +32,7 @@ class Rig {
 
   StreamRef new_stream(int device = 0, bool permanent = true);
   // Allocates, and queues a kernel that writes the tensor.
-  Tensor make(Bytes size, StreamRef stream = kMain, Wishes wishes = {});
+  Tensor make(Bytes size, StreamRef stream = kMain, AllocOptions options = {});
   // The same, but `writer` writes it, having waited for `stream` before the allocation. No other thread may use
   // `stream`.
   Tensor make_for(StreamRef writer, Bytes size, StreamRef stream);
@@ -55,12 +55,12 @@ class Rig {
   }
 
   Allocator& allocator() { return *allocator_; }
-  Counters counters(int device = 0) { return allocator_->device(device).counters(); }
+  Counters counters(int device = 0) { return allocator_->device(device).call(&Reports::counters); }
 
   sim::Gpu gpu;
 
  private:
-  Tensor write_on(StreamRef writer, const Receipt& receipt, StreamRef stream);
+  Tensor write_on(StreamRef writer, const AllocResult& receipt, StreamRef stream);
   void read_on(const Tensor& tensor, StreamRef stream);
   void make_late_waits(StreamRef stream);
 

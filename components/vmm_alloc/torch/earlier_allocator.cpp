@@ -49,21 +49,21 @@ EarlierAllocator::EarlierAllocator(mmgp_allocator* core, Allocator* allocator)
                                                      : Kind::kPluggable) {}
 
 EarlierAllocator::Allocator& EarlierAllocator::started(int device_count) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (!allocator_->initialized()) allocator_->init(device_count);
   for (const auto& [accessor, device] : std::exchange(peers_, {})) allocator_->enablePeerAccess(accessor, device);
   return *allocator_;
 }
 
 void EarlierAllocator::enable_peer_access(c10::DeviceIndex accessor, c10::DeviceIndex device) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (allocator_->initialized()) return allocator_->enablePeerAccess(accessor, device);
   peers_.emplace_back(accessor, device);
 }
 
 void EarlierAllocator::keep_in_use(int device_count) {
   started(device_count);
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (is_in_use()) return;
   passed_.resize(static_cast<std::size_t>(device_count));
   device_count_ = device_count;
@@ -78,7 +78,7 @@ void EarlierAllocator::keep_in_use(int device_count) {
 // cudaMallocAsync's allocator has no trackers, so it is asked each time.
 void EarlierAllocator::refresh() {
   if (!is_in_use()) return;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (kind_ == Kind::kAsync || has_changed()) pass_figures(false);
 }
 
@@ -90,7 +90,7 @@ void* EarlierAllocator::allocate(std::size_t size, cudaStream_t stream) {
 
 bool EarlierAllocator::give_back() {
   if (!is_in_use()) return false;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   const Totals before = pass_figures(false);
   if (before.second == before.first || before == after_emptying_) return false;
   // Emptying may take the GIL, for a memory history, while a thread that holds the GIL asks for the figures.
@@ -102,7 +102,7 @@ bool EarlierAllocator::give_back() {
 }
 
 void EarlierAllocator::note_pool_released() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   after_emptying_ = {};
 }
 

@@ -5,9 +5,9 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <vector>
 
+#include "components/base/mutex.h"
 #include "components/vmm_alloc/torch/translate.h"
 
 namespace mmgp::binding {
@@ -50,17 +50,18 @@ class EarlierAllocator {
   enum class Kind { kNative, kAsync, kPluggable };
   using Totals = std::pair<std::uint64_t, std::uint64_t>;  // Allocated and reserved bytes, on all devices.
 
-  Totals pass_figures(bool with_peaks);
+  Totals pass_figures(bool with_peaks) MMGP_REQUIRES(mutex_);
 
   mmgp_allocator* const core_;
   Allocator* const allocator_;
   const Kind kind_;
   std::atomic<int> device_count_{0};
   std::atomic<bool> has_changed_{false};
-  std::mutex mutex_;  // Guards what follows. It is taken before that allocator's locks and the core's.
-  std::vector<std::pair<c10::DeviceIndex, c10::DeviceIndex>> peers_;  // As accessor and device, until it starts.
-  std::vector<mmgp_inherited> passed_;                                // By device.
-  Totals after_emptying_;
+  Mutex mutex_;  // It is taken before that allocator's locks and the core's.
+  std::vector<std::pair<c10::DeviceIndex, c10::DeviceIndex>> peers_
+      MMGP_GUARDED_BY(mutex_);                                  // As accessor and device, until it starts.
+  std::vector<mmgp_inherited> passed_ MMGP_GUARDED_BY(mutex_);  // By device.
+  Totals after_emptying_ MMGP_GUARDED_BY(mutex_);
 };
 
 }  // namespace mmgp::binding

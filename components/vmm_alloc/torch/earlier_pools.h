@@ -10,6 +10,7 @@
 #include <shared_mutex>
 #include <thread>
 
+#include "components/base/mutex.h"
 #include "components/vmm_alloc/torch/earlier_allocator.h"
 
 namespace mmgp::binding {
@@ -56,11 +57,12 @@ class EarlierPools {
   std::atomic<bool> claims_all_{false};
   std::atomic<int> earlier_routes_{0};
   std::shared_mutex emptying_;  // Shared while the earlier allocator's cache is emptied, which no capture may overlap.
-  std::mutex mutex_;            // Guards what follows. It is taken before the earlier allocator's.
-  std::map<PoolId, bool> is_earlier_;
-  std::vector<Route> routes_;
-  std::multimap<std::pair<c10::DeviceIndex, PoolId>, PoolId> shadows_;  // Those in the earlier allocator.
-  std::uint64_t last_shadow_ = std::uint64_t{1} << 60;                  // Far above PyTorch's own numbers.
+  Mutex mutex_;                 // It is taken before the earlier allocator's.
+  std::map<PoolId, bool> is_earlier_ MMGP_GUARDED_BY(mutex_);
+  std::vector<Route> routes_ MMGP_GUARDED_BY(mutex_);
+  std::multimap<std::pair<c10::DeviceIndex, PoolId>, PoolId> shadows_
+      MMGP_GUARDED_BY(mutex_);                                                  // Those in the earlier allocator.
+  std::uint64_t last_shadow_ MMGP_GUARDED_BY(mutex_) = std::uint64_t{1} << 60;  // Far above PyTorch's own numbers.
 };
 
 }  // namespace mmgp::binding

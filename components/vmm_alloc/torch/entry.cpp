@@ -39,6 +39,6 @@ MMGP_API void mmgp_backend_claim_pool(uint64_t first, uint64_t second) {
 }
 
 MMGP_API void mmgp_backend_adopt(c10::StorageImpl* storage) {
-  Backend::installed().adopt(storage->_mutable_data_ptr_no_checks());
+  Backend::installed().blocks().adopt(storage->_mutable_data_ptr_no_checks());
 }
 }

@@ -42,7 +42,7 @@ void History::configure(bool enabled, torch_api::CreateContextFn recorder, std::
   std::bitset<32> actions;
   for (const std::string& name : skipped) actions.set(action_named(name));
   if (enabled) observe();
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (enabled && !clock_) clock_ = std::make_unique<c10::ApproximateClockToUnixTimeConverter>();
   skipped_ = actions;
   most_entries_ = std::max<std::size_t>(most_entries, 1);
@@ -57,7 +57,7 @@ void History::configure(bool enabled, torch_api::CreateContextFn recorder, std::
 
 void History::add_tracker(torch_api::AllocatorTraceTracker tracker) {
   observe();
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   auto all = trackers_ ? *trackers_ : std::vector<torch_api::AllocatorTraceTracker>{};
   all.push_back(std::move(tracker));
   trackers_ = std::make_shared<const decltype(all)>(std::move(all));
@@ -65,7 +65,7 @@ void History::add_tracker(torch_api::AllocatorTraceTracker tracker) {
 
 void History::note(Action action, std::uint64_t address, std::size_t size, mmgp_stream stream, mmgp_pool pool) {
   Context context = Call::current() ? Call::current()->context_ : nullptr;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (action == Entry::ALLOC && context) contexts_[address] = context;
   if (action == Entry::FREE_REQUESTED || action == Entry::FREE_COMPLETED) {
     if (const auto found = contexts_.find(address); found != contexts_.end()) {
@@ -90,12 +90,12 @@ void History::annotate(const std::vector<std::pair<std::string, std::string>>& m
   if (!enabled_) return;
   Annotation entry(current_device(), c10::getApproximateTime());
   for (const auto& [name, value] : metadata) entry.recordUserMetadata(name, value);
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   push_bounded(annotations_, std::move(entry), most_entries_);
 }
 
 History::Context History::context_of(std::uint64_t address) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const auto found = contexts_.find(address);
   return found == contexts_.end() ? nullptr : found->second;
 }
@@ -103,7 +103,7 @@ History::Context History::context_of(std::uint64_t address) {
 void History::copy_to(torch_api::SnapshotInfo& snapshot, int devices, bool with_traces) {
   if (!with_traces) return;
   snapshot.device_traces.resize(static_cast<std::size_t>(devices));
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (!clock_) return;
   const auto to_nanoseconds = clock_->makeConverter();
   const auto copy = [&](const auto& from, auto& to) {

@@ -5,9 +5,9 @@
 #include <bitset>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <unordered_map>
 
+#include "components/base/mutex.h"
 #include "components/vmm_alloc/torch/translate.h"
 
 namespace mmgp::binding {
@@ -68,14 +68,14 @@ class History {
   std::atomic<bool> enabled_{false};
   std::atomic<When> when_{When::NEVER};
   std::atomic<torch_api::CreateContextFn> recorder_{nullptr};
-  std::mutex mutex_;  // Guards what follows. It is taken under the devices' locks.
-  std::unique_ptr<c10::ApproximateClockToUnixTimeConverter> clock_;
-  std::size_t most_entries_ = 1;
-  std::bitset<32> skipped_;
-  std::map<int, std::deque<torch_api::TraceEntry>> entries_;
-  std::deque<Annotation> annotations_;
-  std::unordered_map<std::uint64_t, Context> contexts_;  // Of the blocks, by address.
-  std::shared_ptr<const std::vector<torch_api::AllocatorTraceTracker>> trackers_;
+  Mutex mutex_;  // It is taken under the devices' locks.
+  std::unique_ptr<c10::ApproximateClockToUnixTimeConverter> clock_ MMGP_GUARDED_BY(mutex_);
+  std::size_t most_entries_ MMGP_GUARDED_BY(mutex_) = 1;
+  std::bitset<32> skipped_ MMGP_GUARDED_BY(mutex_);
+  std::map<int, std::deque<torch_api::TraceEntry>> entries_ MMGP_GUARDED_BY(mutex_);
+  std::deque<Annotation> annotations_ MMGP_GUARDED_BY(mutex_);
+  std::unordered_map<std::uint64_t, Context> contexts_ MMGP_GUARDED_BY(mutex_);  // Of the blocks, by address.
+  std::shared_ptr<const std::vector<torch_api::AllocatorTraceTracker>> trackers_ MMGP_GUARDED_BY(mutex_);
 };
 
 }  // namespace mmgp::binding

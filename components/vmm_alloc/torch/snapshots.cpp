@@ -1,5 +1,4 @@
-// The backend's snapshots, and its part of the memory history.
-#include "components/vmm_alloc/torch/backend.h"
+#include "components/vmm_alloc/torch/snapshots.h"
 
 namespace mmgp::binding {
 namespace {
@@ -40,24 +39,25 @@ void append(torch_api::SegmentInfo& segment, const mmgp_piece& piece, History::C
 
 }  // namespace
 
-torch_api::SnapshotInfo Backend::snapshot(PoolId pool, bool include_traces) {
-  const History::Call call(history_, History::When::ALL);
+torch_api::SnapshotInfo take_snapshot(BackendState& state, PoolId pool, bool include_traces) {
+  const History::Call call(state.history, History::When::ALL);
   torch_api::SnapshotInfo result{};
   // As under PyTorch's allocator, a snapshot's own entry shows only in later ones.
-  history_.copy_to(result, device_count_, include_traces);
-  for (int device = 0; device < device_count_; ++device) {
+  state.history.copy_to(result, state.device_count, include_traces);
+  for (int device = 0; device < state.device_count; ++device) {
     std::optional<mmgp_piece> last;
     std::size_t active = 0;
-    for (const mmgp_piece& piece : listed(mmgp_list_pieces, core_, device)) {
+    for (const mmgp_piece& piece : listed(mmgp_list_pieces, state.core, device)) {
       if (pool != PoolId{0, 0} && to_torch(piece.pool) != pool) continue;
       if (!last || !continues(*last, piece)) result.segments.push_back(segment_at(piece));
-      append(result.segments.back(), piece, piece.state == MMGP_FREE ? nullptr : history_.context_of(piece.address));
+      append(result.segments.back(), piece,
+             piece.state == MMGP_FREE ? nullptr : state.history.context_of(piece.address));
       active += piece.state == MMGP_FREE ? 0 : piece.size;
       last = piece;
     }
-    history_.note(torch_api::TraceEntry::SNAPSHOT, 0, active, {0, device, 1}, to_c(pool));
+    state.history.note(torch_api::TraceEntry::SNAPSHOT, 0, active, {0, device, 1}, to_c(pool));
   }
-  earlier_.add_to(result, pool, include_traces);
+  state.earlier.add_to(result, pool, include_traces);
   result.config_metadata.max_split_size = SIZE_MAX;
   result.config_metadata.last_allocator_settings = settings_in_force();
   result.config_metadata.pinned_num_register_threads = torch_api::CUDAAllocatorConfig::pinned_num_register_threads();
@@ -65,42 +65,26 @@ torch_api::SnapshotInfo Backend::snapshot(PoolId pool, bool include_traces) {
   return result;
 }
 
-void Backend::recordHistory(bool enabled, torch_api::CreateContextFn recorder, std::size_t most_entries,
-                            torch_api::RecordContext when, bool clear, const std::vector<std::string>& skipped) {
-  history_.configure(enabled, recorder, most_entries, when, clear, skipped);
-  if (earlier_.is_native()) record_history_of(earlier_.get(), enabled, recorder, most_entries, when, clear, skipped);
-}
-
-void Backend::attachAllocatorTraceTracker(torch_api::AllocatorTraceTracker tracker) {
-  if (earlier_.is_native()) earlier_.get().attachAllocatorTraceTracker(tracker);
-  history_.add_tracker(std::move(tracker));
-}
-
-void Backend::popCompileContext() {
-  auto& contexts = History::labels().compile_contexts;
-  if (!contexts.empty()) contexts.pop_back();
-}
-
 #if MMGP_TORCH_AT_LEAST(12)
-std::shared_ptr<c10::GatheredContext> Backend::getContextForPointer(const void* pointer) {
-  for (int device = 0; device < device_count_; ++device) {
-    for (const mmgp_piece& piece : listed(mmgp_list_pieces, core_, device)) {
+std::shared_ptr<c10::GatheredContext> context_of_block(BackendState& state, const void* pointer) {
+  for (int device = 0; device < state.device_count; ++device) {
+    for (const mmgp_piece& piece : listed(mmgp_list_pieces, state.core, device)) {
       const bool inside = piece.address <= number(pointer) && number(pointer) < piece.address + piece.size;
-      if (inside && piece.state != MMGP_FREE) return history_.context_of(piece.address);
+      if (inside && piece.state != MMGP_FREE) return state.history.context_of(piece.address);
     }
   }
-  return earlier_.is_native() ? earlier_.get().getContextForPointer(pointer) : nullptr;
+  return state.earlier.is_native() ? state.earlier.get().getContextForPointer(pointer) : nullptr;
 }
 #endif
 
 #if MMGP_TORCH_AT_LEAST(14)
-void Backend::annotateMemory(const void* pointer, const std::string& metadata) {
-  if (is_earliers(pointer)) return earlier_.get().annotateMemory(pointer, metadata);
+void annotate_block(BackendState& state, const void* pointer, const std::string& metadata) {
+  if (state.is_earlier(pointer)) return state.earlier.get().annotateMemory(pointer, metadata);
   mmgp_piece block;
-  check(mmgp_find_block(core_, number(pointer), &block));
-  const History::Call call(history_, History::When::ALLOC);
+  check(mmgp_find_block(state.core, number(pointer), &block));
+  const History::Call call(state.history, History::When::ALLOC);
   std::string outer = std::exchange(History::labels().metadata, metadata);
-  history_.note(torch_api::TraceEntry::ANNOTATE, block.address, block.requested, block.stream, block.pool);
+  state.history.note(torch_api::TraceEntry::ANNOTATE, block.address, block.requested, block.stream, block.pool);
   History::labels().metadata = std::move(outer);
 }
 #endif

@@ -11,8 +11,6 @@
 
 namespace mmgp::binding {
 
-constexpr mmgp_pool kPlainPool{UINT64_MAX, UINT64_MAX};
-
 inline void check(mmgp_result result) {
   TORCH_CHECK_WITH(OutOfMemoryError, result != MMGP_OUT_OF_MEMORY, mmgp_last_error());
   TORCH_CHECK(result == MMGP_OK, "mmgp: ", mmgp_last_error());
@@ -38,10 +36,7 @@ inline void* pointer_to(std::uint64_t address) { return reinterpret_cast<void*>(
 inline cudaStream_t stream_at(std::uint64_t handle) { return static_cast<cudaStream_t>(pointer_to(handle)); }
 
 inline mmgp_pool to_c(PoolId pool) { return {pool.first, pool.second}; }
-// To PyTorch, the allocator's own pools are no private ones, and a pool's plain blocks are a part of it.
-inline PoolId to_torch(mmgp_pool pool) {
-  return pool.first >= kPlainPool.first - 1 ? PoolId{0, 0} : PoolId{pool.first & ~MMGP_PLAIN_TWIN, pool.second};
-}
+inline PoolId to_torch(mmgp_pool pool) { return {pool.first, pool.second}; }
 
 inline c10::DeviceIndex current_device() {
   c10::DeviceIndex device = 0;

@@ -23,6 +23,7 @@ __all__ = [
     "compile_shared",
     "file_name",
     "find_compiler",
+    "layer_of",
     "read_spec",
 ]
 
@@ -43,6 +44,11 @@ def file_name(library: str) -> str:
 def find_compiler() -> Compiler:
     """The command in $CXX, or else the system's C++ compiler."""
     return Msvc.find() if sys.platform == "win32" else Gcc.find()
+
+
+def layer_of(source: Path) -> Path:
+    """Returns the source's folder. All the folders of a core count as one layer."""
+    return source.parents[1] if source.parents[1].name == "core" else source.parent
 
 
 def compile_library(
@@ -84,9 +90,9 @@ def compile_shared(
 
 
 def _write_units(sources: Sequence[Path], scratch: Path) -> list[Path]:
-    """Several sources of one folder are compiled as one, because their headers take most of the time."""
+    """Several sources of one layer are compiled as one, because their headers take most of the time."""
     units: list[Path] = []
-    for _, group in itertools.groupby(sources, key=lambda source: source.parent):
+    for _, group in itertools.groupby(sources, key=layer_of):
         while batch := list(itertools.islice(group, _SOURCES_IN_A_UNIT)):
             units.append(scratch / f"{len(units)}.cpp")
             units[-1].write_bytes(

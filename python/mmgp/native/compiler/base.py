@@ -24,7 +24,7 @@ def words_of_cxx(posix: bool) -> list[str]:
     try:
         return shlex.split(os.environ.get("CXX", ""), posix=posix)
     except ValueError as error:
-        raise NoCompilerError(f"CXX is no command ({error}).") from None
+        raise NoCompilerError(f"$CXX could not be parsed ({error}).") from None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,265 @@
+#include "components/vmm_alloc/core/heap/placer.h"
+
+#include "components/vmm_alloc/core/common/errors.h"
+#include "components/vmm_alloc/core/heap/stitch_plan.h"
+
+namespace mmgp {
+namespace {
+
+constexpr std::size_t kGapsCompared = 64;
+
+Bytes total_of(const std::vector<Range>& pieces) {
+  Bytes total = 0;
+  for (const Range piece : pieces) total += piece.size();
+  return total;
+}
+
+}  // namespace
+
+std::optional<Place> Placer::find(const Request& request) {
+  if (arenas_.size() == 1 || !streams_share_all()) return find_for_one_stream(request);
+  // Streams that share bytes repeat themselves only together, so what all of them hold decides first.
+  PlacementCache::Signature everything = PlacementCache::signature(Range::of(Address{request.arena.live}, 1));
+  for (const auto& arena : arenas_) everything += arena->live;
+  Address& remembered = shared_placements_.recall(everything, request.size);
+  std::optional<Place> found = place_at(remembered, request.size);
+  if (!found || !reclaim(request.arena, *found)) found = find_for_one_stream(request);
+  if (found) remembered = found->range.begin;
+  return found;
+}
+
+Bytes Placer::page_size(const Request& request) const {
+  const Bytes granule = pages_.granule();
+  if (warming_up_) return granule;
+  Bytes usual = policy_.page_size(request.size, request.peak, granule);
+  if (arenas_.size() > 1) usual = std::min(usual, Policy::page_size_for_streams(budget_.limit(), granule));
+  return budget_.may_come_to_spill() ? std::min(usual, round_up(Policy::kSpillPage, granule)) : usual;
+}
+
+std::optional<Place> Placer::find_for_one_stream(const Request& request) {
+  Address& remembered = placements_.recall(request.arena.live, request.size);
+  if (const auto before = place_at(remembered, request.size); before && request.arena.has_free(*before)) return before;
+  std::optional<Place> found;
+  if (growth_.is_growing(request.size)) found = grow_for_growing_series(request);
+  if (!found) found = find_cached(request);
+  if (!found) found = make_place(request);
+  if (found) remembered = found->range.begin;
+  return found;
+}
+
+std::optional<Place> Placer::place_at(Address address, Bytes size) const {
+  if (address == Address{}) return std::nullopt;
+  const Range range = Range::of(address, size);
+  if (resources_.home_space().contains(address)) return Place{range};
+  View* view = views_.covering(range);
+  return view ? std::optional(Place{range, view}) : std::nullopt;
+}
+
+// Moves the place's bytes to `arena`, if each is free there or in another and the device has finished with it.
+bool Placer::reclaim(Arena& arena, const Place& place) {
+  if (arena.has_free(place)) return true;
+  std::vector<std::pair<Arena*, Range>> moves;
+  bool possible = true;
+  place.for_each_home([&](Range home) {
+    while (possible && !home.empty()) {
+      possible = std::any_of(arenas_.begin(), arenas_.end(), [&](const auto& holder) {
+        const auto run = holder->free.run_at(home.begin);
+        if (!run) return false;
+        if (holder.get() != &arena) {
+          if (!timeline_.has_passed(run->epoch)) timeline_.catch_up();
+          if (!timeline_.has_passed(run->epoch)) return false;
+          moves.emplace_back(holder.get(), run->range.clip(home));
+        }
+        home.begin = run->range.end;
+        return true;
+      });
+    }
+  });
+  if (!possible) return false;
+  for (const auto& [holder, range] : moves) {
+    holder->free.take(range);
+    arena.free.add(range);
+  }
+  return true;
+}
+
+std::optional<Place> Placer::find_cached(const Request& request) const {
+  if (const auto run = request.arena.free.best_fit(request.size))
+    return Place{Range::of(run->range.begin, request.size)};
+  return views_.find_free(request.arena.free, request.size);
+}
+
+std::optional<Place> Placer::grow_for_growing_series(const Request& request) {
+  if (request.arena.free.best_fit(request.size)) return std::nullopt;
+  const Bytes allowance =
+      excess(request.peak + Policy::slack_for_growing(request.size, request.peak), pages_.own_bytes());
+  if (allowance == 0) return std::nullopt;
+  const Site site = growth_site(request);
+  if (site.needed > allowance || site.needed > budget_.left_up_to(site.needed)) return std::nullopt;
+  return grow_if_possible(request, site.at, site.needed);
+}
+
+std::optional<Place> Placer::grow_for_busy_stream(const Request& request) {
+  const StreamActivity& activity = request.arena.activity;
+  const auto is_busy = [&](const auto& other) { return activity.finds_busy(other->activity); };
+  if (is_private_ || is_short_ || std::none_of(arenas_.begin(), arenas_.end(), is_busy)) return std::nullopt;
+  const Site site = growth_site(request);
+  const Bytes unused = excess(request.arena.free.total() + site.needed, request.size);
+  if (unused > Policy::kSpareOfBusyStream || site.needed > budget_.left_up_to(site.needed)) return std::nullopt;
+  return grow_if_possible(request, site.at, site.needed);
+}
+
+std::optional<Place> Placer::make_place(const Request& request) {
+  Arena& arena = request.arena;
+  StitchPlan plan = plan_stitch(arena.free, pages_, request.size);
+  if (plan.missing > 0 && arenas_.size() > 1 && !is_private_) note_whether_short(arena, plan.missing);
+  bool has_asked = false;
+  while (streams_share() && plan.missing > 0 && steal(arena, plan.missing, has_asked)) {
+    if (const auto cached = find_cached(request)) return cached;
+    plan = plan_stitch(arena.free, pages_, request.size);
+  }
+
+  const Bytes granule = pages_.granule();
+  const Bytes least = round_up(plan.missing, granule);
+  const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.own_bytes()), granule);
+  if (const auto grown = !has_asked ? grow_for_busy_stream(request) : std::nullopt) return grown;
+  if (least == 0 && allowance == 0) return stitch(plan.pieces);
+  const Bytes spare = round_down(budget_.left_up_to(std::max(least, allowance)), granule);
+  if (least > spare) return std::nullopt;
+
+  // Within the allowance it takes more than the least: to fit the block at home, and to make the last page a full
+  // one, unless the block would then share a page that it could have had to itself.
+  const Site site = growth_site(request);
+  const Bytes gap = resources_.home_space().gaps().run_at(site.at).value_or(Run{}).range.size();
+  Bytes wanted = site.needed <= spare ? site.needed : least;
+  if (request.size % Policy::kOrdinaryPage != 0) {
+    const Bytes page = page_size(request);
+    wanted = std::max(wanted, std::min({round_up(wanted, page), allowance, spare, gap}));
+  }
+  if (wanted > least) {
+    if (const auto found = grow_if_possible(request, site.at, wanted)) return found;
+  }
+  if (least == 0) return stitch(plan.pieces);
+  return grow_and_place(request, least <= gap ? site.at : resources_.home_space().find_gap(least), least);
+}
+
+std::optional<Place> Placer::grow_and_place(const Request& request, Address at, Bytes bytes) {
+  const Range grown = pages_.add(at, bytes, page_size(request));
+  FreeRuns& free = request.arena.free;
+  free.add(grown);
+  if (const auto cached = find_cached(request)) return cached;
+  try {
+    return stitch(plan_stitch(free, pages_, request.size).pieces);
+  } catch (...) {
+    free.take(grown);
+    pages_.remove(grown);
+    throw;
+  }
+}
+
+std::optional<Place> Placer::grow_if_possible(const Request& request, Address at, Bytes bytes) {
+  return unless_short([&] { return grow_and_place(request, at, bytes); });
+}
+
+// A request that could not fit anyway says nothing: cuDNN makes those as a matter of course.
+void Placer::note_whether_short(const Arena& arena, Bytes missing) {
+  Bytes elsewhere = 0;
+  for (const auto& other : arenas_) elsewhere += other.get() == &arena ? 0 : other->free.total();
+  if (elsewhere == 0) return;
+  const Bytes least = round_up(missing, pages_.granule());
+  const Bytes room = budget_.left_up_to(least);
+  if (missing <= room + elsewhere) is_short_ = room < least;
+}
+
+// The driver is asked for the device's progress only if that could gain something, and once for a request.
+bool Placer::steal(Arena& arena, Bytes wanted, bool& has_asked) {
+  const auto is_source = [&](const auto& other) {
+    return other.get() != &arena && other->free.total() > 0 &&
+           (streams_share_all() || arena.activity.may_take_from(other->activity, wanted));
+  };
+  const auto yields = [&](const auto& other) {
+    return is_source(other) && arena.steal(*other, timeline_, pages_, wanted) > 0;
+  };
+  if (std::none_of(arenas_.begin(), arenas_.end(), is_source)) return false;
+  if (!std::exchange(has_asked, true)) timeline_.catch_up();
+  return std::any_of(arenas_.begin(), arenas_.end(), yields);
+}
+
+Placer::Site Placer::growth_site(const Request& request) {
+  AddressSpace& space = resources_.home_space();
+  Address at = space.find_gap(request.size);
+  Bytes longest_lead = 0;
+  std::size_t seen = 0;
+  space.gaps().largest_first([&](Run gap) {
+    const auto before = request.arena.free.run_at(gap.range.begin - 1);
+    const Bytes lead = before ? before->range.size() : 0;
+    if (lead > longest_lead && lead + gap.range.size() >= request.size) {
+      at = gap.range.begin;
+      longest_lead = lead;
+    }
+    return ++seen < kGapsCompared;
+  });
+  return {at, round_up(request.size - longest_lead, pages_.granule())};
+}
+
+Place Placer::stitch(const std::vector<Range>& pieces) {
+  MMGP_CHECK(!pieces.empty());
+  const std::size_t kept = mappings_kept();
+  if (!keeps_views_ && views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
+  if (!keeps_views_) views_.sweep();
+  return views_.stitch(pieces);
+}
+
+Place Placer::spill(const Request& request, Bytes most_in_vram) {
+  Arena& arena = request.arena;
+  const Bytes granule = pages_.granule();
+  std::vector<Range> pieces = plan_lead(arena.free, pages_, most_in_vram);
+  const Bytes fresh = round_down(budget_.left_up_to(most_in_vram - total_of(pieces)), granule);
+  // A hopeless request takes no VRAM.
+  const Bytes least_new = excess(request.size, total_of(pieces) + fresh + arena.free_in_ram.total());
+  if (least_new > 0) resources_.ram().require(resources_.driver(), least_new);
+  if (fresh > 0) {
+    const Range grown = unless_short([&] { return add_pages(fresh, page_size(request), Residence::kVram); });
+    if (!grown.empty()) {
+      arena.free.add(grown);
+      pieces.push_back(grown);
+    }
+  }
+
+  const Bytes rest = request.size - total_of(pieces);
+  const bool alone = pieces.empty();
+  StitchPlan plan = plan_stitch(arena.free_in_ram, pages_, rest, alone);
+  if (plan.missing > 0 && !(alone && arena.free_in_ram.best_fit(rest))) {
+    arena.free_in_ram.add(
+        add_pages(round_up(plan.missing, granule), round_up(Policy::kSpillPage, granule), Residence::kRam));
+    plan = plan_stitch(arena.free_in_ram, pages_, rest, alone);
+  }
+  if (const auto run = alone ? arena.free_in_ram.best_fit(rest) : std::nullopt)
+    return {Range::of(run->range.begin, rest)};
+  MMGP_CHECK(plan.missing == 0);
+  pieces.insert(pieces.end(), plan.pieces.begin(), plan.pieces.end());
+  return stitch_once(pieces);
+}
+
+Range Placer::add_pages(Bytes bytes, Bytes page, Residence residence) {
+  return pages_.add(resources_.home_space().find_gap(bytes), bytes, page, residence);
+}
+
+// A loop that spills comes to the same pieces again, and `find_cached` looks only at VRAM.
+Place Placer::stitch_once(const std::vector<Range>& pieces) {
+  PlacementCache::Signature all = 0;
+  for (const Range piece : pieces)
+    all = PlacementCache::signature(Range::of(Address{all}, PlacementCache::signature(piece)));
+  const Bytes size = total_of(pieces);
+  Address& before = spill_placements_.recall(all, size);
+  if (const auto place = place_at(before, size)) {
+    std::vector<Range> homes;
+    place->for_each_home([&](Range home) { homes.push_back(home); });
+    if (homes == pieces) return *place;
+  }
+  const Place place = stitch(pieces);
+  before = place.range.begin;
+  return place;
+}
+
+}  // namespace mmgp
