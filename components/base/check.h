@@ -11,5 +11,5 @@ namespace mmgp {
 
 }  // namespace mmgp
 
-// Always on: stopping is better than handing out a byte twice.
+// MMGP_CHECK is on in every build: stopping is better than handing out a byte twice.
 #define MMGP_CHECK(condition) ((condition) ? void() : ::mmgp::invariant_broken(#condition, __FILE__, __LINE__))

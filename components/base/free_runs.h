@@ -16,7 +16,7 @@ using Epoch = std::uint64_t;
 
 struct Run {
   Range range;
-  Epoch epoch = 0;  // The latest in which any of its bytes was in use.
+  Epoch epoch = 0;  // This is the latest epoch in which any byte of the run was in use.
 };
 
 class FreeRuns {
@@ -30,7 +30,7 @@ class FreeRuns {
 
   std::optional<Run> run_at(Address address) const;
   bool contains(Range range) const;
-  // The smallest run of at least `size`, and among equals the lowest.
+  // Returns the smallest run of at least `size` bytes, and among equals the one with the lowest address.
   std::optional<Run> best_fit(Bytes size) const;
 
   // Visits runs from the largest down for as long as `visit` returns true. It must not change the set.
@@ -41,7 +41,8 @@ class FreeRuns {
     }
   }
 
-  // The same from the smallest of at least `least` up.
+  // Visits runs of at least `least` bytes from the smallest up, for as long as `visit` returns true. It must not change
+  // the set.
   template <class Visit>
   void smallest_first(Bytes least, Visit visit) const {
     rank_all();
@@ -56,7 +57,7 @@ class FreeRuns {
  private:
   static constexpr std::size_t kRanked = ~std::size_t{0};
 
-  using BySize = std::map<std::pair<Bytes, Address>, const Run*>;  // Keyed by size and end.
+  using BySize = std::map<std::pair<Bytes, Address>, const Run*>;  // The key is a run's size and its end address.
   struct Entry {
     Run run;
     BySize::iterator rank;

@@ -14,7 +14,7 @@ class SpareNodes {
 
   SpareNodes() { nodes_.reserve(kMost); }
 
-  // A node whose value is whatever its last user left in it.
+  // Returns a node with this key. Its value is whatever its last user left in it.
   Node take(const typename Map::key_type& key) {
     if (nodes_.empty()) {
       Map scratch;

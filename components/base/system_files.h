@@ -1,4 +1,4 @@
-// Reads Linux's files of figures, also when the process has no descriptor left.
+// Reads Linux's /proc and /sys files, even when the process has no file descriptor left.
 #pragma once
 
 #include <sstream>
@@ -9,7 +9,7 @@ namespace mmgp::os {
 // The last text of a setting is remembered. A gauge changes all the time, so its file is kept open.
 enum class FileKind { kSetting, kGauge };
 
-// Empty if the file is missing.
+// Returns the file's text, which is empty if the file is missing.
 std::istringstream read_system_file(const std::string& path, FileKind kind);
 
 }  // namespace mmgp::os

@@ -15,10 +15,10 @@ struct Layout {
   const char* mount;
   std::vector<const char*> limits;
   const char* usage;
-  const char* prefix;  // Of the keys in memory.stat that count the group's children too.
+  const char* prefix;  // This starts the keys in memory.stat that count the group's children too.
 };
 
-// Of a file with lines such as "MemTotal: 5 kB" or "file 4096".
+// Parses a file with lines such as "MemTotal: 5 kB" or "file 4096".
 std::map<std::string, Bytes> read_table(const std::string& path) {
   std::map<std::string, Bytes> table;
   std::istringstream file = read_system_file(path, FileKind::kGauge);
@@ -31,7 +31,7 @@ std::map<std::string, Bytes> read_table(const std::string& path) {
   return table;
 }
 
-// Nothing for "max".
+// Returns nullopt if the file holds no number, as when a cgroup's limit is "max".
 std::optional<Bytes> read_number(const std::string& path, FileKind kind) {
   Bytes number = 0;
   return read_system_file(path, kind) >> number ? std::optional(number) : std::nullopt;

@@ -14,7 +14,7 @@ extern "C" {
 
 MMGP_OOM_API int mmgp_oom_error_abi();
 MMGP_OOM_API const char* mmgp_oom_error_version();
-/* The torch release that it was built for, as 100 * major + minor. */
+/* Returns the torch release that this library was built for, as 100 * major + minor. */
 MMGP_OOM_API int mmgp_oom_error_torch();
 [[noreturn]] MMGP_OOM_API void mmgp_throw_out_of_memory(const char* text);
 }

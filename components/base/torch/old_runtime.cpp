@@ -1,6 +1,6 @@
-// What GCC's output expects of a newer libstdc++ than PyTorch's oldest systems have, under its linker names. Only
-// Bazel's libraries get this, as only they run on another machine than built them. It is C++17, so `str` below is the
-// old one.
+// Defines the symbols that GCC's output needs and that the libstdc++ of PyTorch's oldest supported systems lacks. Only
+// the libraries that Bazel builds link this file, since only they run on another machine than the one that built them.
+// It is compiled as C++17, so its call of `str` uses the old overload.
 #include <cxxabi.h>
 
 #include <exception>

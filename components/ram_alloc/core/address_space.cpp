@@ -14,7 +14,7 @@ AddressSpace::~AddressSpace() {
 }
 
 Range AddressSpace::grow(Bytes size) {
-  // One huge page more for the alignment, and a gap at the end: no call of the system's spans two reservations.
+  // The extra huge page allows for alignment and leaves a gap at the end, so no system call spans two reservations.
   const Bytes least = round_up(size, kHugePage) + kHugePage;
   Range whole = system_.reserve(std::max(least, system_.rations_addresses() ? kRationedStep : kStep));
   if (whole.empty()) whole = system_.reserve(least);

@@ -9,7 +9,7 @@
 
 namespace mmgp::ram {
 
-// The huge pages that lie wholly inside a range, which may be none; and those that it touches.
+// These return the huge pages that lie wholly inside a range, which may be none, and the huge pages that it touches.
 constexpr Range huge_pages_inside(Range range) {
   return {Address{round_up(raw(range.begin), kHugePage)}, Address{round_down(raw(range.end), kHugePage)}};
 }
@@ -24,9 +24,11 @@ class AddressSpace {
   AddressSpace(const AddressSpace&) = delete;
   AddressSpace& operator=(const AddressSpace&) = delete;
 
-  // At least so many new addresses, in whole huge pages that adjoin no others. Empty if the system refuses.
+  // Reserves at least `size` bytes of addresses, in whole huge pages that adjoin no other reservation. Returns an empty
+  // range if the system refuses.
   Range grow(Bytes size);
-  // Returns what `grow` gave around this address to the system, if none of it is committed. Otherwise empty.
+  // Releases the reservation that holds `address` and returns its usable range. Returns an empty range if part of it is
+  // still committed, or the system refuses.
   Range shrink_at(Address address);
 
   // Commits what is not committed in `range`, and returns those parts. If the system refuses one, the rest are left.
@@ -38,16 +40,17 @@ class AddressSpace {
   bool decommit(Range range);
 
   bool can_move() { return !move_failed_ && seams_.size() < kMostSeams && system_.can_move(); }
-  // `from` keeps its commitment and loses its pages. Returns the addresses from `to` on that a failure has put in
-  // doubt, which must never be used or returned again.
+  // Moves the pages of `from` to the addresses at `to`, and leaves `from` committed. Returns an empty range on success,
+  // or else the target addresses of the failed move, which must never be used or released again.
   Range move(Range from, Address to);
 
   Bytes committed() const { return usable_ - uncommitted_.total(); }
 
  private:
-  // Each seam may be a mapping of its own, and Linux allows a process 65,530.
+  // A seam is a boundary of a committed or moved range. Each may cost a kernel mapping, of which Linux allows a process
+  // 65,530.
   static constexpr std::size_t kMostSeams = 8192;
-  // Likewise, each decommitted hole costs two. Beyond so many, pages are only discarded.
+  // Each decommitted hole costs two kernel mappings. Beyond this many holes, pages are discarded and stay mapped.
   static constexpr std::size_t kMostHoles = 2048;
 
   struct Reservation {
@@ -56,10 +59,10 @@ class AddressSpace {
   };
 
   System& system_;
-  std::map<Address, Reservation> reservations_;  // By the end of the usable part.
+  std::map<Address, Reservation> reservations_;  // The key is the end of the usable part.
   FreeRuns uncommitted_;
-  FreeRuns holes_;           // Those of them that were not merely discarded.
-  std::set<Address> seams_;  // The ends of what one commit or one move has made.
+  FreeRuns holes_;           // These uncommitted ranges are inaccessible, and not merely discarded.
+  std::set<Address> seams_;  // These are the boundaries of each commit and each move.
   Bytes usable_ = 0;
   bool move_failed_ = false;
 };

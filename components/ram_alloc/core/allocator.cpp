@@ -9,7 +9,8 @@ namespace {
 
 constexpr Bytes kLargestDefaultCap = 2 * GiB;
 constexpr Bytes kCapOfALoopUnderPressure = 64 * MiB;
-constexpr std::uint64_t kAllocationsOfALoop = 3;  // Between two looks.
+// More allocations than this between two checks of the available RAM count as a loop.
+constexpr std::uint64_t kAllocationsOfALoop = 3;
 constexpr std::chrono::milliseconds kTimeBetweenLooks{100};
 
 }  // namespace
@@ -67,7 +68,7 @@ void* Allocator::allocate(Bytes size) noexcept {
   } else {
     ++counters_.fallbacks;
     notices_.add(Cause::kFallback, std::min(size, kLargestRequest), system_.now());
-    // The other allocator is to have whatever RAM and addresses this one can spare.
+    // The request falls back to the previous CPU allocator, which may need the RAM and addresses of our cache.
     if (const Bytes freed = shrink_to(0); freed > 0) {
       ++counters_.trims;
       notices_.add(Cause::kPressure, freed, system_.now());
@@ -148,7 +149,8 @@ void Allocator::validate() {
   MMGP_CHECK(heap_is_sound_ && live == in_blocks_ && live + heap_.cached() <= heap_.committed());
 }
 
-// The child would have to copy each cached page before using it, and keeps the parent's old ones alive meanwhile.
+// A forked child drops the cache. It would have to copy each cached page before using it, and would keep the parent's
+// old pages alive meanwhile.
 void Allocator::after_fork_in_child() {
   shrink_to(0);
   mutex_.unlock();

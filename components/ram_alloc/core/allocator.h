@@ -11,53 +11,55 @@
 namespace mmgp::ram {
 
 struct Settings {
-  Bytes least = MiB;              // Smaller requests are not for it.
-  std::optional<Bytes> cap;       // On the cache. By default 5% of the RAM, and at most 2 GiB.
-  std::optional<Bytes> pressure;  // With less available, the cache goes. By default the margin plus the cap.
-  Bytes overread = 0;             // So many bytes after a block are readable.
+  Bytes least = MiB;         // Smaller requests are left to the previous CPU allocator.
+  std::optional<Bytes> cap;  // This caps the cache. The default is 5% of the RAM, and at most 2 GiB.
+  // The cache is released when less RAM than this is available. The default is RamLevel::margin plus the cap.
+  std::optional<Bytes> pressure;
+  Bytes overread = 0;  // This many bytes after a block's end are readable.
 };
 
 struct Counters {
   Bytes live = 0;
   Bytes cached = 0;
-  Bytes peak = 0;  // Of the live bytes.
+  Bytes peak = 0;  // This is the peak of `live`.
   Bytes released_bytes = 0;
   Bytes reserved = 0;
   Bytes cache_cap = 0;
   std::uint64_t allocations = 0;
-  std::uint64_t hits = 0;  // Allocations that took no new page.
+  std::uint64_t hits = 0;  // This counts the allocations that needed no new page.
   std::uint64_t fresh = 0;
-  std::uint64_t remaps = 0;  // Allocations for which cached pages moved.
+  std::uint64_t remaps = 0;  // This counts the allocations for which cached pages were moved.
   std::uint64_t trims = 0;
   std::uint64_t releases = 0;
   std::uint64_t fallbacks = 0;
 };
 
-// Any thread may call any method. It starts disabled.
+// Any thread may call any method. The allocator starts disabled.
 class Allocator {
  public:
   explicit Allocator(System& system) : system_(system), page_(system.page_size()), heap_(system) {}
 
   void configure(const Settings& settings);
-  // While it is disabled, it wants no request and caches nothing.
+  // While the allocator is disabled, it wants no request and caches nothing.
   void set_enabled(bool enabled);
   bool enabled() const { return least_wanted_.load(std::memory_order_relaxed) != kNever; }
 
-  // Needs no lock.
+  // Says, without taking the lock, whether this allocator should serve a request of this size.
   bool wants(Bytes size) const { return size >= least_wanted_.load(std::memory_order_relaxed) && size != kNever; }
-  // Null if the system refuses.
+  // Returns null if the system refuses the memory.
   void* allocate(Bytes size) noexcept;
   bool owns(const void* pointer);
-  // Takes a pointer that it owns.
+  // `pointer` must be a live block of this allocator.
   void free(void* pointer) noexcept;
 
-  // Each returns the bytes that went back.
+  // These two empty the cache, and return the number of bytes that went back to the system.
   Bytes release();
   Bytes release_for_pinning();
   // Gives the cache back if RAM is short, as `allocate` and `free` do. It never waits for the lock.
   void check_pressure();
 
-  // Called under the lock. `change` is a block's size in whole pages, negated for a free.
+  // A watcher is called under the allocator's lock. `change` is a block's size in bytes, rounded up to whole pages and
+  // negated for a free.
   using Watcher = void (*)(void* context, std::uint64_t address, std::int64_t change, Bytes live);
   void set_watcher(Watcher watcher, void* context);
 
@@ -75,7 +77,7 @@ class Allocator {
 
   struct Block {
     Bytes size = 0;
-    Bytes counted = 0;  // Without a page that only the overread needs.
+    Bytes counted = 0;  // This size leaves out a page that only Settings::overread needs.
   };
 
   template <class Action>

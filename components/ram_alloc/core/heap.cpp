@@ -6,7 +6,8 @@ namespace mmgp::ram {
 namespace {
 
 constexpr int kRunsTriedForASite = 8;
-// Up to so many runs, their ragged ends are worth keeping: giving one back breaks up a neighbour's huge page.
+// While the cache has at most this many runs, trimming prefers whole huge pages: releasing part of one would break it
+// up for a neighbouring block.
 constexpr std::size_t kMostRaggedRuns = 64;
 
 }  // namespace
@@ -31,7 +32,7 @@ std::optional<Heap::Placed> Heap::allocate(Bytes size, bool whole_huge_pages) {
     return std::nullopt;
   }
 
-  FreeRuns site;  // Out of the cache for now, so that none of it moves.
+  FreeRuns site;  // The site is taken out of the cache for now, so that none of its pages is moved.
   site.add(extent);
   cached_.take_all_in(extent);
   Placed placed{*block};
@@ -69,7 +70,7 @@ void Heap::validate() const {
   });
 }
 
-// Over a large cached run if there is room around one, so that the fewest pages have to move.
+// Chooses a block's addresses, over a large cached run if there is room around one, so that the fewest pages move.
 std::optional<Range> Heap::choose_site(Bytes size) {
   std::optional<Range> site;
   int tried = 0;
@@ -86,7 +87,8 @@ std::optional<Range> Heap::choose_site(Bytes size) {
   return Range::of(grown.begin, size);
 }
 
-// False if a move fails. Its target has then left `site`, and the heap, for good.
+// Fills `gap` with cached huge pages. Returns false if a move fails, whose target then leaves `site` and the heap for
+// good.
 bool Heap::move_cached_pages(Range gap, Placed& placed, FreeRuns& site) {
   for (Range wanted = huge_pages_inside(gap); !wanted.empty();) {
     const Range spare = cached_huge_pages();
@@ -107,7 +109,8 @@ bool Heap::move_cached_pages(Range gap, Placed& placed, FreeRuns& site) {
   return true;
 }
 
-// Of the smallest run that has any: a large run is the most likely to serve a block as it lies.
+// Returns the huge pages of the smallest cached run that has any. Large runs are spared, because they are the most
+// likely to serve a block without a move.
 Range Heap::cached_huge_pages() const {
   Range found;
   cached_.smallest_first(kHugePage, [&](Run run) {

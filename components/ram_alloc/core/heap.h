@@ -11,16 +11,16 @@ class Heap {
  public:
   struct Placed {
     Range range;
-    Bytes moved = 0;  // Cached pages that came from other addresses.
-    Bytes fresh = 0;  // Pages that the system has yet to supply.
+    Bytes moved = 0;  // This many bytes of cached pages came from other addresses.
+    Bytes fresh = 0;  // The system has yet to supply this many bytes of the block.
   };
 
   explicit Heap(System& system) : space_(system) {}
 
-  // Nothing if the system refuses. With `whole_huge_pages`, the rest of a new huge page joins the cache.
+  // Returns nullopt if the system refuses. With `whole_huge_pages`, the rest of a new huge page joins the cache.
   std::optional<Placed> allocate(Bytes size, bool whole_huge_pages);
   void free(Range block);
-  // Returns the bytes that went back to the system. If that refuses, more than `most` stay.
+  // Shrinks the cache to `most` bytes, or as far as the system allows. Returns the number of bytes released.
   Bytes trim(Bytes most);
 
   Bytes cached() const { return cached_.total(); }
@@ -36,7 +36,7 @@ class Heap {
 
   AddressSpace space_;
   FreeRuns cached_;
-  FreeRuns vacant_;  // Cached, or not committed.
+  FreeRuns vacant_;  // These addresses hold no block: they are cached or not committed.
 };
 
 }  // namespace mmgp::ram

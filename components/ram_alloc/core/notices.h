@@ -1,4 +1,4 @@
-// What has happened since somebody last asked. Nothing calls out of the allocator: a free may run under any lock.
+// A queue of the RAM allocator's events. It is polled, because a free may run under any lock and so must not call out.
 #pragma once
 
 #include <array>
@@ -15,10 +15,10 @@ struct Notice {
   Cause cause = Cause::kCap;
   Bytes bytes = 0;
   std::uint64_t count = 0;
-  System::Time time;  // Of the first.
+  System::Time time;  // This is the time of the first event that the notice counts.
 };
 
-// Those of one cause within a second count as one. When it is full, the oldest goes.
+// Events of one cause within a second are merged into one notice. When the queue is full, the oldest is dropped.
 class Notices {
  public:
   void add(Cause cause, Bytes bytes, System::Time now) {

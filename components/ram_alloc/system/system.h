@@ -17,11 +17,12 @@ class System {
   Bytes page_size() const { return os::page_size(); }
   // Whether addresses that are only reserved count against a limit of the process.
   virtual bool rations_addresses() = 0;
-  // Addresses with nothing behind them. Empty if it fails.
+  // Reserves addresses with no memory behind them. Returns an empty range on failure.
   virtual Range reserve(Bytes size) = 0;
-  // Takes all of one reservation. If any of these four answers false, the range is as it was.
+  // Releases one whole reservation. If `unreserve`, `commit`, `decommit` or `discard` returns false, the range is
+  // unchanged.
   virtual bool unreserve(Range range) = 0;
-  // Makes a part of one reservation usable, on huge pages where the system has them. They come at the first touch.
+  // Makes part of one reservation usable, on huge pages where the system has them. Pages arrive at the first touch.
   virtual bool commit(Range range) = 0;
   virtual bool decommit(Range range) = 0;
   // Gives the pages back as `decommit` does, but never splits one of the system's mappings.
@@ -37,7 +38,7 @@ class System {
 };
 
 std::unique_ptr<System> this_system();
-// The three run around every later fork, if the system has such a thing. False if they could not be registered.
+// Registers handlers that run around every later fork, on systems that fork. Returns false on failure.
 bool watch_forks(void (*before)(), void (*in_parent)(), void (*in_child)());
 
 inline void* pointer_to(Address address) { return reinterpret_cast<void*>(raw(address)); }

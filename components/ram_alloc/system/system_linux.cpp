@@ -10,7 +10,8 @@
 namespace mmgp::ram {
 namespace {
 
-// MREMAP_DONTUNMAP, which old headers lack. Without it, another thread's mmap could take the source's addresses.
+// This is MREMAP_DONTUNMAP, which old headers lack. Without it, another thread's mmap could take the source's
+// addresses.
 constexpr int kKeepSourceMapped = 4;
 
 class Linux final : public System {
@@ -20,7 +21,7 @@ class Linux final : public System {
     return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
   }
 
-  // Not MAP_NORESERVE: a commit is to be judged by the system's policy on overcommitting, as malloc is.
+  // MAP_NORESERVE is left out, so that the system's overcommit policy judges a commit as it judges malloc.
   Range reserve(Bytes size) override {
     void* begin = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return begin == MAP_FAILED ? Range{} : Range::of(address_of(begin), size);
@@ -53,7 +54,7 @@ class Linux final : public System {
   }
 
  private:
-  // Linux has it from 5.7.
+  // Tests whether mremap supports MREMAP_DONTUNMAP, which came with Linux 5.7.
   bool try_a_move() {
     const Range both = reserve(2 * page_size());
     if (both.empty()) return false;

@@ -5,7 +5,7 @@
 namespace mmgp::ram {
 namespace {
 
-// Large pages need a privilege and cannot be decommitted in part, so these are ordinary ones.
+// Windows gets ordinary pages, because its large pages need a privilege and cannot be decommitted in part.
 class Windows final : public System {
  public:
   bool rations_addresses() override { return false; }

@@ -16,7 +16,7 @@ constexpr std::uint8_t kPriority = 100;
 
 static_assert(MMGP_RAM_FALLBACK == static_cast<int>(ram::Cause::kFallback));
 
-// None of these is ever destroyed: tensors die while the process exits.
+// These objects are never destroyed, because tensors are still freed while the process exits.
 ram::System* the_system = nullptr;
 ram::Allocator* core = nullptr;
 c10::Allocator* previous = nullptr;
@@ -26,7 +26,7 @@ void delete_block(void* pointer) {
   core->free(pointer);
 }
 
-// oneDNN frees every buffer through the allocator of the day, whichever made it.
+// oneDNN frees every buffer through the current CPU allocator, whichever allocator made it.
 void delete_any(void* pointer) { core->owns(pointer) ? delete_block(pointer) : previous->raw_deallocate(pointer); }
 
 class CpuAllocator final : public c10::Allocator {

@@ -34,16 +34,17 @@ typedef struct {
 
 MMGP_RAM_API int32_t mmgp_ram_abi(void);
 MMGP_RAM_API const char* mmgp_ram_version(void);
-/* The torch release that it was built for, as 100 * major + minor. */
+/* Returns the torch release that this library was built for, as 100 * major + minor. */
 MMGP_RAM_API int32_t mmgp_ram_torch(void);
 
-/* Makes it PyTorch's CPU allocator for good, or changes its settings, and enables it. A negative number of bytes is the
- * default. Returns null, or else why nothing was changed. Calls must not overlap. */
+/* Installs ram_alloc as PyTorch's CPU allocator for good, or changes its settings, and enables it. A negative number of
+ * bytes selects the default. Returns null, or else the reason for the failure. Calls must not overlap. */
 MMGP_RAM_API const char* mmgp_ram_install(uint64_t least, int64_t cap, int64_t pressure);
 
-/* The rest need a successful install. */
+/* All functions from here on need a successful mmgp_ram_install. */
 MMGP_RAM_API void mmgp_ram_set_enabled(int32_t enabled);
-/* Both return the bytes that went back. The second is for mmgp_set_ram_relief, and leaves a notice. */
+/* These two empty the cache and return the bytes released. mmgp_ram_release_for_pinning is meant for
+ * mmgp_set_ram_relief, and leaves a notice. */
 MMGP_RAM_API uint64_t mmgp_ram_release(void);
 MMGP_RAM_API uint64_t mmgp_ram_release_for_pinning(void);
 MMGP_RAM_API void mmgp_ram_reset_peak(void);
@@ -52,7 +53,7 @@ MMGP_RAM_API void mmgp_ram_get_stats(mmgp_ram_stats* stats);
  * can have its address. Null unsets it. `context` must outlive the process's tensors. */
 typedef void (*mmgp_ram_watcher)(void* context, uint64_t address, int64_t change, uint64_t live);
 MMGP_RAM_API void mmgp_ram_set_watcher(mmgp_ram_watcher watcher, void* context);
-/* Takes the oldest. 0 if there is none. */
+/* Takes the oldest notice and returns 1, or returns 0 if there is none. */
 MMGP_RAM_API int32_t mmgp_ram_take_notice(mmgp_ram_notice* notice);
 
 #ifdef __cplusplus

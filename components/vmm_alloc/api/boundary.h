@@ -1,4 +1,4 @@
-// What the C ABI's functions share: the handle, the guard against exceptions, and the common types' two forms.
+// What the C ABI's functions share: the handle, the guard against exceptions, and conversions between C and C++ types.
 #pragma once
 
 #include <array>
@@ -19,7 +19,7 @@ struct mmgp_ledger : mmgp::Ledger {};
 
 namespace mmgp::api {
 
-// All who want to hear of changes. The core has room for one.
+// The core takes only one observer, so this one passes each change on to the ledger, the trace and the binding.
 struct Watchers {
   void operator()(const Change& change) const {
     const int device = change.stream.device;
@@ -47,9 +47,9 @@ struct mmgp_allocator {
         simulated(dynamic_cast<mmgp::sim::Gpu*>(driver.get())),
         core(*driver, policy, std::move(ram)) {}
 
-  // The parent's threads may have held the locks, and its driver does not work here.
+  // Says whether this is a forked child, where CUDA does not work and the parent's threads may have held the locks.
   bool orphaned() const { return !simulated && mmgp::os::forked(); }
-  // Calls that destructors make then do nothing.
+  // Says whether the process is a forked child or is exiting. The calls that destructors make then do nothing.
   bool winding_down() const { return orphaned() || (!simulated && mmgp::os::exiting()); }
 
   mmgp::api::Watchers watchers() {
@@ -76,7 +76,7 @@ struct mmgp_allocator {
 
 namespace mmgp::api {
 
-// It has no destructor, so it still works in a thread that is ending.
+// The error text has no destructor, so it still works in a thread that is ending.
 inline thread_local std::array<char, 1024> last_error;
 
 struct ThisThread {
@@ -95,7 +95,7 @@ inline void check_callback() {
   if (std::exchange(this_thread.callback_failed, false)) throw std::runtime_error(last_error.data());
 }
 
-// A caller's function, which throws once it has reported a failure. Empty for null.
+// Wraps a C callback so that it throws if it has called mmgp_fail_callback. A null callback gives an empty function.
 template <class Result, class... Parameters>
 std::function<Result(Parameters...)> checked_callback(Result (*callback)(Parameters...)) {
   if (!callback) return {};

@@ -10,7 +10,8 @@ namespace mmgp::host {
 // run no destructors, so no frame of ours that it leaves may have any.
 [[noreturn]] void throw_runtime_error(const char* text);
 
-// A capture's route. `filter` is a std::function<bool(cudaStream_t)> that was passed by value, and so as an address.
+// Makes the route that sends a capture's allocations to its pool. `filter` is a std::function<bool(cudaStream_t)> that
+// was passed by value, and so arrives as an address.
 mmgp_route route_of(void* filter);
 
 }  // namespace mmgp::host

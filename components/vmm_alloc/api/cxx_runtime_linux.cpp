@@ -15,7 +15,7 @@ void throw_runtime_error(const char* text) {
   throw std::runtime_error(text);
 }
 
-// Its layout is the same in both of libstdc++'s ABIs, and the caller destroys it.
+// std::function has the same layout in both of libstdc++'s ABIs, and the caller destroys the argument.
 mmgp_route route_of(void* filter) {
   using Filter = std::function<bool(void* stream)>;
   const auto takes = [](void* context, std::uint64_t stream) -> int32_t {

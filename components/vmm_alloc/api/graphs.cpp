@@ -7,7 +7,7 @@ using namespace mmgp::api;
 namespace {
 
 std::atomic<std::uint64_t> last_warmup{0};
-// This thread's warm-ups up to this one are suspended.
+// This thread's warm-ups are suspended if their serial number is at most this.
 thread_local std::uint64_t suspended_up_to = 0;
 
 // DLPack's DLManagedTensor, for a run of bytes on a CUDA device.

@@ -18,7 +18,7 @@ void check(mmgp_result result) {
 
 std::uint64_t number(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
-// The hook does not say whose a stream is, so any but the default one may be destroyed.
+// PyTorch's plug-in hook does not say who owns a stream, so any but the default stream may be destroyed.
 mmgp_stream describe(const void* stream, int device) { return {number(stream), device, stream ? 0 : 1}; }
 
 // The hook does not pass on PyTorch's requests for peer access, so the devices in use get it wherever it can be had.

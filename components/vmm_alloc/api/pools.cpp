@@ -62,7 +62,7 @@ mmgp_result mmgp_retain_pool(mmgp_allocator* allocator, int32_t device, mmgp_poo
   });
 }
 
-// Destructors call this and the next, so in a forked child they do nothing, like a free.
+// Destructors call mmgp_release_pool and mmgp_empty_pool, so in a forked child both do nothing, like a free.
 mmgp_result mmgp_release_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool) {
   if (allocator && allocator->orphaned()) return MMGP_OK;
   return with_pools(allocator, device, [&](Pools& pools) { pools.release(from_c(pool)); });

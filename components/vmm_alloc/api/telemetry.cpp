@@ -13,8 +13,8 @@ static_assert(sizeof(mmgp_python) == sizeof(python::Layout) && sizeof(mmgp_group
 
 mmgp_bytes hand_over(std::string bytes) {
 #ifdef __MINGW32__
-  static thread_local std::string& kept =
-      *new std::string;  // There a thread's storage goes before its destructors run.
+  // MinGW frees a thread's storage before its destructors run.
+  static thread_local std::string& kept = *new std::string;
 #else
   static thread_local std::string kept;
 #endif
@@ -46,7 +46,8 @@ void mmgp_note_in_ledger(void* ledger, uint64_t address, int64_t change, uint64_
 
 mmgp_result mmgp_set_python(const mmgp_python* python) {
   return guarded([&] {
-    static auto* const all = new std::vector<std::unique_ptr<python::Layout>>;  // A thread may still read an old one.
+    // Layouts are never freed, because a thread may still be reading an old one.
+    static auto* const all = new std::vector<std::unique_ptr<python::Layout>>;
     python::Layout* layout = python ? all->emplace_back(std::make_unique<python::Layout>()).get() : nullptr;
     if (layout) std::memcpy(static_cast<void*>(layout), python, sizeof *layout);
     Origins::layout = layout;

@@ -74,7 +74,8 @@ void mmgp_fail_callback(const char* text) {
 
 mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator) {
   return guarded([&] {
-    static const auto ram = std::make_shared<PinnedBudget>();  // One account for the process.
+    // All allocators of the process share one budget of pinned RAM.
+    static const auto ram = std::make_shared<PinnedBudget>();
     *allocator = new mmgp_allocator(load_cuda_driver(), from_c(policy), ram);
   });
 }

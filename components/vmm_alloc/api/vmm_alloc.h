@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 #define MMGP_VMM_VERSION "0.6.0"
-/* Goes up whenever a caller built for the previous header would break. */
+/* The ABI number goes up whenever a caller built for the previous header would break. */
 #define MMGP_VMM_ABI 4
 
 #ifdef _WIN32
@@ -36,7 +36,8 @@ typedef struct {
 typedef struct {
   uint64_t handle; /* A CUstream. */
   int32_t device;
-  int32_t permanent; /* Not 0 if it is never destroyed. Any other stream is touched only in calls that name it. */
+  /* This is nonzero if the stream is never destroyed. Any other stream is touched only in calls that name it. */
+  int32_t permanent;
 } mmgp_stream;
 
 /* What an allocation or a free did, and the device's totals just after it. */
@@ -50,9 +51,9 @@ typedef struct {
 } mmgp_receipt;
 
 typedef struct {
-  uint64_t room; /* What the allocator may still take: the least of the driver's free VRAM and what the limit leaves. */
+  uint64_t room; /* The allocator may still take this much: the lesser of the free VRAM and what the limit leaves. */
   uint64_t total;
-  uint64_t limit; /* UINT64_MAX if there is none. */
+  uint64_t limit; /* This is UINT64_MAX if there is no limit. */
 } mmgp_memory;
 
 typedef struct {
@@ -89,14 +90,15 @@ typedef struct {
   uint64_t first, second;
 } mmgp_pool;
 
-/* The plain blocks of a private pool have a second entry under its name, with no users. */
+/* A private pool's plain (cudaMalloc-backed) blocks are listed in a second entry with the same ID and no users. */
 typedef struct {
   mmgp_pool id;
   uint64_t users;
   mmgp_stat reserved;
 } mmgp_pool_info;
 
-/* A user's allocator, called with no lock held. `allocate` gives 0 if it is short. `drop` ends the use of `context`. */
+/* A source is a user's allocator of segments, and is called with no lock held. `allocate` returns 0 if it is out of
+ * memory. `drop` is called when `context` is no longer needed. */
 typedef struct {
   void* context;
   uint64_t (*allocate)(void* context, uint64_t size, uint64_t stream);
@@ -104,13 +106,14 @@ typedef struct {
   void (*drop)(void* context);
 } mmgp_source;
 
-/* Sends a thread's allocation on `stream` to a pool if `takes`, which runs under the device's lock, says so. */
+/* A route sends an allocation to a pool if `takes` accepts its stream. `takes` runs in the allocating thread, under the
+ * device's lock. */
 typedef struct {
   void* context;
   int32_t (*takes)(void* context, uint64_t stream);
   void (*drop)(void* context);
-  int32_t for_capture; /* Not 0 if streams may start to capture while the route is open. */
-  mmgp_stream stream;  /* The caller's. If that is capturing already, the route is for a capture too. */
+  int32_t for_capture; /* This is nonzero if streams may start to capture while the route is open. */
+  mmgp_stream stream;  /* This is the caller's stream. If it is capturing already, the route is for a capture too. */
 } mmgp_route;
 
 typedef enum { MMGP_FREE, MMGP_ALLOCATED, MMGP_AWAITING_STREAMS } mmgp_state;
@@ -143,11 +146,12 @@ typedef struct {
   mmgp_change_kind kind;
 } mmgp_change;
 
-/* What another process needs to open a block: a ticket, or PyTorch's form of CUDA's own handle for one in a segment. */
+/* What another process needs to open a block. The handle is a ticket (mmgp's own IPC handle) or, for a block in a
+ * segment, PyTorch's form of CUDA's IPC handle. */
 typedef struct {
   char handle[128];
-  uint64_t size;   /* Of the handle. */
-  uint64_t offset; /* Of the block, in what the handle opens. */
+  uint64_t size;   /* This is the handle's length in bytes. */
+  uint64_t offset; /* This is the block's offset in the memory that the handle opens. */
 } mmgp_shared;
 
 typedef enum { MMGP_APART, MMGP_OVERLAPPING, MMGP_SAME } mmgp_likeness;
@@ -159,23 +163,26 @@ typedef struct {
   uint64_t on_host, on_device;
 } mmgp_pinned;
 
-/* Told, with no lock held, of new memory for spilled blocks, of each request that fails, and ahead of the first. */
+/* A listener is called with no lock held: when spilled blocks get new memory, when a request fails, and before the
+ * first request. */
 typedef enum { MMGP_NOTICE_SPILL, MMGP_NOTICE_OUT_OF_MEMORY, MMGP_NOTICE_FIRST_REQUEST } mmgp_notice;
 typedef void (*mmgp_listener)(mmgp_notice notice, int32_t device, uint64_t size);
 
-/* Called under the device's lock, by the thread that made the change. It must not throw or call the allocator. */
+/* An observer is called under the device's lock, by the thread that made the change. It must not throw or call the
+ * allocator. */
 typedef void (*mmgp_observer)(void* context, const mmgp_change* change);
 
-/* Called by the thread that is short, with no lock held. A positive answer asks for another try. */
+/* A pressure callback is called, with no lock held, by the thread that is out of memory. A positive result asks for
+ * another try. */
 typedef int64_t (*mmgp_pressure_callback)(uint64_t size, int32_t device);
 
-/* An answer that stays valid until the thread's next one. */
+/* Bytes that a function returns. They stay valid until the same thread's next call that returns mmgp_bytes. */
 typedef struct {
   const void* data;
   uint64_t size;
 } mmgp_bytes;
 
-/* See ledger/ledger.h for these three, and ledger/python_stack.h for the fourth. */
+/* See ledger/ledger.h for mmgp_ledger, mmgp_group and mmgp_totals, and ledger/python_stack.h for mmgp_python. */
 typedef struct mmgp_ledger mmgp_ledger;
 typedef struct {
   uint64_t origin, count, bytes, largest;
@@ -193,16 +200,16 @@ typedef struct {
 
 MMGP_API int32_t mmgp_vmm_abi(void);
 MMGP_API const char* mmgp_vmm_version(void);
-/* Why this thread's last failed call failed. */
+/* Returns the reason for this thread's last failed call. */
 MMGP_API const char* mmgp_last_error(void);
 /* Instead of throwing, a source's `allocate`, a route's `takes`, a visitor of pools or pieces, a collector, a pressure
  * callback, a refresher or a waiver calls this and returns. The call that it serves then fails with MMGP_FAILED and
  * this text. */
 MMGP_API void mmgp_fail_callback(const char* text);
 
-/* An allocator on NVIDIA's driver, which it loads but does not start. A device gets its context at its first use. */
+/* Opens an allocator on NVIDIA's driver, which it loads but does not start. A device gets its context at first use. */
 MMGP_API mmgp_result mmgp_open(const mmgp_policy* policy, mmgp_allocator** allocator);
-/* An allocator on one simulated GPU with `vram` free bytes. Its addresses hold nothing. */
+/* Opens an allocator on one simulated GPU with `vram` free bytes. Its addresses have no memory behind them. */
 MMGP_API mmgp_result mmgp_open_simulated(const mmgp_policy* policy, uint64_t vram, mmgp_allocator** allocator);
 /* Frees everything, live blocks too. No other call may be under way. */
 MMGP_API void mmgp_close(mmgp_allocator* allocator);
@@ -217,8 +224,8 @@ MMGP_API mmgp_result mmgp_record_stream(mmgp_allocator* allocator, uint64_t addr
 /* Waits for the devices, and gives every wholly free page back to the driver. */
 MMGP_API mmgp_result mmgp_empty_cache(mmgp_allocator* allocator);
 
-/* Like mmgp_allocate, but the block is an ordinary allocation of the driver's, unless a route leads to a pool
- * with a source. */
+/* Allocates like mmgp_allocate, but the block is plain (cudaMalloc-backed), unless a route leads to a pool with a
+ * source. */
 MMGP_API mmgp_result mmgp_allocate_plain(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream,
                                          mmgp_receipt* receipt);
 /* Gives the freed plain blocks outside the private pools back to the driver. */
@@ -226,20 +233,22 @@ MMGP_API mmgp_result mmgp_empty_plain(mmgp_allocator* allocator);
 /* Between these two calls, which nest, this thread's mmgp_allocate is mmgp_allocate_plain. */
 MMGP_API mmgp_result mmgp_enter_plain(mmgp_allocator* allocator);
 MMGP_API mmgp_result mmgp_leave_plain(mmgp_allocator* allocator);
-/* Takes back free bytes that a block of `stream` had before, in `pool` or, if that is null, where the routes lead. */
+/* Allocates at `address`, in free bytes that a block of `stream` had before. The block is in `pool` or, if that is
+ * null, in the pool that the open routes choose. */
 MMGP_API mmgp_result mmgp_allocate_at(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream,
                                       const mmgp_pool* pool, mmgp_receipt* receipt);
 
-/* Adds a user to a pool. One that has no memory yet takes it from `source`, or from pages if that is null. */
+/* Adds a user to a pool. A pool that has no memory yet will take it from `source`, or from pages if that is null. */
 MMGP_API mmgp_result mmgp_retain_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool,
                                       const mmgp_source* source);
 /* A pool with no user gives its free memory back at a shortage, or when the cache is emptied. */
 MMGP_API mmgp_result mmgp_release_pool(mmgp_allocator* allocator, int32_t device, mmgp_pool pool);
 MMGP_API mmgp_result mmgp_empty_pool(mmgp_allocator* allocator, mmgp_pool pool);
-/* Opening adds a user, whom closing does not remove. The newest route that takes an allocation gets it. */
+/* Opening a route adds a user to the pool, and closing it does not remove that user. The newest route that accepts an
+ * allocation gets it. */
 MMGP_API mmgp_result mmgp_open_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, mmgp_route route);
 MMGP_API mmgp_result mmgp_close_route(mmgp_allocator* allocator, int32_t device, mmgp_pool pool);
-/* Whether the main pool may use this one's free bytes in a shortage. */
+/* Sets whether the main pool may fall back to this pool's free bytes when it is out of memory (use_on_oom). */
 MMGP_API mmgp_result mmgp_set_pool_lends(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, int32_t lends);
 /* Gives each of the pool's blocks a segment of its own. */
 MMGP_API mmgp_result mmgp_forbid_splitting(mmgp_allocator* allocator, int32_t device, mmgp_pool pool);
@@ -252,7 +261,7 @@ MMGP_API mmgp_result mmgp_end_warmup(mmgp_allocator* allocator, int32_t device, 
 MMGP_API mmgp_result mmgp_suspend_warmups(mmgp_allocator* allocator, uint64_t* before);
 MMGP_API mmgp_result mmgp_resume_warmups(mmgp_allocator* allocator, uint64_t before);
 MMGP_API mmgp_result mmgp_count_blocks(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, uint64_t* count);
-/* These two concern the streams that are recorded on a block. */
+/* These two ask whether mmgp_record_stream has recorded other streams on a block, and make `stream` wait for them. */
 MMGP_API mmgp_result mmgp_has_other_streams(mmgp_allocator* allocator, int32_t device, uint64_t address,
                                             int32_t* answer);
 MMGP_API mmgp_result mmgp_wait_for_other_streams(mmgp_allocator* allocator, uint64_t address, mmgp_stream stream);
@@ -260,13 +269,14 @@ MMGP_API mmgp_result mmgp_wait_for_other_streams(mmgp_allocator* allocator, uint
 MMGP_API mmgp_result mmgp_compare_memory(mmgp_allocator* allocator, int32_t device, uint64_t first, uint64_t first_size,
                                          uint64_t second, uint64_t second_size, mmgp_likeness* likeness);
 
-/* Gives a DLManagedTensor of a whole block's bytes, or null if the block could not be lent. If its deleter runs in a
- * warm-up or a capture of the calling thread, the bytes serve that pool until the watch or that pass ends. */
+/* Guards a graph's input. Gives a DLManagedTensor of a whole block's bytes, or null if the block cannot be lent. If its
+ * deleter runs in a warm-up or a capture of the calling thread, the bytes are lent to that pass's pool until
+ * mmgp_end_watch or the end of the pass. */
 MMGP_API mmgp_result mmgp_watch(mmgp_allocator* allocator, uint64_t address, uint64_t size, mmgp_stream stream,
                                 uint64_t* watch, void** dlpack);
 MMGP_API mmgp_result mmgp_end_watch(mmgp_allocator* allocator, int32_t device, uint64_t watch, int32_t* lent);
 
-/* See core/graphs/output_plan.h. A plan notes from its opening on. */
+/* See core/graphs/output_plan.h. A plan records allocations from the moment that it is opened. */
 MMGP_API mmgp_result mmgp_open_plan(mmgp_allocator* allocator, int32_t device, mmgp_pool pool, uint64_t* plan);
 MMGP_API mmgp_result mmgp_pause_plan(mmgp_allocator* allocator, int32_t device, uint64_t plan);
 MMGP_API mmgp_result mmgp_bind_output(mmgp_allocator* allocator, int32_t device, uint64_t plan, uint64_t address);
@@ -287,18 +297,19 @@ MMGP_API mmgp_result mmgp_set_spill(mmgp_allocator* allocator, mmgp_spill spill)
  * that the calling thread would try a smaller one, the request fails instead. */
 MMGP_API mmgp_result mmgp_set_waiver(mmgp_allocator* allocator, int32_t (*waives)(void));
 MMGP_API mmgp_result mmgp_set_listener(mmgp_allocator* allocator, mmgp_listener listener);
-/* From now on this thread's blocks are in that region, unless a route or mmgp_enter_plain takes them. 0 is none. */
+/* Puts this thread's later blocks in `region`, unless a route or mmgp_enter_plain takes them. 0 means no region. */
 MMGP_API mmgp_result mmgp_set_region(mmgp_allocator* allocator, uint64_t region, uint64_t* before);
-/* These three wait for the device and move pages under their addresses, which no thread may use meanwhile. */
+/* Unspilling, sleeping and waking wait for the device and change the pages behind live addresses, which no thread may
+ * use meanwhile. */
 MMGP_API mmgp_result mmgp_unspill(mmgp_allocator* allocator, int32_t device, uint64_t* moved);
 MMGP_API mmgp_result mmgp_sleep(mmgp_allocator* allocator, uint64_t region, int32_t keep, uint64_t* freed);
 MMGP_API mmgp_result mmgp_wake(mmgp_allocator* allocator, uint64_t region, uint64_t* taken);
 
-/* Zeroed RAM that every device can reach. Pinning it gives `device` a context. */
+/* Allocates zeroed, pinned RAM that every device can reach. This gives `device` a context. */
 MMGP_API mmgp_result mmgp_pin(mmgp_allocator* allocator, int32_t device, const char* owner, uint64_t size,
                               mmgp_pinned* pinned);
-/* The RAM goes after a wait for all devices: now if `may_wait` and no capture is known, or else at a later such call,
- * at mmgp_collect_pinned or at mmgp_empty_cache. */
+/* Frees pinned RAM after a wait for all devices. That happens now if `may_wait` is set and no capture is known, or else
+ * at a later such call, at mmgp_collect_pinned or at mmgp_empty_cache. */
 MMGP_API mmgp_result mmgp_unpin(mmgp_allocator* allocator, uint64_t on_host, int32_t may_wait);
 MMGP_API mmgp_result mmgp_collect_pinned(mmgp_allocator* allocator);
 /* All of a process's allocators share one cap and one account of pinned RAM, spill and regions included. 0 is no cap.
@@ -308,30 +319,33 @@ MMGP_API mmgp_result mmgp_set_ram_cap(mmgp_allocator* allocator, uint64_t cap);
 MMGP_API mmgp_result mmgp_set_ram_relief(mmgp_allocator* allocator, uint64_t (*relief)(void));
 MMGP_API mmgp_result mmgp_list_owners(mmgp_allocator* allocator,
                                       void (*visit)(const char* owner, uint64_t blocks, uint64_t bytes));
-/* The machine's RAM, or its container's limit. */
+/* Gives the machine's RAM, or its container's limit. */
 MMGP_API mmgp_result mmgp_get_ram_total(mmgp_allocator* allocator, uint64_t* total);
 
-/* These two call `visit` with no lock held, and leave an unused device without a context. Pieces come by address. */
+/* The two listings call `visit` with no lock held, and create no context on an unused device. Pieces come in the order
+ * of their addresses. */
 MMGP_API mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device,
                                      void (*visit)(void* context, const mmgp_pool_info* pool), void* context);
 MMGP_API mmgp_result mmgp_list_pieces(mmgp_allocator* allocator, int32_t device,
                                       void (*visit)(void* context, const mmgp_piece* piece), void* context);
-/* MMGP_INVALID_ARGUMENT if no live block starts at `address`. */
+/* Returns MMGP_INVALID_ARGUMENT if no live block starts at `address`. */
 MMGP_API mmgp_result mmgp_find_block(mmgp_allocator* allocator, uint64_t address, mmgp_piece* block);
 MMGP_API mmgp_result mmgp_set_observer(mmgp_allocator* allocator, mmgp_observer observer, void* context);
-/* Like the pressure callback, and called before it: the framework's own chance to make room. */
+/* The collector is the framework's own chance to free memory. It is called like the pressure callback, and before
+ * it. */
 MMGP_API mmgp_result mmgp_set_collector(mmgp_allocator* allocator, mmgp_pressure_callback collector);
 
-/* mmgp's own ways of making room. They are called like the pressure callback and before it, in the order of their
- * addition, and do not turn off spilling ahead. Adding one twice, or removing an unknown one, does nothing. A hook that
- * has been removed may still be running. */
+/* Reclaim hooks are mmgp's own ways of freeing VRAM. They are called like the pressure callback and before it, in the
+ * order of their addition, and do not turn off spilling ahead. Adding one twice, or removing an unknown one, does
+ * nothing. A hook that has been removed may still be running. */
 MMGP_API mmgp_result mmgp_add_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook);
 MMGP_API mmgp_result mmgp_remove_reclaim_hook(mmgp_allocator* allocator, mmgp_pressure_callback hook);
 
-/* This memory counts in the device's figures and against its limit. Unless it is none, the device gets a context. */
+/* Reports what the previous allocator still holds. That memory counts in the device's figures and against its limit.
+ * Unless there is none, the device gets a context. */
 MMGP_API mmgp_result mmgp_set_inherited(mmgp_allocator* allocator, int32_t device, const mmgp_inherited* inherited);
-/* The allocator that holds that memory is about to take `size` more bytes, or an unknown number if that is 0. The cache
- * goes back if it may be in the way. `is_allowed` says whether the limit leaves room. It does not call `refresh`. */
+/* Says that the previous allocator is about to take `size` more bytes, or an unknown number if that is 0. Our cache is
+ * released if it may be in the way. `is_allowed` says whether the limit leaves room. The refresher is not called. */
 MMGP_API mmgp_result mmgp_make_way(mmgp_allocator* allocator, int32_t device, uint64_t size, int32_t* is_allowed);
 /* `refresh` is called, with no lock held, before figures are read or reset. It may call mmgp_set_inherited. */
 MMGP_API mmgp_result mmgp_set_refresher(mmgp_allocator* allocator, int32_t (*refresh)(void));
@@ -341,22 +355,22 @@ MMGP_API mmgp_result mmgp_expect_hidden_captures(mmgp_allocator* allocator);
 
 /* Caps what each device reserves, at `bytes` (0 for no cap) and at `share` of its VRAM (1 for no cap). */
 MMGP_API mmgp_result mmgp_set_limit(mmgp_allocator* allocator, uint64_t bytes, double share);
-/* Sets the VRAM that stays free on each device. Until then that is 0, or with spill what core/common/policy.h says. */
+/* Sets the VRAM that stays free on each device. The default is 0, or with spill on, what core/common/policy.h says. */
 MMGP_API mmgp_result mmgp_set_headroom(mmgp_allocator* allocator, uint64_t bytes);
-/* A second, independent cap on one device. */
+/* Caps one device at a fraction of its VRAM, independently of mmgp_set_limit. */
 MMGP_API mmgp_result mmgp_set_fraction(mmgp_allocator* allocator, int32_t device, double fraction);
 MMGP_API mmgp_result mmgp_get_fraction(mmgp_allocator* allocator, int32_t device, double* fraction);
-/* Null unsets it. A callback that is replaced may still be running. */
+/* A null callback removes the current one. A callback that is replaced may still be running. */
 MMGP_API mmgp_result mmgp_set_pressure_callback(mmgp_allocator* allocator, mmgp_pressure_callback callback);
 
-/* These four leave an unused device without a context. */
+/* Reading or resetting the counters creates no context on an unused device. */
 MMGP_API mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_counters* counters);
 MMGP_API mmgp_result mmgp_reset_peaks(mmgp_allocator* allocator, int32_t device);
 MMGP_API mmgp_result mmgp_reset_totals(mmgp_allocator* allocator, int32_t device);
 MMGP_API mmgp_result mmgp_reset_mark(mmgp_allocator* allocator, int32_t device);
 
 MMGP_API mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, mmgp_memory* memory);
-/* The largest block that `stream` could have now, without a wait. */
+/* Gives the size of the largest block that `stream` could have now, without a wait. */
 MMGP_API mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream stream, uint64_t* size);
 
 MMGP_API mmgp_result mmgp_is_capturing(mmgp_allocator* allocator, mmgp_stream stream, int32_t* answer);
@@ -366,19 +380,19 @@ MMGP_API mmgp_result mmgp_adopt_thread(mmgp_allocator* allocator, int32_t device
 MMGP_API mmgp_result mmgp_relax_thread(mmgp_allocator* allocator);
 /* Lets `accessor` use the memory of `device`, present and future. */
 MMGP_API mmgp_result mmgp_enable_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor);
-/* The same for pages alone, which gives `accessor` no context. */
+/* Lets `accessor` use the mapped pages of `device`, but not its plain blocks. This gives `accessor` no context. */
 MMGP_API mmgp_result mmgp_grant_peer(mmgp_allocator* allocator, int32_t device, int32_t accessor);
 /* Queues a copy on a stream of the source device, with or without peer access. Returns CUDA's own result code. */
 MMGP_API int32_t mmgp_copy(mmgp_allocator* allocator, int32_t to_device, uint64_t to, uint64_t from, uint64_t size,
                            mmgp_stream stream);
 
-/* A ledger notes nothing until it has a least size. It lives as long as the process. */
+/* A ledger records no allocation until mmgp_set_least gives it a minimum size. It lives as long as the process. */
 MMGP_API mmgp_result mmgp_open_ledger(mmgp_ledger** ledger);
 MMGP_API mmgp_result mmgp_set_ledger(mmgp_allocator* allocator, mmgp_ledger* ledger);
-/* For another allocator, as device 0. `change` is a block's size, negated for a free. */
+/* Records another allocator's block in a ledger, as device 0. `change` is the block's size, negated for a free. */
 MMGP_API void mmgp_note_in_ledger(void* ledger, uint64_t address, int64_t change, uint64_t total);
-/* These three concern all ledgers. Null stops the reading of stacks, and calls must not overlap. A tag is its thread's.
- */
+/* The Python layout, the tags and the deaths of modules apply to all ledgers. A null layout stops the reading of
+ * stacks, and calls that set it must not overlap. Each thread has its own tag. */
 MMGP_API mmgp_result mmgp_set_python(const mmgp_python* python);
 MMGP_API uint64_t mmgp_swap_tag(uint64_t tag);
 MMGP_API uint32_t mmgp_note_deaths(const uint64_t* modules, uint64_t count);
@@ -386,7 +400,8 @@ MMGP_API mmgp_result mmgp_set_least(mmgp_ledger* ledger, uint64_t least);
 MMGP_API mmgp_result mmgp_begin_phase(mmgp_ledger* ledger);
 MMGP_API mmgp_result mmgp_reset_origin_totals(mmgp_ledger* ledger);
 MMGP_API mmgp_result mmgp_take_peaks(mmgp_ledger* ledger, int32_t device, uint64_t* allocated, uint64_t* reserved);
-/* These give arrays: of int32_t, of mmgp_group twice, and of mmgp_totals. The last one's is in ledger/origins.h. */
+/* `devices` is an array of int32_t, `groups` of mmgp_group, and `totals` of mmgp_totals. For the format of `fields`,
+ * see ledger/origins.h. */
 MMGP_API mmgp_result mmgp_list_devices(mmgp_ledger* ledger, mmgp_bytes* devices);
 MMGP_API mmgp_result mmgp_list_groups(mmgp_ledger* ledger, int32_t device, int32_t at_peak, uint64_t least,
                                       uint64_t* total, double* seconds_ago, mmgp_bytes* groups);
@@ -401,7 +416,8 @@ MMGP_API mmgp_result mmgp_take_trace(mmgp_allocator* allocator, mmgp_bytes* line
 MMGP_API mmgp_result mmgp_map_pages(mmgp_allocator* allocator, int32_t device, uint64_t most_cells, uint64_t* cell_size,
                                     mmgp_bytes* cells);
 
-/* For a simulated allocator only: a new stream, and the count and price of the driver calls so far. */
+/* These two need a simulated allocator. They create a stream, and give the count and time of the driver calls so
+ * far. */
 MMGP_API mmgp_result mmgp_simulated_stream(mmgp_allocator* allocator, mmgp_stream* stream);
 MMGP_API mmgp_result mmgp_simulated_usage(mmgp_allocator* allocator, mmgp_driver_usage* usage);
 

@@ -32,7 +32,7 @@ class Channel {
   explicit Channel(File socket);
 
   void send(const void* message, std::size_t size, FileHandle attached = kNoFile) const;
-  // A message of exactly this size, and the file that came with it, if any.
+  // Receives a message of exactly `size` bytes, and returns the file that came with it, if any.
   File receive(void* message, std::size_t size) const;
 
  private:

@@ -21,7 +21,7 @@ constexpr int kAttributeNumaNode = 134;
 constexpr unsigned kRegisterPortableAndMapped = 3;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kEventDisableTiming = 2;
-// The answer about the default stream while a stream that it synchronises with is capturing.
+// CUDA returns this for the default stream while a stream that it synchronises with is capturing.
 constexpr Status kImplicitCapture{906};
 constexpr Status kPeerAlreadyEnabled{704};
 
@@ -95,9 +95,9 @@ struct Access {
 struct Api {
 #define MMGP_DECLARE(name, ...) Status (*name)(__VA_ARGS__) = nullptr;  // NOLINT(bugprone-macro-parentheses)
   MMGP_CUDA_FUNCTIONS(MMGP_DECLARE)
-  MMGP_DECLARE(cuDeviceGetUuid_v2, std::array<unsigned char, 16>*, int)  // Null before CUDA 11.4.
-  MMGP_DECLARE(cuStreamGetId, StreamHandle, std::uint64_t*)              // Null before CUDA 12.
-  MMGP_DECLARE(cuCtxRecordEvent, Context, EventHandle)                   // Null before CUDA 12.5.
+  MMGP_DECLARE(cuDeviceGetUuid_v2, std::array<unsigned char, 16>*, int)  // This is null before CUDA 11.4.
+  MMGP_DECLARE(cuStreamGetId, StreamHandle, std::uint64_t*)              // This is null before CUDA 12.
+  MMGP_DECLARE(cuCtxRecordEvent, Context, EventHandle)                   // This is null before CUDA 12.5.
   MMGP_DECLARE(cuDeviceGetLuid, char*, unsigned*,
                int)  // It may be null, or fail, where Windows does not manage the GPU.
 #undef MMGP_DECLARE

@@ -21,7 +21,7 @@ constexpr int kMostNumaNodes = 16;
 constexpr int kOldestDriverWithRamPages = 12050;
 constexpr int kTriesWhileNotReady = 3;
 constexpr std::chrono::milliseconds kPauseWhileNotReady{1};
-// About what a few new pages cost, which an event that passes in time saves.
+// A new event is polled for about as long as creating a few pages takes, which is what its completion would save.
 constexpr std::chrono::microseconds kTimeForANewEvent{200};
 
 Api load_api() {
@@ -345,7 +345,7 @@ class CudaDriver final : public Driver {
     if (*context) return Status::kOk;
     // Two threads may both get here. They are given the same context, which is never released.
     Status status = api_.cuInit(0);
-    // Only now: a child that is forked before the driver starts can still use it.
+    // Forks are watched only from here on, because a child that is forked before the driver starts can still use CUDA.
     os::watch_process();
     if (status == Status::kOk) status = api_.cuDevicePrimaryCtxRetain(context, device);
     if (status == Status::kOk) devices_[device].context = *context;
@@ -358,7 +358,8 @@ class CudaDriver final : public Driver {
     return in_context(device, call);
   }
 
-  // WSL answers "not ready" when it is full. That may pass, and otherwise it is a shortage.
+  // Makes a call that takes memory. WSL answers "not ready" when it is full, so that is retried and then reported as
+  // out of memory.
   template <class Call>
   Status taking_memory(int device, Call call) {
     for (int tries = 1;; ++tries) {
@@ -408,7 +409,7 @@ class CudaDriver final : public Driver {
         state.properties.handle_types = with_files ? kHandlePosixFile : 0;
         state.properties.rdma = with_rdma ? 1 : 0;
         const Status status = with_files || with_rdma ? try_page(state.properties, device) : Status::kOk;
-        if (means_full(status)) return status;  // This says nothing about the flags.
+        if (means_full(status)) return status;  // Running out of memory says nothing about the flags.
         if (status == Status::kOk) break;
       }
       state.probed = true;
@@ -417,7 +418,7 @@ class CudaDriver final : public Driver {
     return Status::kOk;
   }
 
-  // On the NUMA node nearest to the device.
+  // Gives the properties of a page in pinned RAM, on the NUMA node nearest to the device.
   Status ram_page_properties(int device, PageProperties* properties) {
     PerDevice& state = devices_[device];
     const std::lock_guard lock(state.probing);

@@ -33,7 +33,7 @@ enum class PageHandle : std::uint64_t {};
 enum class EventHandle : std::uint64_t {};
 enum class StreamHandle : std::uint64_t {};
 enum class FileHandle : std::int64_t {};
-// CUDA's name, for other processes, of an ordinary allocation.
+// The CUDA IPC handle by which other processes open a cudaMalloc allocation.
 using IpcHandle = std::array<char, 64>;
 
 constexpr FileHandle kNoFile{-1};
@@ -41,13 +41,13 @@ constexpr FileHandle kNoFile{-1};
 constexpr int kMaxDevices = 128;  // PyTorch counts devices in a signed byte.
 
 constexpr StreamHandle kDefaultStream{0};
-// One handle, but another stream in each thread.
+// The per-thread default stream has one handle, but is a different stream in each thread.
 constexpr StreamHandle kPerThreadStream{2};
 
 // The VRAM of a device's other processes.
 struct OtherProcessUsage {
   Bytes bytes = 0;
-  bool includes_this_one = false;  // They could not be told apart.
+  bool includes_this_one = false;  // This is set if this process could not be told from the others.
 };
 
 // Any call may fail, and one that fails has changed nothing. Any thread may call, whichever context is current in
@@ -62,13 +62,13 @@ class Driver {
 
   // Runs somebody else's code in a mode in which its driver calls do not invalidate a capture.
   virtual void run_relaxed(const std::function<void()>& body) = 0;
-  // Leaves this thread in that mode.
+  // Leaves this thread in relaxed capture mode, in which its driver calls do not invalidate a capture.
   virtual void relax_thread() = 0;
   // Makes the device's context current in this thread if none is, as the CUDA runtime's own allocation would.
   virtual Status adopt_thread(int device) = 0;
   // Lets `accessor` use the ordinary allocations of `device`. Pages need `grant_access` instead.
   virtual Status enable_peer(int device, int accessor) = 0;
-  // The unit of all page sizes and mapped addresses.
+  // Gives the unit of all page sizes and mapped addresses.
   virtual Status granularity(int device, Bytes* unit) = 0;
   virtual Status memory_info(int device, Bytes* free, Bytes* total) = 0;
   virtual std::optional<OtherProcessUsage> other_process_usage(int device) = 0;
@@ -77,26 +77,26 @@ class Driver {
   virtual bool is_under_windows() const = 0;
   // Whether reserved addresses count against a limit of the process, as under `ulimit -v`.
   virtual bool rations_addresses() const = 0;
-  // Those that have a context, whoever made it.
+  // Returns the devices whose primary context is active, whoever started it.
   virtual std::vector<int> started_devices() = 0;
 
   virtual Status reserve_addresses(int device, Bytes size, Address* begin) = 0;
   // `range` is one whole reservation, with nothing mapped in it.
   virtual Status free_addresses(int device, Range range) = 0;
   virtual Status create_page(int device, Bytes size, PageHandle* page) = 0;
-  // kNotSupported if the driver has no pages in pinned RAM. They map like any others.
+  // Returns kNotSupported if the driver cannot create pages in pinned RAM. Such pages are mapped like any others.
   virtual Status probe_ram_pages(int device) = 0;
   virtual Status create_ram_page(int device, Bytes size, PageHandle* page) = 0;
-  // The memory is back once the page's last mapping is gone too.
+  // The page's memory is freed once its last mapping is gone too.
   virtual Status release_page(int device, PageHandle page) = 0;
   // `range` is reserved, unmapped and as large as the page. A page may be mapped many times.
   virtual Status map(int device, Range range, PageHandle page) = 0;
   // Lets the device `accessor` read and write `range`, which is made of whole mappings.
   virtual Status grant_access(int device, Range range, int accessor) = 0;
-  // Does not wait. If queued work still uses `range`, the context dies.
+  // Unmapping does not wait. If queued work still uses `range`, the context dies.
   virtual Status unmap(int device, Range range) = 0;
 
-  // An ordinary allocation, as from cudaMalloc. No queued work may use one that is freed.
+  // Makes an ordinary allocation, as cudaMalloc does. No queued work may use one that is freed.
   virtual Status allocate_plain(int device, Bytes size, Address* begin) = 0;
   virtual Status free_plain(int device, Address begin) = 0;
 
@@ -109,24 +109,24 @@ class Driver {
   virtual Status import_page(int device, FileHandle file, PageHandle* page) = 0;
   virtual Status export_plain(int device, Address begin, IpcHandle* handle) = 0;
 
-  // A number that no other stream of this process has had, although its handle may have been used before.
+  // Gives a number that no other stream of this process has had, even if the stream's handle has been used before.
   virtual Status stream_identity(int device, StreamHandle stream, std::uint64_t* identity) = 0;
-  // Of a stream that was created, not of a default one.
+  // Gives the device of a stream that was created. It must not be asked about a default stream.
   virtual Status device_of(StreamHandle stream, int* device) = 0;
   virtual Status is_capturing(int device, StreamHandle stream, bool* capturing) = 0;
-  // kNotReady while work is queued. Illegal on a stream that is capturing.
+  // Returns kNotReady while work is queued. It is illegal on a stream that is capturing.
   virtual Status query_stream(int device, StreamHandle stream) = 0;
   virtual Status create_event(int device, EventHandle* event) = 0;
   virtual Status destroy_event(int device, EventHandle event) = 0;
   virtual Status record_event(int device, EventHandle event, StreamHandle stream) = 0;
-  // The event follows all work that is queued on the device, on any stream. Illegal during a capture. kNotSupported
-  // before CUDA 12.5.
+  // Records an event that follows all work queued on the device, on any stream. It is illegal during a capture, and
+  // returns kNotSupported before CUDA 12.5.
   virtual Status record_device_event(int device, EventHandle event) = 0;
-  // kNotReady until the work ahead of the event has run.
+  // Returns kNotReady until the work ahead of the event has run.
   virtual Status query_event(int device, EventHandle event) = 0;
-  // The same for an event that has just been recorded, which takes a moment to pass even on an idle device.
+  // Polls an event that has just been recorded for a moment, since it takes time to complete even on an idle device.
   virtual Status query_new_event(int device, EventHandle event) = 0;
-  // The CPU waits for it.
+  // Blocks the calling thread until the event has completed.
   virtual Status finish_event(int device, EventHandle event) = 0;
   // Work queued on `stream` from now on runs after the event, which may be another device's. The CPU does not wait.
   virtual Status wait_event(int device, StreamHandle stream, EventHandle event) = 0;

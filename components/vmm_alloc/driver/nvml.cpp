@@ -16,11 +16,11 @@ struct MemoryInfo {
 
 struct Process {
   unsigned id;
-  Bytes used;  // All ones if the system does not say.
+  Bytes used;  // All bits are set if the system does not report the usage.
   unsigned instances[2];
 };
 
-// Whether it exists and succeeds.
+// Calls the NVML function of this name, and says whether it exists and succeeded.
 template <class... Arguments>
 bool call(const char* name, Arguments... arguments) {
   static void* const library = os::open_nvml_library();
@@ -28,7 +28,7 @@ bool call(const char* name, Arguments... arguments) {
   return function && reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) == 0;
 }
 
-// By UUID, because NVML numbers the devices in its own way.
+// Finds a device by its UUID, because NVML numbers the devices differently from CUDA.
 void* handle_of(const Uuid& gpu) {
   static const bool started = call("nvmlInit_v2");
   std::string name;

@@ -8,14 +8,14 @@
 
 namespace mmgp::os {
 
-// NVIDIA's driver library, or null. It is never unloaded.
+// Loads NVIDIA's driver library, or returns null. The library is never unloaded.
 void* open_cuda_library();
 void* open_nvml_library();
 void* find_symbol(void* library, const char* name);
 
 unsigned process_id();
 unsigned usable_cores();
-// On Windows and under WSL. There CUDA's figure of free VRAM does not count other processes.
+// Returns true on Windows and under WSL, where CUDA's figure of free VRAM does not count other processes.
 bool has_wddm();
 
 // Whether addresses that are only reserved count against a limit of the process.
@@ -26,19 +26,21 @@ struct Adapter {
   std::array<char, 8> luid{};
   unsigned node_mask = 0;
 };
-// What is left of the VRAM that Windows grants this process. Beyond it, Windows moves memory out to RAM unasked.
+// Returns what is left of the VRAM that Windows grants this process. Beyond that, Windows moves memory out to RAM.
 std::optional<Bytes> budget_left(const Adapter& adapter);
 
-// Untouched RAM, on huge pages where the system has them. `size` is whole pages. Empty if it fails.
+// Maps untouched RAM, on huge pages where the system has them. `size` must be whole pages. Returns an empty range on
+// failure.
 Range map_ram(Bytes size);
 void unmap_ram(Range range);
 
-// Starts watching for the two states below. May be repeated.
+// Starts tracking what `forked` and `exiting` report. It may be called more than once.
 void watch_process();
-// In a forked child the driver is unusable, and a lock may be held by a thread that no longer exists. So it is on
-// Windows while a process ends, which stops the other threads before it runs the libraries' destructors.
+// Says whether this is a forked child, where the driver is unusable and a lock may be held by a thread that no longer
+// exists. It is also true on Windows while the process ends, since the other threads are stopped before the libraries'
+// destructors run.
 bool forked();
-// While the process exits, the driver may already be torn down.
+// Says whether the process is exiting, in which case the driver may already be torn down.
 bool exiting();
 
 }  // namespace mmgp::os

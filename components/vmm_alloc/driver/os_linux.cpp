@@ -20,7 +20,8 @@ namespace {
 std::atomic<bool> in_child{false};
 std::atomic<bool> in_exit{false};
 
-// What `map_ram` has given. A child does not inherit those pages, but it does inherit pointers to them.
+// These track the ranges from `map_ram`. A forked child does not inherit their pages, but does inherit pointers to
+// them.
 std::mutex uninherited_mutex;
 std::map<Address, Bytes>& uninherited() {
   static auto* const ranges = new std::map<Address, Bytes>;  // Tensors may outlive the statics.
@@ -33,7 +34,8 @@ void unmap(Range range) {
   if (!range.empty()) munmap(pointer_to(range.begin), range.size());
 }
 
-// Fills the holes, so that such a pointer faults and never leads to the child's own memory.
+// Reserves the ranges that a forked child did not inherit, so that a pointer into one faults and never leads to the
+// child's own memory.
 void enter_child() {
   in_child = true;
   for (const auto& [begin, size] : std::exchange(uninherited(), {})) {

@@ -1,5 +1,5 @@
 #include <windows.h>
-// These need windows.h first.
+// The headers below need windows.h first.
 #include <dxgi1_4.h>
 
 #include <cstring>
@@ -13,7 +13,7 @@
 namespace mmgp::os {
 namespace {
 
-// Never from the working folder or the PATH, where anyone could have put one.
+// Loads a system library, never from the working folder or the PATH, where anyone could have put one.
 void* open_system_library(const wchar_t* name) { return LoadLibraryExW(name, nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32); }
 
 IDXGIAdapter3* open_adapter(const Adapter& adapter) {
@@ -30,7 +30,8 @@ IDXGIAdapter3* open_adapter(const Adapter& adapter) {
   return SUCCEEDED(result) ? static_cast<IDXGIAdapter3*>(found) : nullptr;
 }
 
-// Null if Windows does not know it. None is ever released, since DXGI must not be called while the process ends.
+// Returns null if Windows does not know the adapter. Adapters are never released, since DXGI must not be called while
+// the process ends.
 IDXGIAdapter3* adapter_of(const Adapter& adapter) {
   static auto* const mutex = new std::mutex;
   static auto* const opened = new std::map<decltype(adapter.luid), IDXGIAdapter3*>;
@@ -46,7 +47,7 @@ void* open_cuda_library() { return open_system_library(L"nvcuda.dll"); }
 
 void* open_nvml_library() {
   if (void* library = open_system_library(L"nvml.dll")) return library;
-  wchar_t folder[MAX_PATH];  // Where older drivers keep it.
+  wchar_t folder[MAX_PATH];  // Older drivers keep NVML under Program Files.
   const DWORD length = GetEnvironmentVariableW(L"ProgramW6432", folder, MAX_PATH);
   if (length == 0 || length >= MAX_PATH) return nullptr;
   return open_system_library((std::wstring(folder) + L"\\NVIDIA Corporation\\NVSMI\\nvml.dll").c_str());
@@ -81,7 +82,7 @@ Range map_ram(Bytes size) {
 
 void unmap_ram(Range range) { VirtualFree(reinterpret_cast<void*>(raw(range.begin)), 0, MEM_RELEASE); }
 
-void watch_process() {}  // Windows keeps the one state that there is.
+void watch_process() {}  // Windows has no fork, and itself tracks whether the process is exiting.
 
 bool forked() { return exiting(); }
 

@@ -67,7 +67,7 @@ void Ledger::note_inherited(int device, Bytes size, Peaks now) noexcept try {
   const Lock lock(mutex_);
   const auto time = Clock::now();
   DeviceEntries& entries = entries_[device];
-  const auto before = entries.live.extract(Address{});  // No block has that address.
+  const auto before = entries.live.extract(Address{});  // The inherited entry is kept at address 0, which no block has.
   if (before && before.mapped().serial <= entries.peak_serial) entries.freed_since_peak.push_back(before.mapped());
   if (Origins::kInherited >= totals_.size()) totals_.resize(Origins::kInherited + 1);
   if (size > 0) entries.live[Address{}] = {size, ++serial_, before ? before.mapped().born : time, Origins::kInherited};
@@ -167,10 +167,11 @@ void Ledger::note_peak(int device, Bytes allocated, Clock::time_point time) {
   gauges_[static_cast<std::size_t>(device)].phase_peak = allocated;
 }
 
-// The largest group comes first.
+// Groups a device's allocations by origin, with the largest group first.
 Ledger::Moment Ledger::gather(const DeviceEntries& entries, Bytes least, bool at_peak, Clock::time_point time) const {
   Moment moment{0, in_seconds(Clock::now() - time), {}};
-  std::vector<std::uint32_t> places(totals_.size());  // One more than each origin's index in the groups.
+  // For each origin, this holds its index in the groups plus one, or 0 if it has no group yet.
+  std::vector<std::uint32_t> places(totals_.size());
   const auto add = [&](const Entry& entry) {
     if (entry.size < least || (at_peak && entry.serial > entries.peak_serial)) return;
     const double age = in_seconds(time - entry.born);

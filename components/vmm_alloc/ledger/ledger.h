@@ -21,7 +21,7 @@ class Ledger {
     double oldest, newest;
   };
   struct Moment {
-    Bytes total = 0;  // The small ones too.
+    Bytes total = 0;  // The total includes the allocations that are too small to be recorded.
     double seconds_ago = 0;
     std::vector<Group> groups;
   };
@@ -29,7 +29,7 @@ class Ledger {
     std::uint64_t origin, count;
     Bytes bytes;
     std::uint64_t freed;
-    double lifetimes;  // Of those that were freed.
+    double lifetimes;  // This sums the lifetimes, in seconds, of the allocations that were freed.
   };
   struct Peaks {
     Bytes allocated, reserved;
@@ -37,19 +37,19 @@ class Ledger {
 
   void set_least(Bytes least);
 
-  // `now` is the device's state just after it. A failure in here loses the entry, and nothing else.
+  // `now` holds the device's totals just after the allocation. A failure in here loses the entry, and nothing else.
   void note_allocation(int device, Address address, Bytes size, Peaks now) noexcept;
   void note_free(int device, Address address, Bytes size, Bytes allocated) noexcept;
   // The earlier allocator's tensors are one entry, which has this size from now on.
   void note_inherited(int device, Bytes size, Peaks now) noexcept;
 
   std::vector<int> devices() const;
-  // The highest since the last call.
+  // Returns the highest allocated and reserved bytes since the previous call.
   Peaks take_peaks(int device);
   void begin_phase();
   Moment now(int device, Bytes least);
   Moment at_peak(int device, Bytes least);
-  // Single allocations, the largest first.
+  // Returns up to `most` single allocations of at least `least` bytes, the largest first.
   std::vector<Group> largest(int device, Bytes least, std::size_t most);
   std::vector<Totals> totals();
   void reset_totals();
@@ -64,14 +64,14 @@ class Ledger {
     Clock::time_point born;
     OriginId origin;
   };
-  // What was live at the peak is what is older than it and still live, and what has been freed of that since.
+  // The allocations that were live at the peak are those in `live` up to `peak_serial`, and all in `freed_since_peak`.
   struct DeviceEntries {
     std::unordered_map<Address, Entry> live;
     std::vector<Entry> freed_since_peak;
     std::uint64_t peak_serial = 0;
     Clock::time_point peak_time;
   };
-  // Small allocations touch only these, and take no lock.
+  // A small allocation updates only these gauges, and takes no lock unless it sets a new peak.
   struct Gauges {
     std::atomic<bool> used{false};
     std::atomic<Bytes> allocated{0}, phase_peak{0}, recent_allocated{0}, recent_reserved{0};
@@ -83,12 +83,12 @@ class Ledger {
       MMGP_REQUIRES(mutex_);
 
   std::atomic<Bytes> least_{~Bytes{0}};
-  std::atomic<Bytes> least_live_{~Bytes{0}};  // No live entry is smaller.
+  std::atomic<Bytes> least_live_{~Bytes{0}};  // No live entry is smaller than this.
   std::array<Gauges, kMaxDevices> gauges_;
   Mutex mutex_;
   std::map<int, DeviceEntries> entries_ MMGP_GUARDED_BY(mutex_);
   Origins origins_ MMGP_GUARDED_BY(mutex_);
-  std::vector<Totals> totals_ MMGP_GUARDED_BY(mutex_);  // By origin.
+  std::vector<Totals> totals_ MMGP_GUARDED_BY(mutex_);  // The index is the OriginId.
   std::uint64_t serial_ MMGP_GUARDED_BY(mutex_) = 0;
   std::uint64_t totals_from_ MMGP_GUARDED_BY(mutex_) = 0;
 };

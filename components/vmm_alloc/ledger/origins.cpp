@@ -10,7 +10,8 @@ constexpr std::size_t kMostFramesKept = 96;
 
 std::atomic<std::uint32_t> present_epoch{0};
 
-// When a module at this address last died. Addresses that share an entry only get their origins anew.
+// Returns the epoch in which a module at this address last died. Addresses may share an entry, which only causes an
+// origin to be recorded again.
 std::atomic<std::uint32_t>& last_death(std::uint64_t module) {
   static std::array<std::atomic<std::uint32_t>, 1 << 16> epochs;
   return epochs[python::mix(0, module) % epochs.size()];
@@ -69,7 +70,7 @@ Origins::Origin Origins::of_caller() {
   python::Walk walk(*known);
   python::Frame frame{};
   for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
-    if (origin.frames.size() < kMostFramesKept && walk.line_of(frame) > 0) {  // The interpreter's shims have none.
+    if (origin.frames.size() < kMostFramesKept && walk.line_of(frame) > 0) {  // The interpreter's shims have no line.
       origin.frames.push_back(text_for(walk.fingerprint(frame), [&] {
         return walk.file_of(frame) + '\0' + walk.name_of(frame) + '\0' + std::to_string(walk.line_of(frame));
       }));

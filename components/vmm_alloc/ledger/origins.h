@@ -12,25 +12,25 @@ namespace mmgp {
 
 using OriginId = std::uint32_t;
 
-// It needs its owner's lock, except where it says otherwise.
+// The table of origins. Callers must hold its owner's lock, except where a method says otherwise.
 class Origins {
  public:
-  static constexpr OriginId kOverflow = 0;   // For all that come after the table is full.
-  static constexpr OriginId kInherited = 1;  // For all that the earlier allocator made.
+  static constexpr OriginId kOverflow = 0;   // This stands for every origin that comes after the table is full.
+  static constexpr OriginId kInherited = 1;  // This stands for all that the allocator before mmgp allocated.
   static constexpr std::size_t kCapacity = 1 << 17;
 
-  // Null, the default, reads no stack. A layout must never be freed.
+  // While the layout is null, which is the default, no stack is read. A layout must never be freed.
   static inline std::atomic<const python::Layout*> layout{nullptr};
   static inline thread_local std::uint64_t tag = 0;
 
   // These modules have died, so others may get their addresses. Returns the epoch that begins. It needs no lock.
   static std::uint32_t note_deaths(const std::uint64_t* modules, std::size_t count);
-  // It stands for the calling thread's origin. It needs no lock.
+  // Returns a hash of the calling thread's origin. It needs no lock.
   static std::uint64_t key_of_caller();
   OriginId find_or_add(std::uint64_t key);
 
-  // Fields that each end in a null: the tag; the epoch; the address, class's address and class's name of the innermost
-  // module, and then of the outermost; and each frame's file, function and line, from the innermost.
+  // Returns fields that each end in a null byte: the tag; the epoch; the address, class's address and class's name of
+  // the innermost module, and then of the outermost; and each frame's file, function and line, from the innermost.
   std::string describe(OriginId id) const;
 
  private:
@@ -51,8 +51,9 @@ class Origins {
 
   std::unordered_map<std::uint64_t, OriginId> by_key_;
   std::vector<Origin> origins_{2};
-  std::vector<std::string> texts_{1};                             // Frames and classes' names. The first is empty.
-  std::unordered_map<std::uint64_t, std::uint32_t> known_texts_;  // By fingerprint, or by the class.
+  std::vector<std::string> texts_{1};  // These are the texts of frames and the names of classes. The first is empty.
+  // This maps a frame's fingerprint, or the hash of a class's name, to its index in `texts_`.
+  std::unordered_map<std::uint64_t, std::uint32_t> known_texts_;
 };
 
 }  // namespace mmgp

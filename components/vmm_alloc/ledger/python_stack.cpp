@@ -8,7 +8,8 @@ namespace {
 
 constexpr std::int64_t kTypeInObject = 8;
 constexpr std::int64_t kNameInType = 24;
-constexpr std::uintptr_t kTagBits = 3;  // From 3.14. With both set, the word is an integer.
+// From Python 3.14, a reference has two tag bits. With both set, the word is an integer.
+constexpr std::uintptr_t kTagBits = 3;
 constexpr std::intptr_t kCharactersCompared = 16;
 constexpr std::intptr_t kLongestText = 1024;
 
@@ -47,7 +48,8 @@ bool Walk::next(Frame* frame) {
     const Object current = frame_;
     frame_ = field<Object>(current, layout_.previous);
     const Object code = reference(current, layout_.code);
-    if (!code || type_of(code) != layout_.code_type) continue;  // The interpreter's own, where C calls Python.
+    // The interpreter's own frames, where C calls Python, have no code object and are skipped.
+    if (!code || type_of(code) != layout_.code_type) continue;
     const int offset =
         layout_.first_instruction < 0
             ? 2 * field<int>(current, layout_.instruction)

@@ -19,27 +19,30 @@ struct Layout {
   std::intptr_t (*length_of)(Object text);
   std::uint32_t (*character_at)(Object text, std::intptr_t index);
   Object code_type;
-  Object module_type;         // torch.nn.Module, or null.
-  std::int64_t thread_frame;  // In the thread's state.
-  std::int64_t inner_frame;   // In what that points to. Negative if that is the frame itself.
-  std::int64_t previous, code, first_local, instruction;  // In a frame.
-  std::int64_t first_instruction;  // In a code object. Negative if a frame counts instructions instead.
-  std::int64_t argument_count, first_line, file, name;  // In a code object.
+  Object module_type;         // This is torch.nn.Module, or null.
+  std::int64_t thread_frame;  // This is the offset of the frame pointer in the thread's state.
+  // This is the offset of the frame in what `thread_frame` points to, or negative if that is the frame itself.
+  std::int64_t inner_frame;
+  std::int64_t previous, code, first_local, instruction;  // These are offsets in a frame.
+  // This is an offset in a code object, or negative if a frame counts instructions instead of pointing to one.
+  std::int64_t first_instruction;
+  std::int64_t argument_count, first_line, file, name;  // These are offsets in a code object.
 };
 
 struct Frame {
   Object code;
-  int offset;     // Of its instruction.
-  Object module;  // Its first argument, if that is a torch.nn.Module.
+  int offset;     // This is the byte offset of the frame's current instruction.
+  Object module;  // This is the frame's first argument if that is a torch.nn.Module, or else null.
 };
 
-// From the innermost frame outwards.
+// Walks the calling thread's Python frames, from the innermost outwards.
 class Walk {
  public:
   explicit Walk(const Layout& layout);
 
   bool next(Frame* frame);
-  // It tells apart code that has had the same address, as a notebook's cells do.
+  // Hashes a frame's position. The hash tells apart code objects that have had the same address, as a notebook's cells
+  // do.
   std::uint64_t fingerprint(const Frame& frame) const;
 
   std::string file_of(const Frame& frame) const;

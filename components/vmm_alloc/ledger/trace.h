@@ -14,7 +14,7 @@ class Trace {
   explicit Trace(Bytes capacity = 256 * MiB) : capacity_(capacity) {}
 
   void note(const Change& change) noexcept;
-  // If the writer has fallen too far behind, the last line says so, and none follows.
+  // Takes the lines so far. If the writer has fallen too far behind, the last line is "cut" and the trace ends there.
   std::string take();
 
  private:

@@ -23,10 +23,10 @@ class Backing {
 
   std::optional<Address> reserve(Bytes size) const;
   static void unreserve(Range range);
-  // `physical` is a number of the page's first byte, which no other page has had.
+  // `physical` is the number of the page's first physical byte, which no other page has had.
   Store create(Bytes physical, Bytes size) const;
   void destroy(const Store& store) const;
-  // These three take one mapping.
+  // For `map`, `grant` and `unmap`, `range` is exactly one mapping.
   static void map(Range range, const Store& store);
   static void grant(Range range);
   static void unmap(Range range);
@@ -36,7 +36,7 @@ class Backing {
 
  private:
   Bytes granule_;
-  FileHandle file_ = kNoFile;  // On Linux, one holds all pages.
+  FileHandle file_ = kNoFile;  // On Linux, this one file holds all pages.
 };
 
 }  // namespace mmgp::sim

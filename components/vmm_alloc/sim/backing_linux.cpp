@@ -12,7 +12,7 @@
 namespace mmgp::sim {
 namespace {
 
-constexpr Bytes kBackingFileSize = Bytes{1} << 50;  // Sparse.
+constexpr Bytes kBackingFileSize = Bytes{1} << 50;  // The file is sparse.
 constexpr int kInaccessible = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 #ifdef __aarch64__
 constexpr long kMemfdCreate = 279;  // glibc 2.17 knows neither the function nor its number.
@@ -67,7 +67,8 @@ void Backing::unmap(Range range) {
   require(at != MAP_FAILED, "the host refused to drop a mapping");
 }
 
-// The file is the backing one, opened anew. Its position is the page's offset, plus its size in granules.
+// Exports a page by opening the backing file anew. The file position encodes the page's offset, plus its size in
+// granules.
 Status Backing::export_page(const Store& store, FileHandle* file) const {
   const int opened = open(("/proc/self/fd/" + std::to_string(descriptor(store.file))).c_str(), O_RDWR | O_CLOEXEC);
   if (opened < 0) return Status::kUnknown;

@@ -9,13 +9,13 @@
 namespace mmgp::sim {
 namespace {
 
-// A view cannot be put into reserved addresses. So ours are only promised, in a part that Windows fills from neither
-// end.
+// MapViewOfFileEx cannot map into reserved addresses. So reservations are only noted in a table, and lie in a part of
+// the address space that Windows fills from neither end.
 constexpr Range kUnfrequented{Address{Bytes{1} << 44}, Address{Bytes{7} << 44}};
 
 struct Promises {
   std::mutex mutex;
-  std::map<Address, Address> ends;  // By their beginnings.
+  std::map<Address, Address> ends;  // This maps each reservation's beginning to its end.
 };
 
 Promises& promises() {

@@ -39,7 +39,7 @@ struct Usage {
 
 class Gpu final : public Driver {
  public:
-  // Asked before every driver call, with the name of its method. Any answer but kOk fails the call.
+  // A fault hook is called before every driver call, with the method's name. Any result but kOk fails the call.
   using Fault = std::function<Status(const char* call)>;
 
   explicit Gpu(const Options& options = {}) : options_(options), memory_(options.granule, options.backed) {}
@@ -91,7 +91,7 @@ class Gpu final : public Driver {
   Status synchronize(int device) override;
   Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) override;
 
-  // The application's side. These are neither counted nor failed.
+  // The methods from here on play the application's part. They are not counted, and no fault is injected into them.
   StreamHandle create_stream(int device);
   void destroy_stream(int device, StreamHandle stream);
   void set_capturing(int device, StreamHandle stream, bool capturing);
@@ -104,13 +104,13 @@ class Gpu final : public Driver {
   // Marks the physical bytes behind `range` as owned, or no longer so. Two owners of one byte are a violation.
   void claim(int device, Range range);
   void unclaim(int device, Range range);
-  // Claimed addresses have got other pages, or none, on purpose.
+  // Updates the claims after claimed addresses have deliberately been given other pages, or none.
   void follow_moves();
 
   void inject(Fault fault);
   bool is_device_address(Address address) const;
   bool is_registered(Address address) const;
-  // Of VRAM, or with Memory::kRam of pinned RAM.
+  // Returns the bytes of VRAM in use on a device, or of pinned RAM if `device` is Memory::kRam.
   Bytes used(int device) const;
   Usage usage() const;
   // Notes a violation if anything that the driver handed out has not come back.
@@ -129,8 +129,8 @@ class Gpu final : public Driver {
   mutable std::mutex mutex_;
   Memory memory_;
   Queues queues_;
-  std::map<Address, Range> claims_;                   // Physical bytes, by end.
-  std::map<Address, std::pair<Range, int>> claimed_;  // Addresses, with their device.
+  std::map<Address, Range> claims_;                   // These are the claimed physical ranges, keyed by their end.
+  std::map<Address, std::pair<Range, int>> claimed_;  // These are the claimed address ranges, with their devices.
   std::map<Address, Range> plain_;
   Fault fault_;
   Usage usage_;

@@ -13,7 +13,7 @@ namespace mmgp::sim {
 // Physical bytes have numbers of their own, which are never used twice. A PageHandle is that of its first byte.
 class Memory {
  public:
-  static constexpr int kRam = -1;  // In place of a device.
+  static constexpr int kRam = -1;  // This device number stands for pinned RAM.
 
   // If `backed`, addresses are real ones in this process and hold real bytes, aliases included.
   Memory(Bytes granule, bool backed);
@@ -39,7 +39,7 @@ class Memory {
 
   bool is_reserved(Address address) const;
   bool is_mapped(Address address) const;
-  // The physical bytes behind `range`, all of which `accessor` must have access to.
+  // Returns the physical bytes behind `range`, all of which `accessor` must have access to.
   std::vector<Range> translate(Range range, int accessor) const;
 
   Bytes used(int device) const;
@@ -52,7 +52,7 @@ class Memory {
     int device = 0;
     Bytes size = 0;
     Backing::Store store;
-    bool imported = false;  // It takes none of our VRAM.
+    bool imported = false;  // An imported page takes none of this GPU's VRAM.
     int mappings = 0;
     bool released = false;
   };
@@ -69,9 +69,10 @@ class Memory {
   std::optional<Backing> backing_;
   Address next_address_{Bytes{1} << 40};
   Bytes next_physical_;
-  std::map<Address, Range> reservations_;                    // By end.
-  std::map<Address, Mapping> mappings_;                      // By end.
-  std::map<Address, std::pair<Range, Address>> registered_;  // By end, with the first physical byte.
+  std::map<Address, Range> reservations_;  // The key is the reservation's end.
+  std::map<Address, Mapping> mappings_;    // The key is the mapping's end.
+  // This holds each pinned range and its first physical byte, keyed by the range's end.
+  std::map<Address, std::pair<Range, Address>> registered_;
   std::unordered_map<PageHandle, Page> pages_;
   std::unordered_map<int, Bytes> used_;
 };

@@ -23,14 +23,14 @@ class Queues {
  public:
   // Reuses the handle of a destroyed stream at once, as a real driver may.
   StreamHandle create_stream(int device);
-  // Its queued work still runs.
+  // A destroyed stream's queued work still runs.
   void destroy_stream(int device, StreamHandle handle);
   std::uint64_t identity(int device, StreamHandle handle) { return index_of(device, handle) + 1; }
   int device_of(StreamHandle handle) const;
   void set_capturing(int device, StreamHandle handle, bool capturing);
   bool is_capturing(int device, StreamHandle handle) { return streams_[index_of(device, handle)].capturing; }
 
-  // A violation if another owner's work on the same physical bytes is not known to come first.
+  // Queues work. It is a violation if another owner's work on the same physical bytes is not known to come first.
   void launch(int device, StreamHandle handle, Touch touch, std::function<void()> body);
   bool query_stream(int device, StreamHandle handle);
   void synchronize_stream(int device, StreamHandle handle);
@@ -43,7 +43,7 @@ class Queues {
   EventHandle create_event(int device);
   void destroy_event(EventHandle event);
   void record(int device, EventHandle event, StreamHandle handle);
-  // On all of the device's streams at once, destroyed ones included.
+  // Records the event on all of the device's streams at once, destroyed ones included.
   void record_all(int device, EventHandle event);
   bool query_event(EventHandle event);
   void synchronize_event(EventHandle event) { finish(event_of(event).clock); }
@@ -51,7 +51,7 @@ class Queues {
   std::size_t events() const { return events_.size(); }
 
  private:
-  // For each stream, a count of its pieces of work.
+  // A vector clock holds a count of pieces of work for each stream.
   using Clock = std::map<std::size_t, std::uint64_t>;
 
   struct Work {
@@ -61,7 +61,7 @@ class Queues {
   struct Stream {
     int device = 0;
     bool capturing = false;
-    Clock clock;  // What its next piece of work will follow.
+    Clock clock;  // The stream's next piece of work will run after all that this clock counts.
     std::uint64_t done = 0;
     std::deque<Work> queue;
   };

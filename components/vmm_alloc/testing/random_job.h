@@ -32,8 +32,9 @@ class RandomJob {
   const int devices_;
   const Bytes largest_;
   std::mt19937_64 random_;
-  std::vector<StreamRef> streams_;  // The last is foreign: it is destroyed now and then.
-  std::vector<StreamRef> readers_;  // The allocator never hears of some of these.
+  std::vector<StreamRef> streams_;  // The last stream is not permanent: it is destroyed now and then.
+  // These streams use other streams' tensors. The allocator never hears of some of them.
+  std::vector<StreamRef> readers_;
   std::vector<Tensor> tensors_;
   Bytes growing_ = 0;
 };

@@ -7,7 +7,7 @@
 namespace mmgp::testing {
 namespace {
 
-// The first and last word, and one in each MiB between, which reaches every page.
+// Visits the first and last word of `range` and one in each MiB between, which reaches every page.
 template <class Visit>
 void for_each_sample(Range range, Visit visit) {
   const auto word = [](Address address) { return reinterpret_cast<std::uint64_t*>(raw(address)); };

@@ -22,7 +22,7 @@ struct Tensor {
 
 sim::Options gpu_of(Bytes vram);
 
-// When it ends, it fails the test on any violation, wrong byte or leak.
+// A rig's destructor fails the test on any violation, wrong byte or leak.
 class Rig {
  public:
   explicit Rig(const sim::Options& options = {});
@@ -33,17 +33,17 @@ class Rig {
   StreamRef new_stream(int device = 0, bool permanent = true);
   // Allocates, and queues a kernel that writes the tensor.
   Tensor make(Bytes size, StreamRef stream = kMain, AllocOptions options = {});
-  // The same, but `writer` writes it, having waited for `stream` before the allocation. No other thread may use
-  // `stream`.
+  // Allocates on `stream`, and writes the tensor on `writer`, which waited for `stream` before the allocation. No other
+  // thread may use `stream`.
   Tensor make_for(StreamRef writer, Bytes size, StreamRef stream);
   // Queues a kernel on the tensor's own stream that checks what was written.
   void read(const Tensor& tensor) { read_on(tensor, tensor.stream); }
-  // The same on another stream, with the wait and the record_stream that this takes.
+  // Checks the tensor's contents on another stream, with the wait and the record_stream that this takes.
   void share(const Tensor& tensor, StreamRef other);
-  // Reads it once more, and frees it without waiting.
+  // Reads the tensor once more, and frees it without waiting.
   void drop(const Tensor& tensor);
-  // Reads it on a permanent stream that the allocator is not told of, and frees it. Its own stream waits for that read
-  // only before it writes its next tensor, which is enough under PyTorch's default allocator.
+  // Reads the tensor on a permanent stream that the allocator is not told of, and frees it. The tensor's own stream
+  // waits for that read only before it writes its next tensor, which is enough under PyTorch's default allocator.
   void drop_and_wait_later(const Tensor& tensor, StreamRef reader);
 
   // Runs what may give live tensors other pages, which is otherwise a violation.
@@ -69,8 +69,8 @@ class Rig {
   std::atomic<std::uint64_t> last_id_{0};
   std::atomic<int> wrong_words_{0};
   std::mutex late_waits_mutex_;
-  std::map<std::pair<int, StreamHandle>, std::vector<StreamRef>>
-      late_waits_;  // The readers that a stream must wait for.
+  // These are the readers that each stream must wait for.
+  std::map<std::pair<int, StreamHandle>, std::vector<StreamRef>> late_waits_;
 };
 
 }  // namespace mmgp::testing

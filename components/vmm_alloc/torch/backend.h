@@ -9,11 +9,11 @@ namespace mmgp::binding {
 
 class Backend final : public VersionedAllocator {
  public:
-  // There is one in a process, and it is never destroyed: tensors may outlive every static object.
+  // A process has one Backend, which is never destroyed: tensors may outlive every static object.
   Backend(mmgp_allocator* core, CUDAAllocator* earlier);
   static Backend& installed();
 
-  // Goes on from an earlier allocator that has started.
+  // Takes over from an earlier allocator that has already been initialized, and so may hold tensors.
   void take_over();
   EarlierPools& earlier_pools() { return state_.earlier_pools; }
   Blocks& blocks() { return blocks_; }

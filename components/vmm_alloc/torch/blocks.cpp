@@ -70,7 +70,7 @@ void Blocks::free(void* pointer) {
   if (C10_UNLIKELY(result == MMGP_INVALID_ARGUMENT) && state_.earlier.is_in_use())
     return state_.earlier.get().raw_delete(pointer);
   check(result);
-  // If this fails, the block just stays cached.
+  // If emptying the plain pool fails, the block just stays cached.
   if (C10_UNLIKELY(receipt.plain) && !caching_) mmgp_empty_plain(state_.core);
   if (receipt.size > 0) tell_profiler(pointer, -static_cast<std::int64_t>(receipt.size), receipt);
 }
@@ -84,7 +84,7 @@ void Blocks::record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream st
   if (result != MMGP_INVALID_ARGUMENT || has_our_deleter) check(result);
 }
 
-// A block in pages is its own base: its neighbours are not its user's business.
+// A block in mapped pages is its own base allocation. Only a block in a segment reports the whole segment.
 void* Blocks::base_of(void* pointer, std::size_t* size) const {
   if (state_.is_earlier(pointer)) return state_.earlier.get().getBaseAllocation(pointer, size);
   mmgp_piece block;

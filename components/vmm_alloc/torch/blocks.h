@@ -7,7 +7,7 @@
 
 namespace mmgp::binding {
 
-// There is one in a process, because a block's deleter is a plain function.
+// A process has one Blocks object, because a block's deleter is a plain function.
 class Blocks {
  public:
   explicit Blocks(BackendState& state);
@@ -16,7 +16,8 @@ class Blocks {
   // Allocates on the current stream.
   c10::DataPtr allocate(std::size_t size);
   void* allocate_on(mmgp_stream stream, std::size_t size);
-  // Takes back bytes that a block of this stream had before. With no `pool`, the open routes decide.
+  // Allocates at `address`, in bytes that a block of this stream had before. With no `pool`, the open routes choose
+  // one.
   c10::DataPtr allocate_at(std::uint64_t address, std::size_t size, mmgp_stream stream, const mmgp_pool* pool);
   void free(void* pointer);
   void record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream);

@@ -1,8 +1,8 @@
 #include "components/vmm_alloc/torch/compat.h"
 
-// c10's inline `getMemoryInfo` and `isCaptureContext`, which we override, are still linked in and name these. With
-// hidden ones of our own, the library imports nothing of the CUDA runtime, and so suits every CUDA version of a
-// release.
+// c10's inline `getMemoryInfo` and `isCaptureContext`, which we override, are still linked in and call these two CUDA
+// functions. With hidden stubs of our own, the library imports nothing from the CUDA runtime, and so suits every CUDA
+// version of a torch release.
 extern "C" cudaError_t cudaMemGetInfo(size_t* /*free*/, size_t* /*total*/) { return cudaErrorNotSupported; }
 extern "C" cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* /*status*/) {
   return cudaErrorNotSupported;

@@ -22,19 +22,21 @@ using Annotation = torch_api::AnnotationEntry;
 #endif
 using UserAllocator = std::shared_ptr<torch_api::CUDAAllocator>;
 
-// Parsing a `backend:` setting asserts that it names the allocator in place, so it has to come before the swap.
+// Parses PyTorch's allocator settings. This must come before mmgp is installed, because parsing a `backend:` setting
+// asserts that it names the current allocator.
 void parse_settings();
 std::string settings_in_force();
 double configured_fraction();
 torch_api::TraceEntry::Action action_named(const std::string& name);
-// An older release has no place for some of these.
+// Makes a trace entry, leaving out the fields that this torch release lacks.
 torch_api::TraceEntry trace_entry(torch_api::TraceEntry::Action action, c10::DeviceIndex device, std::size_t address,
                                   std::size_t size, cudaStream_t stream, PoolId pool,
                                   std::shared_ptr<c10::GatheredContext> context, const std::string& compile_context,
                                   const std::string& metadata);
-// 2.7 names a MemPool's allocator only while that pool is the thread's active one. Null in later releases.
+// Returns a MemPool's allocator under torch 2.7, which names it only while the pool is the thread's active one. Returns
+// null in later releases.
 UserAllocator late_allocator_of(PoolId pool);
-// Calls to another allocator, in this release's form. What the release lacks is left out.
+// These functions call another allocator with this torch release's signatures, and leave out what the release lacks.
 void empty_cache_of(torch_api::CUDAAllocator& allocator, PoolId pool);
 torch_api::SnapshotInfo snapshot_of(torch_api::CUDAAllocator& allocator, PoolId pool, bool include_traces);
 void retain_pool_of(torch_api::CUDAAllocator& allocator, c10::DeviceIndex device, PoolId pool, UserAllocator source);
@@ -44,7 +46,7 @@ void record_history_of(torch_api::CUDAAllocator& allocator, bool enabled, torch_
                        std::size_t most_entries, torch_api::RecordContext when, bool clear,
                        const std::vector<std::string>& skipped);
 
-// Each block declares what a release added or changed, and leads the form from before it there.
+// Each #if block declares the methods that a torch release added or changed, and forwards the older forms to them.
 class VersionedAllocator : public torch_api::CUDAAllocator {
  public:
 #if !MMGP_TORCH_AT_LEAST(8)

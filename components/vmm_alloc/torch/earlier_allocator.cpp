@@ -75,7 +75,7 @@ void EarlierAllocator::keep_in_use(int device_count) {
   }
 }
 
-// cudaMallocAsync's allocator has no trackers, so it is asked each time.
+// cudaMallocAsync's allocator has no trace trackers, so its statistics are read on every refresh.
 void EarlierAllocator::refresh() {
   if (!is_in_use()) return;
   const Lock lock(mutex_);
@@ -135,7 +135,7 @@ void EarlierAllocator::add_to(torch_api::SnapshotInfo& snapshot, PoolId pool, bo
   }
 }
 
-// The flag falls first, so that a change in the meantime raises it again.
+// `has_changed_` is cleared first, so that a change in the meantime sets it again.
 EarlierAllocator::Totals EarlierAllocator::pass_figures(bool with_peaks) {
   has_changed_ = false;
   Totals totals;

@@ -6,7 +6,7 @@ namespace {
 bool has_pool(torch_api::CUDAAllocator& allocator, int device, PoolId pool) {
   try {
     return allocator.getPoolUseCount(static_cast<c10::DeviceIndex>(device), pool) > 0;
-  } catch (const c10::Error&) {  // This is its answer about a pool that it has never had.
+  } catch (const c10::Error&) {  // PyTorch's allocator throws for a pool that it has never had.
     return false;
   }
 }
@@ -52,7 +52,7 @@ std::optional<PoolId> EarlierPools::close(c10::DeviceIndex device, PoolId pool, 
   auto found = std::find_if(routes_.rbegin(), routes_.rend(), is_own);
   if (found == routes_.rend()) found = std::find_if(routes_.rbegin(), routes_.rend(), leads_there);
   std::optional<PoolId> shadow;
-  if (found != routes_.rend()) {  // Otherwise it may have been opened before mmgp was installed.
+  if (found != routes_.rend()) {  // A route that is not found may have been opened before mmgp was installed.
     shadow = found->shadow;
     earlier_routes_ -= found->is_earlier ? 1 : 0;
     routes_.erase(std::next(found).base());

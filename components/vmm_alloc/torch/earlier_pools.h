@@ -24,15 +24,16 @@ class EarlierPools {
   // New pools become the earlier allocator's too.
   void claim_all() { claims_all_ = true; }
   bool claims_all() const { return claims_all_; }
-  // For an allocator that cannot list its pools.
+  // Marks a pool as the earlier allocator's, for an allocator that cannot list its pools.
   void claim(PoolId pool);
   bool owns(PoolId pool, int device_count);
 
-  // These two do the earlier allocator's part. They return the pool of the core's route, if it is to have one.
+  // `open` and `close` begin and end a route in the earlier allocator, where one is needed. They return the pool for
+  // the core's route, if the core is to have one.
   std::optional<PoolId> open(c10::DeviceIndex device, PoolId pool, bool is_earlier, const Filter& filter,
                              bool for_capture);
   std::optional<PoolId> close(c10::DeviceIndex device, PoolId pool, bool is_earlier);
-  // One of the core's pools has lost its last user.
+  // Releases the shadow pools of one of the core's pools, which has lost its last user.
   void release_shadows(c10::DeviceIndex device, PoolId pool);
 
   // Whether the newest route that takes this thread's allocation leads to the earlier allocator.
@@ -46,7 +47,7 @@ class EarlierPools {
     PoolId pool;
     bool is_earlier;
     Filter filter;
-    std::optional<PoolId> shadow;  // Only a capture has one.
+    std::optional<PoolId> shadow;  // Only a capture's route has a shadow pool.
     std::thread::id opener = std::this_thread::get_id();
   };
 
@@ -56,13 +57,15 @@ class EarlierPools {
   EarlierAllocator& earlier_;
   std::atomic<bool> claims_all_{false};
   std::atomic<int> earlier_routes_{0};
-  std::shared_mutex emptying_;  // Shared while the earlier allocator's cache is emptied, which no capture may overlap.
-  Mutex mutex_;                 // It is taken before the earlier allocator's.
+  // This lock is held shared while the earlier allocator's cache is emptied, which no capture may overlap.
+  std::shared_mutex emptying_;
+  Mutex mutex_;  // This lock is taken before the earlier allocator's.
   std::map<PoolId, bool> is_earlier_ MMGP_GUARDED_BY(mutex_);
   std::vector<Route> routes_ MMGP_GUARDED_BY(mutex_);
-  std::multimap<std::pair<c10::DeviceIndex, PoolId>, PoolId> shadows_
-      MMGP_GUARDED_BY(mutex_);                                                  // Those in the earlier allocator.
-  std::uint64_t last_shadow_ MMGP_GUARDED_BY(mutex_) = std::uint64_t{1} << 60;  // Far above PyTorch's own numbers.
+  // These shadow pools are in the earlier allocator.
+  std::multimap<std::pair<c10::DeviceIndex, PoolId>, PoolId> shadows_ MMGP_GUARDED_BY(mutex_);
+  // Shadow pools get IDs far above PyTorch's own.
+  std::uint64_t last_shadow_ MMGP_GUARDED_BY(mutex_) = std::uint64_t{1} << 60;
 };
 
 }  // namespace mmgp::binding

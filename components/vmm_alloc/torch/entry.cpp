@@ -33,7 +33,7 @@ MMGP_API const char* mmgp_backend_install(mmgp_allocator* core, int32_t leaves_p
   return reason.c_str();
 }
 
-// These two follow a successful install. This one names a pool that the earlier allocator cannot list itself.
+// Claiming and adopting need a successful install. Claiming names a pool that the earlier allocator cannot list itself.
 MMGP_API void mmgp_backend_claim_pool(uint64_t first, uint64_t second) {
   Backend::installed().earlier_pools().claim({first, second});
 }

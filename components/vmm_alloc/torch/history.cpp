@@ -7,8 +7,8 @@ namespace {
 
 using Entry = torch_api::TraceEntry;
 
-// In the order of mmgp_change_kind. NCCL registers what SEGMENT_ALLOC announces, and mishandles memory of several
-// pages, so only whole segments are announced that way.
+// The actions are in the order of mmgp_change_kind. NCCL registers what SEGMENT_ALLOC announces, and mishandles memory
+// of several pages, so only whole segments are announced that way.
 constexpr std::array kActions{Entry::ALLOC,        Entry::FREE_REQUESTED, Entry::FREE_COMPLETED, Entry::SEGMENT_ALLOC,
                               Entry::SEGMENT_FREE, Entry::SEGMENT_MAP,    Entry::SEGMENT_UNMAP};
 
@@ -20,7 +20,7 @@ void push_bounded(std::deque<Item>& items, Item item, std::size_t most) {
 
 }  // namespace
 
-// Never destroyed: tensors are still freed while a thread ends.
+// The labels are never destroyed, because tensors are still freed while a thread ends.
 History::Labels& History::labels() {
   static thread_local auto* const labels = new Labels;
   return *labels;

@@ -68,13 +68,14 @@ class History {
   std::atomic<bool> enabled_{false};
   std::atomic<When> when_{When::NEVER};
   std::atomic<torch_api::CreateContextFn> recorder_{nullptr};
-  Mutex mutex_;  // It is taken under the devices' locks.
+  Mutex mutex_;  // This lock is taken under the devices' locks.
   std::unique_ptr<c10::ApproximateClockToUnixTimeConverter> clock_ MMGP_GUARDED_BY(mutex_);
   std::size_t most_entries_ MMGP_GUARDED_BY(mutex_) = 1;
   std::bitset<32> skipped_ MMGP_GUARDED_BY(mutex_);
   std::map<int, std::deque<torch_api::TraceEntry>> entries_ MMGP_GUARDED_BY(mutex_);
   std::deque<Annotation> annotations_ MMGP_GUARDED_BY(mutex_);
-  std::unordered_map<std::uint64_t, Context> contexts_ MMGP_GUARDED_BY(mutex_);  // Of the blocks, by address.
+  // This maps each block's address to the stack of its allocation.
+  std::unordered_map<std::uint64_t, Context> contexts_ MMGP_GUARDED_BY(mutex_);
   std::shared_ptr<const std::vector<torch_api::AllocatorTraceTracker>> trackers_ MMGP_GUARDED_BY(mutex_);
 };
 

@@ -40,7 +40,8 @@ std::vector<mmgp_piece> live_blocks(mmgp_allocator* core, int device, PoolId poo
   return all;
 }
 
-// Nothing if the core cannot say, as in a forked child, where destructors still ask.
+// Returns the pool's number of users, or nullopt if the core cannot say, as in a forked child, where destructors still
+// ask.
 std::optional<int> users_of(mmgp_allocator* core, int device, PoolId pool) {
   std::pair<PoolId, int> wanted{pool, 0};
   const auto visit = [](void* context, const mmgp_pool_info* each) {

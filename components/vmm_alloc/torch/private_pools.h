@@ -13,7 +13,7 @@ class PrivatePools {
  public:
   PrivatePools(BackendState& state, Blocks& blocks) : state_(state), blocks_(blocks) {}
 
-  // Between these two, the pool serves the streams that `filter` accepts.
+  // Between `begin` and `end`, the pool serves the streams that `filter` accepts.
   void begin(DeviceIndex device, PoolId pool, Filter filter);
   void end(DeviceIndex device, PoolId pool);
 
@@ -40,7 +40,8 @@ class PrivatePools {
  private:
   BackendState& state_;
   Blocks& blocks_;
-  std::atomic<int> captures_{0};  // It counts those on all devices. While there is none, the driver need not be asked.
+  // This counts the captures on all devices. While there is none, the driver need not be asked.
+  std::atomic<int> captures_{0};
 };
 
 }  // namespace mmgp::binding

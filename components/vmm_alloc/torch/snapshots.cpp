@@ -3,8 +3,8 @@
 namespace mmgp::binding {
 namespace {
 
-// A segment is pieces that touch and belong together. A block in a view is listed at the view's address and not at
-// home, so that blocks tile their segments and no byte appears twice.
+// A snapshot's segment is a run of pieces that touch and belong together. A block in an alias mapping is listed at that
+// address and not at its primary one, so that blocks tile their segments and no byte appears twice.
 bool continues(const mmgp_piece& last, const mmgp_piece& next) {
   return last.address + last.size == next.address && last.whole_address == next.whole_address &&
          last.stream.handle == next.stream.handle && to_torch(last.pool) == to_torch(next.pool);

@@ -4,7 +4,7 @@
 
 namespace mmgp::binding {
 
-// Our counters under PyTorch's names. Its small pool is our slabs, and its segments are our slabs and pages.
+// Converts our counters to PyTorch's statistics. Its small pool is our slabs, and its segments are our slabs and pages.
 c10::CachingDeviceAllocator::DeviceStats to_torch(const mmgp_counters& counters,
                                                   const std::vector<mmgp_pool_info>& pools);
 

@@ -1,4 +1,4 @@
-// PyTorch's types and the C ABI's, each as the other.
+// Conversions between PyTorch's types and the C ABI's.
 #pragma once
 
 #include <c10/cuda/CUDAFunctions.h>
@@ -16,7 +16,8 @@ inline void check(mmgp_result result) {
   TORCH_CHECK(result == MMGP_OK, "mmgp: ", mmgp_last_error());
 }
 
-// For a callback of the core's, which may come from another compiler and so must meet no exception of ours.
+// Runs the body of a callback, and reports its exceptions through mmgp_fail_callback. The core may come from another
+// compiler, so no exception of ours may reach it.
 template <class Body>
 auto shielded(Body body) noexcept -> decltype(body()) {
   try {
@@ -52,7 +53,7 @@ inline mmgp_stream describe(c10::cuda::CUDAStream stream) {
 
 inline mmgp_stream current_stream(c10::DeviceIndex device) { return describe(c10::cuda::getCurrentCUDAStream(device)); }
 
-// What mmgp_list_pools or mmgp_list_pieces visits.
+// Collects the items that mmgp_list_pools or mmgp_list_pieces visits.
 template <class Item>
 std::vector<Item> listed(mmgp_result (*list)(mmgp_allocator*, int32_t, void (*)(void*, const Item*), void*),
                          mmgp_allocator* core, int device) {
