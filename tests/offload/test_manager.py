@@ -16,7 +16,9 @@ from torch import nn
 from mmgp import offload
 from mmgp.allocator import events
 from mmgp.errors import RamShortError
-from mmgp.offload import progress, staging, survey
+from mmgp.offload import progress
+from mmgp.offload.transfer import staging
+from mmgp.offload.weights import discovery
 from mmgp.sizes import MIB
 from zoo import LAYER, LEAST, WIDTH, Tower, noise, resident
 
@@ -86,7 +88,7 @@ def test_every_entry_point_brings_its_model(machine):
 
 def test_towers_are_found_at_any_depth():
     model = nn.Sequential(nn.Linear(2, 2), nn.ModuleList([Tower(2), nn.Conv1d(1, 1, 1)]), Tower(3))
-    assert list(survey.blocks(model)) == [*model[1][0].blocks, *model[2].blocks]
+    assert list(discovery.blocks(model)) == [*model[1][0].blocks, *model[2].blocks]
 
 
 @pytest.mark.parametrize("profile", [2, 5])

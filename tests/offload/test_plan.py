@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from mmgp.offload import plan
-from mmgp.offload.order import Order
-from mmgp.offload.plan import Layer
-from mmgp.offload.space import Space
+from mmgp.offload.planning import plan
+from mmgp.offload.planning.order import Order
+from mmgp.offload.planning.plan import Layer
+from mmgp.offload.planning.ring_allocator import Space
 
 BLOCK = [50] * 8 + [135] * 2
 WAN = [Layer(50), Layer(300), *(Layer(size, block) for block in range(12) for size in BLOCK), Layer(1)]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mmgp.offload.checkpoint import load_model_data
+from mmgp.offload.loading.checkpoint import load_model_data
 from mmgp.offload.options import profile_type
 
 if TYPE_CHECKING:

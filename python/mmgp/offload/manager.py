@@ -10,11 +10,15 @@ from mmgp import allocator, mapped, pinned
 from mmgp._install.installation import INSTALLATION
 from mmgp._telemetry import holdings
 from mmgp.allocator import debug, events
-from mmgp.offload import convert, custody, hooks, options, packing, pinning, survey
+from mmgp.offload import options
+from mmgp.offload.execution import hooks
+from mmgp.offload.execution.model import Tenant
+from mmgp.offload.execution.scheduler import Stage
 from mmgp.offload.gpu import Gpu
-from mmgp.offload.stage import Stage
-from mmgp.offload.tenant import Tenant
-from mmgp.offload.transport import Transport
+from mmgp.offload.loading import convert
+from mmgp.offload.transfer import pinning
+from mmgp.offload.transfer.uploader import Transport
+from mmgp.offload.weights import discovery, grouping, swap
 from mmgp.sizes import MIB, in_words
 
 
@@ -22,7 +26,7 @@ class Manager:
     """What `profile` and `all` return. The models keep working if it is dropped."""
 
     def __init__(self, pipe: Any, profile_no: int | None, given: Mapping[str, Any]) -> None:
-        self.models: dict[str, nn.Module] = survey.find_models(pipe)
+        self.models: dict[str, nn.Module] = discovery.find_models(pipe)
         self._options = options.parse(list(self.models), profile_no, given, can_preload=allocator.active == "vmm")
         self._check()
         quantizes = any(each.quantized for each in self._options.models.values())
@@ -75,7 +79,7 @@ class Manager:
             for path, module in model.named_modules(prefix=name):
                 if hooks.is_hooked(module):
                     raise ValueError(f"{path} is already offloaded. Call its manager's release() first.")
-                survey.check_module(path, module)
+                discovery.check_module(path, module)
                 hooks.entry_points(path, module, is_model=module is model)
 
     def _convert(self, qtype: Any) -> None:
@@ -90,10 +94,10 @@ class Manager:
         cap = int(settings.ram_share * gpu.total_ram())
         debug.name_models(self.models)
         holdings.note_owners(self.models)
-        self._modules = custody.modules_of(self.models)
+        self._modules = swap.modules_of(self.models)
         mapped.map_parameters(self.models, max(cap, 1), int(settings.is_verbose))
-        staying = custody.take(self._modules, gpu, stage)
-        weights = packing.pack(self.models)
+        staying = swap.take(self._modules, gpu, stage)
+        weights = grouping.pack(self.models)
         stage.tenants = [Tenant(name, each, settings.models[name], self._transport) for name, each in weights.items()]
         pinning.pin(self._transport, weights, settings, cap)
         self._hooks = list(hooks.make(stage, stage.tenants, self.models))
@@ -119,7 +123,7 @@ class Manager:
         self._transport.staging = None
         for tenant in self._stage.tenants:
             pinning.unpin(tenant.name, tenant.weights, self._options.is_verbose)
-        custody.give_back(list(dict.fromkeys([*self._modules, *custody.modules_of(self.models)])))
+        swap.give_back(list(dict.fromkeys([*self._modules, *swap.modules_of(self.models)])))
         for hook in self._hooks:
             hook.remove()
         for tenant in self._stage.tenants:

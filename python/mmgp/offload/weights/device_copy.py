@@ -8,10 +8,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmgp._torch.aliases import view_of
 from mmgp.errors import RamShortError
-from mmgp.offload import training
 from mmgp.offload.gpu import Gpu
-from mmgp.offload.parcels import Parcel, Span
-from mmgp.offload.placeholder import Placeholder, StandIn, attributes_of
+from mmgp.offload.weights import inference_only
+from mmgp.offload.weights.groups import Parcel, Span
+from mmgp.offload.weights.placeholder import Placeholder, StandIn, attributes_of
 
 _set_data = vars(torch._C.TensorBase)["data"].__set__
 
@@ -135,7 +135,7 @@ class Copy:
             lent: Any = torch.Tensor._make_subclass(Lent, self._edits)
             _set_data(lent, view_of(self.storage(), weight, weight.span.offset))
             if weight.requires_grad and records:
-                lent = training.without_gradient(lent).as_subclass(Lent)
+                lent = inference_only.without_gradient(lent).as_subclass(Lent)
             elif weight.requires_grad:  # Kernels are chosen by this flag, so it must be the weight's.
                 lent.requires_grad = True
         vars(lent).update(attributes_of(weight), _is_param=isinstance(weight, torch.nn.Parameter), _mmgp_weight=weight)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from mmgp.offload import plan
-from mmgp.offload.parcels import Parcel
+from mmgp.offload.planning import plan
+from mmgp.offload.weights.groups import Parcel
 
 
 @dataclass(eq=False)

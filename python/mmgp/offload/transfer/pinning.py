@@ -12,13 +12,14 @@ from mmgp import pinned
 from mmgp._telemetry import holdings
 from mmgp.allocator import events, ram
 from mmgp.errors import RamShortError
-from mmgp.offload import plan, staging
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.options import MAIN_IDS, Options
-from mmgp.offload.parcels import Home, Parcel, bytes_in
+from mmgp.offload.planning import plan
 from mmgp.offload.progress import progress
-from mmgp.offload.transport import LARGEST_BATCH, Transport
-from mmgp.offload.weights import Weights
+from mmgp.offload.transfer import staging
+from mmgp.offload.transfer.uploader import LARGEST_BATCH, Transport
+from mmgp.offload.weights.groups import Home, Parcel, bytes_in
+from mmgp.offload.weights.model_weights import Weights
 from mmgp.sizes import MIB, in_words
 
 _LARGEST_CHUNK = 256 * MIB

@@ -11,10 +11,10 @@ from torch import nn
 
 from mmgp import pinned, wrappers
 from mmgp._torch.aliases import view_of
-from mmgp.offload import quantized, survey
 from mmgp.offload.gpu import Gpu
-from mmgp.offload.parcels import Home, Span
-from mmgp.offload.placeholder import Handle, Lender, Placeholder, attributes_of
+from mmgp.offload.weights import discovery, quantized
+from mmgp.offload.weights.groups import Home, Span
+from mmgp.offload.weights.placeholder import Handle, Lender, Placeholder, attributes_of
 from mmgp.sizes import MIB
 
 _SMALL_BUFFER = MIB
@@ -112,7 +112,7 @@ def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
     staying = _staying(modules)
     by_storage: dict[tuple[torch.device, int], list[_Extent]] = {}
     for module in modules:
-        for table in survey.tables(module):
+        for table in discovery.tables(module):
             for leaf in (leaf for tensor in table.values() for leaf in wrappers.leaves(tensor)):
                 if leaf.numel() > 0 and not pinned.is_on_device(leaf):
                     width, storage = leaf.element_size(), leaf.untyped_storage()
@@ -139,7 +139,7 @@ def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
 
 def _replace(modules: Iterable[nn.Module], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Every new tensor is made before the first is put in, so a failure changes nothing."""
-    slots = [(table, name) for module in modules for table in survey.tables(module) for name in table]
+    slots = [(table, name) for module in modules for table in discovery.tables(module) for name in table]
     changes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for old in (table[name] for table, name in slots):
         if old is not None and id(old) not in changes and (new := _successor(old, convert)) is not old:

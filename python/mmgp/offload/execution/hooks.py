@@ -13,10 +13,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from mmgp import wrappers
-from mmgp.offload import quantized, survey
-from mmgp.offload.placeholder import RELEASE_FIRST, StandIn
-from mmgp.offload.stage import Site, Stage
-from mmgp.offload.tenant import Tenant
+from mmgp.offload.execution.model import Tenant
+from mmgp.offload.execution.scheduler import Site, Stage
+from mmgp.offload.weights import discovery, quantized
+from mmgp.offload.weights.placeholder import RELEASE_FIRST, StandIn
 
 _FOUND_UNASKED = ("forward", "encode", "decode", "generate")
 
@@ -116,7 +116,7 @@ def _forgetting(module: nn.Module, derived: Mapping[str, torch.Tensor], route: R
 
 def _apply_if_harmless(stage: Stage, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`to` and its kin would convert some buffers before the first weight could refuse."""
-    if not (stage.is_running and survey.has_diffusers_hook(module, "layerwise_casting")):
+    if not (stage.is_running and discovery.has_diffusers_hook(module, "layerwise_casting")):
         convert = args[0] if args else kwargs["fn"]
         leaves = (leaf for each in (*module.parameters(), *module.buffers()) for leaf in wrappers.leaves(each))
         kinds = {(each.dtype, each.device, _dimensions_by_stride(each)) for each in leaves if isinstance(each, StandIn)}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from mmgp.offload.gpu import Event, Gpu, Stream
-from mmgp.offload.parcels import Home, Parcel, aligned
-from mmgp.offload.staging import Staging
+from mmgp.offload.transfer.staging import Staging
+from mmgp.offload.weights.groups import Home, Parcel, aligned
 from mmgp.sizes import MIB
 
 LARGEST_BATCH = 64 * MIB  # Beyond this, a longer copy is no faster.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mmgp import pinned, wrappers
 from mmgp._telemetry import holdings
 from mmgp.errors import RamShortError
-from mmgp.offload import convert, shards
+from mmgp.offload.loading import convert, shards
 from mmgp.offload.progress import progress
 
 if TYPE_CHECKING:

@@ -7,16 +7,17 @@ import torch
 
 from mmgp._telemetry import recorder
 from mmgp.allocator import events
-from mmgp.offload import pinning, plan
-from mmgp.offload.copies import Copy
+from mmgp.offload.execution.preload import Preload
 from mmgp.offload.gpu import Event
 from mmgp.offload.options import ModelOptions
-from mmgp.offload.order import Order
-from mmgp.offload.parcels import Parcel, bytes_in
-from mmgp.offload.preload import Preload
-from mmgp.offload.transit import Shipment, Transit
-from mmgp.offload.transport import Arrival, Gate, Transport
-from mmgp.offload.weights import Weights
+from mmgp.offload.planning import plan
+from mmgp.offload.planning.order import Order
+from mmgp.offload.transfer import pinning
+from mmgp.offload.transfer.prefetch import Shipment, Transit
+from mmgp.offload.transfer.uploader import Arrival, Gate, Transport
+from mmgp.offload.weights.device_copy import Copy
+from mmgp.offload.weights.groups import Parcel, bytes_in
+from mmgp.offload.weights.model_weights import Weights
 from mmgp.sizes import Size, in_words
 
 _GROWTH_FOR_A_NEW_ORDER = 1.25

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from mmgp.allocator import events
-from mmgp.offload import training
-from mmgp.offload.copies import Copy, save
-from mmgp.offload.parcels import Parcel, Span
-from mmgp.offload.tenant import Tenant
-from mmgp.offload.transport import Transport
+from mmgp.offload.execution.model import Tenant
+from mmgp.offload.transfer.uploader import Transport
+from mmgp.offload.weights import inference_only
+from mmgp.offload.weights.device_copy import Copy, save
+from mmgp.offload.weights.groups import Parcel, Span
 from mmgp.sizes import MIB, in_words
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ class Stage:
         shown = [] if tenant in self._running else tenant.enter()
         self._running.append(tenant)
         try:
-            with training.nothing_kept():
+            with inference_only.nothing_kept():
                 return self.call(site, function, args, kwargs)
         finally:
             self._running.pop()

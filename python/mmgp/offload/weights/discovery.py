@@ -9,7 +9,7 @@ from torch import nn
 
 from mmgp import wrappers
 from mmgp.offload.options import MAIN_IDS
-from mmgp.offload.placeholder import StandIn
+from mmgp.offload.weights.placeholder import StandIn
 
 _QUANTO_TYPES = ("WeightQBytesTensor", "WeightQBitsTensor", "PackedTensor")  # The others are tied to one device.
 

@@ -6,10 +6,11 @@ from typing import Any
 from torch import nn
 
 from mmgp import wrappers
-from mmgp.offload import plan, survey
-from mmgp.offload.parcels import Parcel, Slot, Span, bytes_in
-from mmgp.offload.placeholder import Placeholder
-from mmgp.offload.weights import Weights
+from mmgp.offload.planning import plan
+from mmgp.offload.weights import discovery
+from mmgp.offload.weights.groups import Parcel, Slot, Span, bytes_in
+from mmgp.offload.weights.model_weights import Weights
+from mmgp.offload.weights.placeholder import Placeholder
 from mmgp.sizes import KIB, MIB
 
 _TINY = 64 * KIB
@@ -49,7 +50,7 @@ def _weights(model: nn.Module, own: Mapping[nn.Module, list[Parcel]], layers: se
     needs = {module: [each for each in own[module] if each in layers] for module in [model, *has_weights]}
     block_of = {
         parcel: number
-        for number, block in enumerate(survey.blocks(model))
+        for number, block in enumerate(discovery.blocks(model))
         for module in block.modules()
         for parcel in own[module]
     }
@@ -73,9 +74,9 @@ def _placeholders(module: nn.Module) -> Iterator[tuple[Slot, Span]]:
     def within(holder: Any, entries: Mapping[str, Any]) -> Iterator[tuple[Slot, Span]]:
         for key, tensor in entries.items():
             if isinstance(tensor, Placeholder):
-                yield Slot(holder, key, survey.has_diffusers_hook(module, "layerwise_casting")), tensor.span
+                yield Slot(holder, key, discovery.has_diffusers_hook(module, "layerwise_casting")), tensor.span
             elif wrappers.is_wrapper(tensor):
                 yield from within(tensor, wrappers.parts(tensor))
 
-    for table in survey.tables(module):
+    for table in discovery.tables(module):
         yield from within(table, table)

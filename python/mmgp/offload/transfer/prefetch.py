@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from mmgp.offload.gpu import Event, Stream
-from mmgp.offload.order import Order
-from mmgp.offload.parcels import Parcel, bytes_in
-from mmgp.offload.space import Space
-from mmgp.offload.transport import LARGEST_BATCH, Arrival, Gate, Transport
+from mmgp.offload.planning.order import Order
+from mmgp.offload.planning.ring_allocator import Space
+from mmgp.offload.transfer.uploader import LARGEST_BATCH, Arrival, Gate, Transport
+from mmgp.offload.weights.groups import Parcel, bytes_in
 
 _MOST_AHEAD = 256
 _LEAST_BATCHES = 4

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree
 
 from mmgp._torch.aliases import view_of
-from mmgp.offload.parcels import Parcel, Span
+from mmgp.offload.weights.groups import Parcel, Span
 
 RELEASE_FIRST = "Do it before offloading, or call the manager's release() first."
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
