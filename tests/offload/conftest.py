@@ -29,10 +29,10 @@ class Machine:
 
     def uploaded_by(self, function, *arguments):
         """The sizes of the copies that a call starts. Threads start some after it has returned."""
-        self.managers[-1]._transport.finish()
+        self.managers[-1]._uploader.finish()
         self.uploads.clear()
         function(*arguments)
-        self.managers[-1]._transport.finish()
+        self.managers[-1]._uploader.finish()
         return list(self.uploads)
 
     def allocated(self):

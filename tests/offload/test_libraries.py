@@ -110,7 +110,7 @@ def test_weights_in_fp8_that_diffusers_casts_layer_by_layer(machine):
     with torch.inference_mode():
         assert torch.equal(film(pipe), expected)
     assert pipe.transformer.blocks[0].attn1.to_q.weight.dtype == torch.float8_e4m3fn
-    assert not any(layer.edition for each in manager._stage.tenants for layer in each.weights.layers), "copied back"
+    assert not any(layer.version for each in manager._scheduler.models for layer in each.weights.layers), "copied back"
 
 
 @pytest.mark.parametrize("budget", [0, LEAST])

@@ -156,8 +156,8 @@ def test_a_model_too_large_to_come_whole_is_streamed(machine):
 
 def pinned_shares(manager):
     return {
-        tenant.name: sum(each.is_pinned for each in tenant.weights.layers) / len(tenant.weights.layers)
-        for tenant in manager._stage.tenants
+        model.name: sum(each.is_pinned for each in model.weights.layers) / len(model.weights.layers)
+        for model in manager._scheduler.models
     }
 
 

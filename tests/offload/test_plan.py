@@ -3,9 +3,9 @@ import random
 import pytest
 
 from mmgp.offload.planning import plan
-from mmgp.offload.planning.order import Order
+from mmgp.offload.planning.order import LayerOrder
 from mmgp.offload.planning.plan import Layer
-from mmgp.offload.planning.ring_allocator import Space
+from mmgp.offload.planning.ring_allocator import RingAllocator
 
 BLOCK = [50] * 8 + [135] * 2
 WAN = [Layer(50), Layer(300), *(Layer(size, block) for block in range(12) for size in BLOCK), Layer(1)]
@@ -13,7 +13,7 @@ TOTAL = sum(layer.nbytes for layer in WAN)
 
 
 def taken(layers, placement):
-    return placement.transit + sum(layers[index].nbytes for index in placement.resident)
+    return placement.buffer_size + sum(layers[index].nbytes for index in placement.resident)
 
 
 def test_a_model_that_fits_stays_whole():
@@ -26,13 +26,16 @@ def test_a_budget_under_the_largest_layer_is_the_least_that_runs(budget):
 
 
 def test_a_parents_weights_count_towards_the_least():
-    assert plan.place([Layer(30), Layer(20, 0, company=30), Layer(20, 1, company=30)], 0, None).transit == 50
+    assert (
+        plan.place([Layer(30), Layer(20, 0, ancestor_bytes=30), Layer(20, 1, ancestor_bytes=30)], 0, None).buffer_size
+        == 50
+    )
 
 
-@pytest.mark.parametrize(("window", "transit"), [(None, 670), (0, 135), (1, 1340), (3, 2680)])
-def test_the_window_sizes_the_buffer_and_the_rest_keeps_layers(window, transit):
+@pytest.mark.parametrize(("window", "buffer_size"), [(None, 670), (0, 135), (1, 1340), (3, 2680)])
+def test_the_window_sizes_the_buffer_and_the_rest_keeps_layers(window, buffer_size):
     placement = plan.place(WAN, 4000, window)
-    assert placement.transit == transit
+    assert placement.buffer_size == buffer_size
     assert {0, 1, len(WAN) - 1} <= placement.resident
     assert 4000 - 50 < taken(WAN, placement) <= 4000
 
@@ -49,8 +52,10 @@ def test_any_placement_runs_and_keeps_its_budget():
         layers = [Layer(chance.randint(1, 99), chance.choice([None, 0, 1, 2])) for _ in range(chance.randint(0, 12))]
         budget = chance.randint(0, 700)
         placement = plan.place(layers, budget, chance.choice([None, 0, 1, 5]))
-        assert taken(layers, placement) <= max(budget, plan.least_transit(layers))
-        assert all(each.nbytes <= placement.transit for at, each in enumerate(layers) if at not in placement.resident)
+        assert taken(layers, placement) <= max(budget, plan.min_buffer_size(layers))
+        assert all(
+            each.nbytes <= placement.buffer_size for at, each in enumerate(layers) if at not in placement.resident
+        )
 
 
 def test_working_vram_and_the_coefficient_both_cap_the_weights():
@@ -68,29 +73,29 @@ def test_runs_keep_their_limit():
     assert plan.runs([], 5) == []
 
 
-def guesses(order, noted):
+def predictions(order, noted):
     for layer in noted:
-        order.note(layer)
+        order.record(layer)
     order.rewind()
-    return "".join(iter(order.guess, None))
+    return "".join(iter(order.predict, None))
 
 
 def test_the_order_starts_as_defined_and_is_learned_across_steps():
-    assert guesses(Order("abcd"), "a") == "bcda"
-    assert guesses(Order("abcd"), "cadb" + "c") == "adbc"
+    assert predictions(LayerOrder("abcd"), "a") == "bcda"
+    assert predictions(LayerOrder("abcd"), "cadb" + "c") == "adbc"
 
 
 def test_a_layer_with_two_places_has_a_successor_for_each():
-    assert guesses(Order("abcdx"), "axbxc" * 2) == "axbxc"
+    assert predictions(LayerOrder("abcdx"), "axbxc" * 2) == "axbxc"
 
 
-def test_space_goes_round_and_names_the_former_owners():
+def test_the_ring_allocator_goes_round_and_names_the_former_owners():
     busy = {"a", "b"}
-    space = Space(10, "nobody", busy.__contains__)
-    assert space.occupy(space.find(4), 4, "a") == [((0, 4), "nobody")]
-    assert space.occupy(space.find(4), 4, "b") == [((4, 8), "nobody")]
-    assert space.find(3) is None
+    ring = RingAllocator(10, "nobody", busy.__contains__)
+    assert ring.occupy(ring.find(4), 4, "a") == [((0, 4), "nobody")]
+    assert ring.occupy(ring.find(4), 4, "b") == [((4, 8), "nobody")]
+    assert ring.find(3) is None
     busy.remove("a")
-    assert (space.find(2), space.find(3), space.find(5)) == (8, 0, None)
+    assert (ring.find(2), ring.find(3), ring.find(5)) == (8, 0, None)
     busy.clear()
-    assert space.occupy(2, 7, "c") == [((2, 4), "a"), ((4, 8), "b"), ((8, 9), "nobody")]
+    assert ring.occupy(2, 7, "c") == [((2, 4), "a"), ((4, 8), "b"), ((8, 9), "nobody")]

@@ -12,12 +12,12 @@ from mmgp._telemetry import holdings
 from mmgp.allocator import debug, events
 from mmgp.offload import options
 from mmgp.offload.execution import hooks
-from mmgp.offload.execution.model import Tenant
-from mmgp.offload.execution.scheduler import Stage
+from mmgp.offload.execution.model import OffloadedModel
+from mmgp.offload.execution.scheduler import Scheduler
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.loading import convert
 from mmgp.offload.transfer import pinning
-from mmgp.offload.transfer.uploader import Transport
+from mmgp.offload.transfer.uploader import Uploader
 from mmgp.offload.weights import discovery, grouping, swap
 from mmgp.sizes import MIB, in_words
 
@@ -31,8 +31,8 @@ class Manager:
         self._check()
         quantizes = any(each.quantized for each in self._options.models.values())
         qtype = convert.quantization_type(self._options.quantization) if quantizes else None
-        self._transport = Transport(Gpu())
-        self._stage = Stage(self._transport)
+        self._uploader = Uploader(Gpu())
+        self._scheduler = Scheduler(self._uploader)
         self._hooks: list[hooks.Hook] = []
         self._modules: list[nn.Module] = []
         self._is_released = False
@@ -47,31 +47,31 @@ class Manager:
     @property
     def active_models_ids(self) -> list[str]:
         """The models on the GPU, the earliest first."""
-        return [tenant.name for tenant in self._stage.active]
+        return [offloaded.name for offloaded in self._scheduler.active]
 
     def gpu_load(self, model_id: str) -> None:
         """Brings a model now, as calling it would."""
         options.check_id("gpu_load", model_id, list(self._options.models))
         if self._is_released:
             raise RuntimeError("This manager is released. Call profile() again.")
-        tenant = next(each for each in self._stage.tenants if each.name == model_id)
-        self._stage.exclusively(lambda: self._stage.load(tenant))
+        offloaded = next(each for each in self._scheduler.models if each.name == model_id)
+        self._scheduler.exclusively(lambda: self._scheduler.load(offloaded))
 
     def unload_all(self, keep: Iterable[str] = ()) -> None:
         """Frees the VRAM of all models but those in `keep`, and any that is running."""
         ids = [keep] if isinstance(keep, str) else keep
         kept = {options.check_id("keep", name, list(self._options.models)) for name in ids}
-        self._stage.exclusively(
-            lambda: self._stage.unload([each for each in self._stage.active if each.name not in kept])
+        self._scheduler.exclusively(
+            lambda: self._scheduler.unload([each for each in self._scheduler.active if each.name not in kept])
         )
 
     def release(self) -> None:
         """Leaves ordinary models on the CPU, and returns the VRAM and the pinned RAM. A second call does nothing."""
-        if self._stage.is_running:
+        if self._scheduler.is_running:
             raise RuntimeError("release() cannot be called while one of the models runs.")
         if not self._is_released:
             with torch.inference_mode(False), torch.no_grad():
-                self._stage.exclusively(self._take_down)
+                self._scheduler.exclusively(self._tear_down)
 
     def _check(self) -> None:
         convert.check_dtype("convertWeightsFloatTo", self._options.dtype)
@@ -90,47 +90,49 @@ class Manager:
                 convert.quantize(name, model, qtype, self._options.is_verbose)
 
     def _set_up(self) -> None:
-        gpu, stage, settings = self._transport.gpu, self._stage, self._options
+        gpu, scheduler, settings = self._uploader.gpu, self._scheduler, self._options
         cap = int(settings.ram_share * gpu.total_ram())
         debug.name_models(self.models)
         holdings.note_owners(self.models)
         self._modules = swap.modules_of(self.models)
         mapped.map_parameters(self.models, max(cap, 1), int(settings.is_verbose))
-        staying = swap.take(self._modules, gpu, stage)
-        weights = grouping.pack(self.models)
-        stage.tenants = [Tenant(name, each, settings.models[name], self._transport) for name, each in weights.items()]
-        pinning.pin(self._transport, weights, settings, cap)
-        self._hooks = list(hooks.make(stage, stage.tenants, self.models))
+        staying = swap.to_placeholders(self._modules, gpu, scheduler)
+        weights = grouping.group_weights(self.models)
+        scheduler.models = [
+            OffloadedModel(name, each, settings.models[name], self._uploader) for name, each in weights.items()
+        ]
+        pinning.pin(self._uploader, weights, settings, cap)
+        self._hooks = list(hooks.make(scheduler, scheduler.models, self.models))
         for hook in self._hooks:
             hook.install()
         if any(each.preloads for each in settings.models.values()):
-            INSTALLATION.pressure.add_cache(stage.relieve)
+            INSTALLATION.pressure.add_cache(scheduler.make_room)
         gpu.synchronize()  # The small buffers may next be read on any stream.
         gpu.empty_cache()  # A model may have come from the GPU.
-        lines = [tenant.describe() for tenant in stage.tenants]  # It also warns of a model that is too large.
+        lines = [offloaded.describe() for offloaded in scheduler.models]  # It also warns of a model that is too large.
         if staying >= MIB:
             lines.append(f"{in_words(staying)} of buffers and recurrent layers stay on the GPU, outside the budgets.")
         if settings.is_verbose:
             print("\n".join(f"mmgp: {line}" for line in lines))
 
-    def _take_down(self) -> None:
+    def _tear_down(self) -> None:
         """It can be repeated after an interruption."""
         names = list(self._options.models)
         events.record("release", ", ".join(names), models=names)
         holdings.note_release(self.models)
-        self._stage.unload(self._stage.tenants)
-        INSTALLATION.pressure.remove_cache(self._stage.relieve)
-        self._transport.staging = None
-        for tenant in self._stage.tenants:
-            pinning.unpin(tenant.name, tenant.weights, self._options.is_verbose)
-        swap.give_back(list(dict.fromkeys([*self._modules, *swap.modules_of(self.models)])))
+        self._scheduler.unload(self._scheduler.models)
+        INSTALLATION.pressure.remove_cache(self._scheduler.make_room)
+        self._uploader.staging = None
+        for offloaded in self._scheduler.models:
+            pinning.unpin(offloaded.name, offloaded.weights, self._options.is_verbose)
+        swap.restore(list(dict.fromkeys([*self._modules, *swap.modules_of(self.models)])))
         for hook in self._hooks:
             hook.remove()
-        for tenant in self._stage.tenants:
-            tenant.weights.forget_modules()
-        self._hooks, self._modules, self._stage.tenants, self.models = [], [], [], {}
+        for offloaded in self._scheduler.models:
+            offloaded.weights.break_cycles()
+        self._hooks, self._modules, self._scheduler.models, self.models = [], [], [], {}
         self._is_released = True
-        self._transport.gpu.empty_cache()
+        self._uploader.gpu.empty_cache()
         left = sum(each.nbytes for each in pinned.by_owner().values())
         alive = [name for name, entry in events.releases[-1]["models"].items() if entry["ref"]() is not None]
         text = f"{', '.join(alive) or 'no model'} still alive, {in_words(left)} still pinned"

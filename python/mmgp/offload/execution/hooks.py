@@ -13,12 +13,12 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from mmgp import wrappers
-from mmgp.offload.execution.model import Tenant
-from mmgp.offload.execution.scheduler import Site, Stage
+from mmgp.offload.execution.model import OffloadedModel
+from mmgp.offload.execution.scheduler import HookPoint, Scheduler
 from mmgp.offload.weights import discovery, quantized
-from mmgp.offload.weights.placeholder import RELEASE_FIRST, StandIn
+from mmgp.offload.weights.placeholder import RELEASE_FIRST, OffloadedTensor
 
-_FOUND_UNASKED = ("forward", "encode", "decode", "generate")
+_DEFAULT_ENTRY_POINTS = ("forward", "encode", "decode", "generate")
 
 Route = Callable[[Callable[..., Any], Any, Any], Any]
 
@@ -29,7 +29,7 @@ def entry_points(path: str, module: nn.Module, is_model: bool) -> list[str]:
     for name in listed:
         if not isinstance(name, str) or not callable(getattr(module, name, None)):
             raise ValueError(f"{path}._offload_hooks names {name!r}, which is not one of its methods")
-    names = dict.fromkeys([*(_FOUND_UNASKED if is_model else _FOUND_UNASKED[:1]), *listed])
+    names = dict.fromkeys([*(_DEFAULT_ENTRY_POINTS if is_model else _DEFAULT_ENTRY_POINTS[:1]), *listed])
     return [name for name in names if callable(each := getattr(module, name, None)) and not isinstance(each, nn.Module)]
 
 
@@ -81,18 +81,22 @@ class Hook:
         self._route = None
 
 
-def make(stage: Stage, tenants: Iterable[Tenant], models: Mapping[str, nn.Module]) -> Iterator[Hook]:
-    owners: dict[nn.Module, list[Tenant]] = {}
-    for tenant in sorted(tenants, key=lambda each: len(each.weights.needs)):  # A model inside another is itself first.
-        for module in tenant.weights.needs:
-            owners.setdefault(module, []).append(tenant)
-    for module, its_tenants in owners.items():
-        parcels, derived = its_tenants[0].weights.needs[module], _derived_weights(module)
+def make(scheduler: Scheduler, offloaded: Iterable[OffloadedModel], models: Mapping[str, nn.Module]) -> Iterator[Hook]:
+    owners: dict[nn.Module, list[OffloadedModel]] = {}
+    for owner in sorted(
+        offloaded, key=lambda each: len(each.weights.layers_of)
+    ):  # A model inside another is itself first.
+        for module in owner.weights.layers_of:
+            owners.setdefault(module, []).append(owner)
+    for module, its_owners in owners.items():
+        groups, derived = its_owners[0].weights.layers_of[module], _derived_weights(module)
         for name in entry_points(type(module).__name__, module, is_model=module in models.values()):
             is_step = name != "generate"
-            route = functools.partial(stage.call, Site(its_tenants, parcels if is_step else (), is_step))
-            yield Hook(module, name, functools.partial(_forgetting, module, derived, route) if derived else route)
-        yield Hook(module, "_apply", functools.partial(_apply_if_harmless, stage, module))
+            route = functools.partial(scheduler.call, HookPoint(its_owners, groups if is_step else (), is_step))
+            yield Hook(
+                module, name, functools.partial(_call_and_drop_derived, module, derived, route) if derived else route
+            )
+        yield Hook(module, "_apply", functools.partial(_apply_if_harmless, scheduler, module))
         if wrappers.is_wrapper(module._parameters.get("weight")):
             yield Hook(module, "_save_to_state_dict", functools.partial(quantized.list_parts, module))
 
@@ -107,19 +111,25 @@ def _derived_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: vars(module)[name].detach().cpu() for name in names if name in vars(module)}
 
 
-def _forgetting(module: nn.Module, derived: Mapping[str, torch.Tensor], route: Route, *call: Any) -> Any:
+def _call_and_drop_derived(module: nn.Module, derived: Mapping[str, torch.Tensor], route: Route, *call: Any) -> Any:
     try:
         return route(*call)
     finally:
         vars(module).update({name: value for name, value in derived.items() if name in vars(module)})
 
 
-def _apply_if_harmless(stage: Stage, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _apply_if_harmless(
+    scheduler: Scheduler, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     """`to` and its kin would convert some buffers before the first weight could refuse."""
-    if not (stage.is_running and discovery.has_diffusers_hook(module, "layerwise_casting")):
+    if not (scheduler.is_running and discovery.has_diffusers_hook(module, "layerwise_casting")):
         convert = args[0] if args else kwargs["fn"]
         leaves = (leaf for each in (*module.parameters(), *module.buffers()) for leaf in wrappers.leaves(each))
-        kinds = {(each.dtype, each.device, _dimensions_by_stride(each)) for each in leaves if isinstance(each, StandIn)}
+        kinds = {
+            (each.dtype, each.device, _dimensions_by_stride(each))
+            for each in leaves
+            if isinstance(each, OffloadedTensor)
+        }
         for dtype, device, order in kinds:
             sample = torch.empty_permuted([2] * len(order), order, dtype=dtype, device=device)
             if convert(sample) is not sample:

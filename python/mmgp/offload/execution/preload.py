@@ -9,28 +9,28 @@ from mmgp.sizes import MIB
 
 _STEPS_REMEMBERED = 8  # Sizes that alternate should not make layers come and go.
 _GROWTH = 1.05
-_SLACK = 128 * MIB  # For what is not a tensor: kernels and libraries are loaded at their first use.
+_MARGIN = 128 * MIB  # For what is not a tensor: kernels and libraries are loaded at their first use.
 
 
-class Preload:
+class ActivationEstimator:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._needs: deque[int] = deque([0], maxlen=_STEPS_REMEMBERED)
-        self._floor = 0
-        self._slack = _SLACK
+        self._peaks: deque[int] = deque([0], maxlen=_STEPS_REMEMBERED)
+        self._baseline = 0
+        self._margin = _MARGIN
 
     def begin_step(self) -> None:
         allocator.mark_reset(self._device)
-        self._floor = allocator.mark_peak(self._device)
+        self._baseline = allocator.mark_peak(self._device)
 
-    def note_shed(self, nbytes: int) -> None:
-        self._floor -= nbytes
+    def note_evicted(self, nbytes: int) -> None:
+        self._baseline -= nbytes
 
     def end_step(self) -> None:
-        self._needs.append(allocator.mark_peak(self._device) - self._floor)
+        self._peaks.append(allocator.mark_peak(self._device) - self._baseline)
 
-    def left_of(self, spare: int) -> int:
-        return spare - int(max(self._needs) * _GROWTH) - self._slack
+    def room_for_weights(self, spare: int) -> int:
+        return spare - int(max(self._peaks) * _GROWTH) - self._margin
 
-    def aim_lower(self) -> None:
-        self._slack *= 2
+    def increase_margin(self) -> None:
+        self._margin *= 2

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Order(Generic[T]):
+class LayerOrder(Generic[T]):
     """It starts from the order of definition, as a circle. The last two layers decide, as one may serve two places."""
 
     def __init__(self, defined: Sequence[T]) -> None:
@@ -14,10 +14,10 @@ class Order(Generic[T]):
         self._after_one = dict(zip(defined, [*defined[1:], *defined[:1]], strict=True))
         self._after_two: dict[tuple[T | None, T | None], T] = {}
         self._latest: tuple[T | None, T | None] = (None, None)
-        self._guessed: tuple[T | None, T | None] = self._latest
+        self._predicted: tuple[T | None, T | None] = self._latest
         self._lead = 0
 
-    def note(self, layer: T) -> None:
+    def record(self, layer: T) -> None:
         last = self._latest[1]
         if last is not None:
             self._after_one[last] = self._after_two[self._latest] = layer
@@ -27,14 +27,14 @@ class Order(Generic[T]):
 
     def rewind(self) -> None:
         """The next guess is of what follows the layer that was noted last."""
-        self._guessed, self._lead = self._latest, 0
+        self._predicted, self._lead = self._latest, 0
 
-    def guess(self) -> T | None:
+    def predict(self) -> T | None:
         """The layer after the last guess. None once the guesses are a whole round ahead."""
-        last = self._guessed[1]
+        last = self._predicted[1]
         if last is None or self._lead >= len(self._after_one):
             return None
-        layer = self._after_two.get(self._guessed, self._after_one[last])
-        self._guessed = (last, layer)
+        layer = self._after_two.get(self._predicted, self._after_one[last])
+        self._predicted = (last, layer)
         self._lead += 1
         return layer

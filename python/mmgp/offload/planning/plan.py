@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mmgp.sizes import GIB
 
 _GOLDEN = (5**0.5 - 1) / 2
-_LAYERS_IN_TRANSIT = 3  # One computes, one arrives, and one covers what lies between two layers.
+_LAYERS_IN_FLIGHT = 3  # One computes, one arrives, and one covers what lies between two layers.
 _LARGEST_DEFAULT_WINDOW = GIB
 
 
@@ -15,7 +15,7 @@ _LARGEST_DEFAULT_WINDOW = GIB
 class Layer:
     nbytes: int
     block: int | None = None  # None outside the towers.
-    company: int = 0  # The bytes that are in use along with it: those of the modules that call it.
+    ancestor_bytes: int = 0  # The bytes that are in use along with it: those of the modules that call it.
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,18 @@ class Placement:
     """The layers that stay on the GPU, by index, and the buffer through which all others pass."""
 
     resident: frozenset[int]
-    transit: int
+    buffer_size: int
 
 
 def cap_on_weights(usable: int, largest_share: float, working: int) -> int:
     return max(min(int(usable * largest_share), usable - working), 0)
 
 
-def least_transit(layers: Iterable[Layer]) -> int:
-    return max((layer.nbytes + layer.company for layer in layers), default=0)
+def min_buffer_size(layers: Iterable[Layer]) -> int:
+    return max((layer.nbytes + layer.ancestor_bytes for layer in layers), default=0)
 
 
-def wanted_transit(layers: Sequence[Layer], window: int | None) -> int:
+def wanted_buffer_size(layers: Sequence[Layer], window: int | None) -> int:
     """Room for the block at work and `window` more. By default, enough to keep the bus busy."""
     blocks: Counter[int] = Counter()
     for layer in layers:
@@ -44,26 +44,26 @@ def wanted_transit(layers: Sequence[Layer], window: int | None) -> int:
     largest = max((layer.nbytes for layer in repeated), default=0)
     block = max(blocks.values(), default=largest)
     if window is None:
-        wanted = max(_LAYERS_IN_TRANSIT * largest, min(block, _LARGEST_DEFAULT_WINDOW))
+        wanted = max(_LAYERS_IN_FLIGHT * largest, min(block, _LARGEST_DEFAULT_WINDOW))
     else:
         wanted = (window + 1) * block if window else 0
-    return min(max(wanted, least_transit(layers)), sum(layer.nbytes for layer in layers))
+    return min(max(wanted, min_buffer_size(layers)), sum(layer.nbytes for layer in layers))
 
 
 def place(layers: Sequence[Layer], budget: int, window: int | None) -> Placement:
     """It keeps within the budget, unless that is under the least that can run."""
     everything = range(len(layers))
-    if _bytes(layers, everything) <= max(budget, least_transit(layers)):
+    if _bytes(layers, everything) <= max(budget, min_buffer_size(layers)):
         return Placement(frozenset(everything), 0)
     # An output head can be far larger than any block's layer. Once it stays, the buffer need not hold it.
     resident = {index for index in everything if layers[index].block is None}
     streamed = [layer for layer in layers if layer.block is not None]
-    if _bytes(layers, resident) + wanted_transit(streamed, window) > budget:
+    if _bytes(layers, resident) + wanted_buffer_size(streamed, window) > budget:
         resident, streamed = set(), list(layers)
     left = budget - _bytes(layers, resident)
-    transit = max(min(wanted_transit(streamed, window), left), least_transit(streamed))
-    resident.update(fill(layers, (index for index in ranking(layers) if index not in resident), left - transit))
-    return Placement(frozenset(resident), transit)
+    buffer_size = max(min(wanted_buffer_size(streamed, window), left), min_buffer_size(streamed))
+    resident.update(fill(layers, (index for index in ranking(layers) if index not in resident), left - buffer_size))
+    return Placement(frozenset(resident), buffer_size)
 
 
 def ranking(layers: Sequence[Layer]) -> list[int]:

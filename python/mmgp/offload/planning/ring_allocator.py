@@ -11,11 +11,11 @@ class Range(NamedTuple):
     end: int
 
 
-class Space(Generic[T]):
+class RingAllocator(Generic[T]):
     def __init__(self, size: int, first_owner: T, is_busy: Callable[[T], bool]) -> None:
         self._size = size
         self._is_busy = is_busy
-        self._stretches = [(Range(0, size), first_owner)]  # They tile the buffer, by address.
+        self._segments = [(Range(0, size), first_owner)]  # They tile the buffer, by address.
         self._head = 0
 
     def find(self, size: int) -> int | None:
@@ -30,18 +30,18 @@ class Space(Generic[T]):
         before, taken, after = (
             [
                 (Range(max(part.start, low), min(part.end, high)), former)
-                for part, former in self._stretches
+                for part, former in self._segments
                 if max(part.start, low) < min(part.end, high)
             ]
             for low, high in ((0, start), (start, end), (end, self._size))
         )
-        self._stretches = [*before, (Range(start, end), owner), *after]
+        self._segments = [*before, (Range(start, end), owner), *after]
         self._head = end
         return taken
 
     def _gaps(self) -> list[Range]:
         gaps: list[Range] = []
-        for part, owner in self._stretches:
+        for part, owner in self._segments:
             if not self._is_busy(owner):
                 start = gaps.pop().start if gaps and gaps[-1].end == part.start else part.start
                 gaps.append(Range(start, part.end))

@@ -6,127 +6,129 @@ from collections.abc import Sequence
 import torch
 
 from mmgp.offload.gpu import Event, Stream
-from mmgp.offload.planning.order import Order
-from mmgp.offload.planning.ring_allocator import Space
-from mmgp.offload.transfer.uploader import LARGEST_BATCH, Arrival, Gate, Transport
-from mmgp.offload.weights.groups import Parcel, bytes_in
+from mmgp.offload.planning.order import LayerOrder
+from mmgp.offload.planning.ring_allocator import RingAllocator
+from mmgp.offload.transfer.uploader import LARGEST_BATCH, PendingUpload, ReuseFence, Uploader
+from mmgp.offload.weights.groups import WeightGroup, bytes_in
 
 _MOST_AHEAD = 256
 _LEAST_BATCHES = 4
 
 
-class Shipment:
+class UploadBatch:
     """Parcels that arrived together. Nothing overwrites it while it has claims, or before `done` has passed."""
 
     def __init__(self, done: Sequence[Event] = ()) -> None:
-        self.places: dict[Parcel, tuple[int, int]] = {}  # The offset in the buffer, and the edition.
-        self.arrival = Arrival()
-        self.claims = 0
+        self.entries: dict[WeightGroup, tuple[int, int]] = {}  # The offset in the buffer, and the edition.
+        self.upload = PendingUpload()
+        self.ref_count = 0
         self._readers: set[Stream] = set()
         self.done = done
 
-    def read_on(self, stream: Stream) -> None:
+    def record_reader(self, stream: Stream) -> None:
         if stream not in self._readers:
-            self.arrival.precede(stream)
+            self.upload.make_wait(stream)
             self._readers.add(stream)
 
-    def unclaim(self) -> None:
-        if self.claims == 1 and self._readers:
+    def release(self) -> None:
+        if self.ref_count == 1 and self._readers:
             self.done = [stream.record_event() for stream in self._readers]
-        self.claims -= 1
+        self.ref_count -= 1
 
 
-class Transit:
-    def __init__(self, transport: Transport, nbytes: int, order: Order[Parcel], prefetches: bool) -> None:
+class PrefetchBuffer:
+    def __init__(self, uploader: Uploader, nbytes: int, order: LayerOrder[WeightGroup], prefetches: bool) -> None:
         self.nbytes = nbytes
-        self._transport = transport
+        self._uploader = uploader
         self._order = order
         self._prefetches = prefetches
-        self._buffer = transport.gpu.empty(nbytes)
-        self._space = Space(nbytes, Shipment([transport.gpu.mark()]), lambda shipment: shipment.claims > 0)
+        self._buffer = uploader.gpu.empty(nbytes)
+        self._allocator = RingAllocator(nbytes, UploadBatch([uploader.gpu.mark()]), lambda batch: batch.ref_count > 0)
         self._batch_limit = min(LARGEST_BATCH, nbytes // _LEAST_BATCHES)
-        self._intact: dict[Parcel, Shipment] = {}  # Also after use, so that a layer in a loop crosses the bus once.
-        self._claimed: deque[tuple[Parcel, Shipment]] = deque()  # The next layers, on their way or here.
-        self._expected: deque[Parcel] = deque()  # Those after them, which have no room yet.
+        self._cached: dict[
+            WeightGroup, UploadBatch
+        ] = {}  # Also after use, so that a layer in a loop crosses the bus once.
+        self._prefetched: deque[tuple[WeightGroup, UploadBatch]] = deque()  # The next layers, on their way or here.
+        self._predicted: deque[WeightGroup] = deque()  # Those after them, which have no room yet.
 
-    def take(self, parcel: Parcel) -> tuple[torch.Tensor, Shipment] | None:
+    def acquire(self, group: WeightGroup) -> tuple[torch.Tensor, UploadBatch] | None:
         """Its bytes, with a claim to give up. None if layers in use leave no room."""
-        shipment = self._holding(parcel)
-        if self._claimed and self._claimed[0] == (parcel, shipment):
-            self._claimed.popleft()
-        elif not self._claimed and self._expected and self._expected[0] is parcel:
-            self._expected.popleft()
-            shipment = self._fetch(parcel)
+        batch = self._cached_batch(group)
+        if self._prefetched and self._prefetched[0] == (group, batch):
+            self._prefetched.popleft()
+        elif not self._prefetched and self._predicted and self._predicted[0] is group:
+            self._predicted.popleft()
+            batch = self._acquire_batch(group)
         else:
-            shipment = self._fetch(parcel)  # If it can, without harm to what has come early.
-            self.forget()
-            shipment = shipment or self._fetch(parcel)
-        if shipment is None:
+            batch = self._acquire_batch(group)  # If it can, without harm to what has come early.
+            self.cancel_predictions()
+            batch = batch or self._acquire_batch(group)
+        if batch is None:
             return None
-        offset = shipment.places[parcel][0]
-        return self._buffer[offset : offset + parcel.nbytes], shipment
+        offset = batch.entries[group][0]
+        return self._buffer[offset : offset + group.nbytes], batch
 
-    def forget(self) -> None:
+    def cancel_predictions(self) -> None:
         """Gives up the guesses. What they have brought stays usable until its room is needed."""
-        while self._claimed:
-            self._claimed.pop()[1].unclaim()
-        self._expected.clear()
+        while self._prefetched:
+            self._prefetched.pop()[1].release()
+        self._predicted.clear()
         self._order.rewind()
 
     def prefetch(self) -> None:
-        while self._prefetches and len(self._claimed) < _MOST_AHEAD and (first := self._expect(0)):
-            shipment = self._holding(first)
-            batch = [first] if shipment else self._batch(first)
-            shipment = shipment or self._ship(batch)
-            if shipment is None:
+        while self._prefetches and len(self._prefetched) < _MOST_AHEAD and (first := self._predict(0)):
+            batch = self._cached_batch(first)
+            groups = [first] if batch else self._next_groups(first)
+            batch = batch or self._upload(groups)
+            if batch is None:
                 return
-            for _ in batch:
-                shipment.claims += 1
-                self._claimed.append((self._expected.popleft(), shipment))
+            for _ in groups:
+                batch.ref_count += 1
+                self._prefetched.append((self._predicted.popleft(), batch))
 
-    def _expect(self, index: int) -> Parcel | None:
-        while len(self._expected) <= index:
-            parcel = self._order.guess()
-            if parcel is None:
+    def _predict(self, index: int) -> WeightGroup | None:
+        while len(self._predicted) <= index:
+            group = self._order.predict()
+            if group is None:
                 return None
-            if not parcel.is_resident:
-                self._expected.append(parcel)
-        return self._expected[index]
+            if not group.is_resident:
+                self._predicted.append(group)
+        return self._predicted[index]
 
-    def _batch(self, first: Parcel) -> list[Parcel]:
-        batch, room, is_pinned = [first], self._batch_limit - first.nbytes, first.is_pinned
-        while (parcel := self._expect(len(batch))) and parcel.nbytes <= room:
-            if parcel.is_pinned != is_pinned or parcel in batch or self._holding(parcel):
+    def _next_groups(self, first: WeightGroup) -> list[WeightGroup]:
+        groups, room, is_pinned = [first], self._batch_limit - first.nbytes, first.is_pinned
+        while (group := self._predict(len(groups))) and group.nbytes <= room:
+            if group.is_pinned != is_pinned or group in groups or self._cached_batch(group):
                 break
-            batch.append(parcel)
-            room -= parcel.nbytes
+            groups.append(group)
+            room -= group.nbytes
+        return groups
+
+    def _cached_batch(self, group: WeightGroup) -> UploadBatch | None:
+        batch = self._cached.get(group)
+        return batch if batch and batch.entries[group][1] == group.version else None
+
+    def _acquire_batch(self, group: WeightGroup) -> UploadBatch | None:
+        batch = self._cached_batch(group) or self._upload([group])
+        if batch:
+            batch.ref_count += 1
         return batch
 
-    def _holding(self, parcel: Parcel) -> Shipment | None:
-        shipment = self._intact.get(parcel)
-        return shipment if shipment and shipment.places[parcel][1] == parcel.edition else None
-
-    def _fetch(self, parcel: Parcel) -> Shipment | None:
-        shipment = self._holding(parcel) or self._ship([parcel])
-        if shipment:
-            shipment.claims += 1
-        return shipment
-
-    def _ship(self, batch: Sequence[Parcel]) -> Shipment | None:
-        nbytes = bytes_in(batch)
-        start = self._space.find(nbytes)
+    def _upload(self, groups: Sequence[WeightGroup]) -> UploadBatch | None:
+        nbytes = bytes_in(groups)
+        start = self._allocator.find(nbytes)
         if start is None:
             return None
-        shipment, gates, offset = Shipment(), [], start
-        for part, former in self._space.occupy(start, nbytes, shipment):
-            former.arrival.wait_until_queued()  # A wrong guess that is still in the ring must not land on top of this.
-            gates.append(Gate(part.end - start, former.done))
-            for parcel in former.places:
-                if self._intact.get(parcel) is former:
-                    del self._intact[parcel]
-        shipment.arrival = self._transport.send(batch, self._buffer[start : start + nbytes], gates)
-        for parcel in batch:
-            shipment.places[parcel] = (offset, parcel.edition)
-            self._intact[parcel] = shipment
-            offset += parcel.nbytes
-        return shipment
+        batch, fences, offset = UploadBatch(), [], start
+        for part, former in self._allocator.occupy(start, nbytes, batch):
+            former.upload.wait_until_queued()  # A wrong guess that is still in the ring must not land on top of this.
+            fences.append(ReuseFence(part.end - start, former.done))
+            for group in former.entries:
+                if self._cached.get(group) is former:
+                    del self._cached[group]
+        batch.upload = self._uploader.send(groups, self._buffer[start : start + nbytes], fences)
+        for group in groups:
+            batch.entries[group] = (offset, group.version)
+            self._cached[group] = batch
+            offset += group.nbytes
+        return batch

@@ -17,7 +17,7 @@ SLOTS = 2 * THREADS
 LARGEST_SLOT = 16 * MIB
 
 
-class Staging:
+class StagingRing:
     def __init__(self, gpu: Gpu, ram: torch.Tensor) -> None:
         self.slot_size = len(ram) // SLOTS
         self._gpu = gpu
@@ -31,9 +31,9 @@ class Staging:
     ) -> Future[Event]:
         """Fills at most a slot's worth of VRAM. Each source comes with its offset in `target`."""
         if threading.main_thread().is_alive():
-            return self._threads.submit(self._pass_on, target, sources, after)
+            return self._threads.submit(self._copy_through_slot, target, sources, after)
         done: Future[Event] = Future()  # Python has shut every pool down, though other threads may run on.
-        done.set_result(self._pass_on(target, sources, after))
+        done.set_result(self._copy_through_slot(target, sources, after))
         return done
 
     def drain(self) -> None:
@@ -41,7 +41,7 @@ class Staging:
         self._threads.shutdown()
         self._threads = ThreadPoolExecutor(THREADS, "mmgp staging")
 
-    def _pass_on(
+    def _copy_through_slot(
         self, target: torch.Tensor, sources: Sequence[tuple[int, torch.Tensor]], after: Sequence[Event]
     ) -> Event:
         slot, emptied = self._slots.get()

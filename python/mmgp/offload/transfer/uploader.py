@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 
 from mmgp.offload.gpu import Event, Gpu, Stream
-from mmgp.offload.transfer.staging import Staging
-from mmgp.offload.weights.groups import Home, Parcel, aligned
+from mmgp.offload.transfer.staging import StagingRing
+from mmgp.offload.weights.groups import HostLocation, WeightGroup, aligned
 from mmgp.sizes import MIB
 
 LARGEST_BATCH = 64 * MIB  # Beyond this, a longer copy is no faster.
 _SMALLEST_PIECE = 8 * MIB
 
 
-class Gate(NamedTuple):
+class ReuseFence(NamedTuple):
     """The target's bytes from the previous gate up to `end` are free once these events have passed."""
 
     end: int
@@ -25,10 +25,10 @@ class Gate(NamedTuple):
 class _Run(NamedTuple):
     offset: int
     nbytes: int
-    home: Home
+    location: HostLocation
 
 
-class Arrival:
+class PendingUpload:
     def __init__(self, events: Sequence[Event] = (), staged: Sequence[Future[Event]] = ()) -> None:
         self._events = events
         self._staged = staged
@@ -38,30 +38,30 @@ class Arrival:
         if self._staged:
             self._events, self._staged = [future.result() for future in self._staged], ()
 
-    def precede(self, stream: Stream) -> None:
+    def make_wait(self, stream: Stream) -> None:
         self.wait_until_queued()
         for event in self._events:
             stream.wait_event(event)
 
 
-class Transport:
+class Uploader:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.staging: Staging | None = None
+        self.staging: StagingRing | None = None
 
-    def send(self, parcels: Sequence[Parcel], target: torch.Tensor, gates: Sequence[Gate]) -> Arrival:
+    def send(self, groups: Sequence[WeightGroup], target: torch.Tensor, fences: Sequence[ReuseFence]) -> PendingUpload:
         """Lays them end to end. Each piece waits for its own part of the target alone."""
-        runs = _runs(parcels)
-        if self.staging is not None and not all(run.home.is_pinned for run in runs):
-            return self._stage(self.staging, runs, target, gates)
-        start, after, arrived = 0, list[Event](), []
-        for gate in gates:
-            after += gate.events
-            if gate.end == len(target) or min(gate.end - start, len(target) - gate.end) >= _SMALLEST_PIECE:
-                sources = _clip(runs, start, gate.end)
-                arrived = [self.gpu.upload([(target[at : at + len(each)], each) for at, each in sources], after)]
-                start, after = gate.end, []
-        return Arrival(arrived)
+        runs = _runs(groups)
+        if self.staging is not None and not all(run.location.is_pinned for run in runs):
+            return self._send_staged(self.staging, runs, target, fences)
+        start, after, done = 0, list[Event](), []
+        for fence in fences:
+            after += fence.events
+            if fence.end == len(target) or min(fence.end - start, len(target) - fence.end) >= _SMALLEST_PIECE:
+                sources = _clip(runs, start, fence.end)
+                done = [self.gpu.upload([(target[at : at + len(each)], each) for at, each in sources], after)]
+                start, after = fence.end, []
+        return PendingUpload(done)
 
     def finish(self) -> None:
         """Waits for every upload, and for all that the GPU computes."""
@@ -69,36 +69,44 @@ class Transport:
             self.staging.drain()
         self.gpu.synchronize()
 
-    def _stage(self, staging: Staging, runs: Sequence[_Run], target: torch.Tensor, gates: Sequence[Gate]) -> Arrival:
+    def _send_staged(
+        self, staging: StagingRing, runs: Sequence[_Run], target: torch.Tensor, fences: Sequence[ReuseFence]
+    ) -> PendingUpload:
         staged = []
-        gate_starts = [0, *(gate.end for gate in gates)]
+        fence_starts = [0, *(fence.end for fence in fences)]
         for start in range(0, len(target), staging.slot_size):
             end = min(start + staging.slot_size, len(target))
-            in_the_way = [gate for low, gate in zip(gate_starts, gates, strict=False) if low < end and start < gate.end]
+            overlapping = [
+                fence for low, fence in zip(fence_starts, fences, strict=False) if low < end and start < fence.end
+            ]
             sources = [(at - start, source) for at, source in _clip(runs, start, end)]
-            staged.append(staging.send(target[start:end], sources, [e for gate in in_the_way for e in gate.events]))
-        return Arrival(staged=staged)
+            staged.append(staging.send(target[start:end], sources, [e for fence in overlapping for e in fence.events]))
+        return PendingUpload(staged=staged)
 
 
-def _runs(parcels: Sequence[Parcel]) -> list[_Run]:
+def _runs(groups: Sequence[WeightGroup]) -> list[_Run]:
     """Spans that follow one another in RAM as they do on the GPU are one run."""
     runs: list[_Run] = []
     offset = 0
-    for span in (span for parcel in parcels for span in parcel.spans):
+    for host_slice in (host_slice for group in groups for host_slice in group.slices):
         last = runs[-1] if runs else None
-        if last and last.home.ram is span.home.ram and span.home.start - last.home.start == offset - last.offset:
-            runs[-1] = last._replace(nbytes=offset + span.nbytes - last.offset)
+        if (
+            last
+            and last.location.ram is host_slice.location.ram
+            and host_slice.location.start - last.location.start == offset - last.offset
+        ):
+            runs[-1] = last._replace(nbytes=offset + host_slice.nbytes - last.offset)
         else:
-            runs.append(_Run(offset, span.nbytes, span.home))
-        offset += aligned(span.nbytes)
+            runs.append(_Run(offset, host_slice.nbytes, host_slice.location))
+        offset += aligned(host_slice.nbytes)
     return runs
 
 
 def _clip(runs: Sequence[_Run], start: int, end: int) -> list[tuple[int, torch.Tensor]]:
     """The RAM for that part of the target, with each piece's offset in the target."""
     pieces = []
-    for offset, nbytes, home in runs:
+    for offset, nbytes, location in runs:
         low, high = max(offset, start), min(offset + nbytes, end)
         if low < high:
-            pieces.append((low, home.ram[home.start + low - offset : home.start + high - offset]))
+            pieces.append((low, location.ram[location.start + low - offset : location.start + high - offset]))
     return pieces

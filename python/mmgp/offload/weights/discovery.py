@@ -9,7 +9,7 @@ from torch import nn
 
 from mmgp import wrappers
 from mmgp.offload.options import MAIN_IDS
-from mmgp.offload.weights.placeholder import StandIn
+from mmgp.offload.weights.placeholder import OffloadedTensor
 
 _QUANTO_TYPES = ("WeightQBytesTensor", "WeightQBitsTensor", "PackedTensor")  # The others are tied to one device.
 
@@ -62,7 +62,7 @@ def blocks(model: nn.Module) -> Iterator[nn.Module]:
 
 def _check_tensor(path: str, tensor: torch.Tensor) -> None:
     kind = type(tensor)
-    if isinstance(tensor, StandIn):
+    if isinstance(tensor, OffloadedTensor):
         raise ValueError(f"{path} is already offloaded. Call its manager's release() first.")
     if kind.__module__.startswith("optimum.quanto.") and kind.__name__ in _QUANTO_TYPES:
         for name, part in wrappers.parts(tensor).items():

@@ -8,8 +8,8 @@ from torch import nn
 from mmgp import wrappers
 from mmgp.offload.planning import plan
 from mmgp.offload.weights import discovery
-from mmgp.offload.weights.groups import Parcel, Slot, Span, bytes_in
-from mmgp.offload.weights.model_weights import Weights
+from mmgp.offload.weights.groups import HostSlice, Slot, WeightGroup, bytes_in
+from mmgp.offload.weights.model_weights import ModelWeights
 from mmgp.offload.weights.placeholder import Placeholder
 from mmgp.sizes import KIB, MIB
 
@@ -18,63 +18,65 @@ _TINY_IN_A_PARENT = MIB  # It would be in the buffer's way for as long as the ch
 _TINY_SHARE = 64  # A tiny weight is also this many times smaller than the model's largest.
 
 
-def pack(models: Mapping[str, nn.Module]) -> dict[str, Weights]:
+def group_weights(models: Mapping[str, nn.Module]) -> dict[str, ModelWeights]:
     found = {module: list(_placeholders(module)) for model in models.values() for module in model.modules()}
-    users: dict[Span, dict[nn.Module, None]] = {}
-    owners: dict[Span, set[str]] = {}
-    large: set[Span] = set()
+    users: dict[HostSlice, dict[nn.Module, None]] = {}
+    owners: dict[HostSlice, set[str]] = {}
+    large: set[HostSlice] = set()
     for name, model in models.items():
-        spans = [(module, span) for module in model.modules() for _, span in found[module]]
-        largest = max((span.nbytes for _, span in spans), default=0)
-        for module, span in spans:
-            users.setdefault(span, {})[module] = None
-            owners.setdefault(span, set()).add(name)
+        slices = [(module, host_slice) for module in model.modules() for _, host_slice in found[module]]
+        largest = max((host_slice.nbytes for _, host_slice in slices), default=0)
+        for module, host_slice in slices:
+            users.setdefault(host_slice, {})[module] = None
+            owners.setdefault(host_slice, set()).add(name)
             is_parent = any(found[child] for child in module.modules() if child is not module)
-            if span.nbytes > min(_TINY_IN_A_PARENT if is_parent else _TINY, largest // _TINY_SHARE):
-                large.add(span)
-    groups: dict[object, list[Span]] = {}
-    for span, modules in users.items():
-        groups.setdefault(tuple(modules) if span in large else frozenset(owners[span]), []).append(span)
-    for group in groups.values():
-        Parcel(group)
-    for slot, span in (each for pairs in found.values() for each in pairs):
-        span.parcel.slots.append(slot)
-    own = {module: list(dict.fromkeys(span.parcel for _, span in pairs)) for module, pairs in found.items()}
-    layers = {span.parcel for span in large}
+            if host_slice.nbytes > min(_TINY_IN_A_PARENT if is_parent else _TINY, largest // _TINY_SHARE):
+                large.add(host_slice)
+    by_users: dict[object, list[HostSlice]] = {}
+    for host_slice, modules in users.items():
+        by_users.setdefault(tuple(modules) if host_slice in large else frozenset(owners[host_slice]), []).append(
+            host_slice
+        )
+    for members in by_users.values():
+        WeightGroup(members)
+    for slot, host_slice in (each for pairs in found.values() for each in pairs):
+        host_slice.group.slots.append(slot)
+    own = {module: list(dict.fromkeys(host_slice.group for _, host_slice in pairs)) for module, pairs in found.items()}
+    layers = {host_slice.group for host_slice in large}
     return {name: _weights(model, own, layers) for name, model in models.items()}
 
 
-def _weights(model: nn.Module, own: Mapping[nn.Module, list[Parcel]], layers: set[Parcel]) -> Weights:
-    parcels = dict.fromkeys(parcel for module in model.modules() for parcel in own[module])
+def _weights(model: nn.Module, own: Mapping[nn.Module, list[WeightGroup]], layers: set[WeightGroup]) -> ModelWeights:
+    groups = dict.fromkeys(group for module in model.modules() for group in own[module])
     has_weights = [module for module in model.modules() if any(own[each] for each in module.modules())]
-    needs = {module: [each for each in own[module] if each in layers] for module in [model, *has_weights]}
+    layers_of = {module: [each for each in own[module] if each in layers] for module in [model, *has_weights]}
     block_of = {
-        parcel: number
+        group: number
         for number, block in enumerate(discovery.blocks(model))
         for module in block.modules()
-        for parcel in own[module]
+        for group in own[module]
     }
-    company: dict[Parcel, int] = {}
+    ancestor_bytes: dict[WeightGroup, int] = {}
 
-    def visit(module: nn.Module, above: frozenset[Parcel], path: frozenset[nn.Module]) -> None:
-        held = above.union(needs[module])
-        for parcel in needs[module]:
-            company[parcel] = max(company.get(parcel, 0), bytes_in(held) - parcel.nbytes)
+    def visit(module: nn.Module, above: frozenset[WeightGroup], path: frozenset[nn.Module]) -> None:
+        held = above.union(layers_of[module])
+        for group in layers_of[module]:
+            ancestor_bytes[group] = max(ancestor_bytes.get(group, 0), bytes_in(held) - group.nbytes)
         for child in module.children():
-            if child in needs and child not in path:
+            if child in layers_of and child not in path:
                 visit(child, held, path | {child})
 
     visit(model, frozenset(), frozenset([model]))
-    ordered = [parcel for parcel in parcels if parcel in layers]
-    sizes = [plan.Layer(parcel.nbytes, block_of.get(parcel), company[parcel]) for parcel in ordered]
-    return Weights([parcel for parcel in parcels if parcel not in layers], ordered, sizes, needs)
+    ordered = [group for group in groups if group in layers]
+    sizes = [plan.Layer(group.nbytes, block_of.get(group), ancestor_bytes[group]) for group in ordered]
+    return ModelWeights([group for group in groups if group not in layers], ordered, sizes, layers_of)
 
 
-def _placeholders(module: nn.Module) -> Iterator[tuple[Slot, Span]]:
-    def within(holder: Any, entries: Mapping[str, Any]) -> Iterator[tuple[Slot, Span]]:
+def _placeholders(module: nn.Module) -> Iterator[tuple[Slot, HostSlice]]:
+    def within(holder: Any, entries: Mapping[str, Any]) -> Iterator[tuple[Slot, HostSlice]]:
         for key, tensor in entries.items():
             if isinstance(tensor, Placeholder):
-                yield Slot(holder, key, discovery.has_diffusers_hook(module, "layerwise_casting")), tensor.span
+                yield Slot(holder, key, discovery.has_diffusers_hook(module, "layerwise_casting")), tensor.host_slice
             elif wrappers.is_wrapper(tensor):
                 yield from within(tensor, wrappers.parts(tensor))
 

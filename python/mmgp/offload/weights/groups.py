@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 if TYPE_CHECKING:
-    from mmgp.offload.weights.device_copy import Copy
+    from mmgp.offload.weights.device_copy import DeviceCopy
 
 ALIGNMENT = 512  # As PyTorch's allocator aligns. Libraries choose kernels, and so results, by alignment.
 
@@ -15,37 +15,37 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-class Home(NamedTuple):
+class HostLocation(NamedTuple):
     """It is replaced whole, so that a Ctrl-C cannot leave half of one."""
 
     ram: torch.Tensor
     start: int
     is_pinned: bool
-    is_borrowed: bool = False  # The storage that the model came with, which others may share.
+    is_original: bool = False  # The storage that the model came with, which others may share.
 
 
-class Span:
+class HostSlice:
     """The bytes of one tensor, or of several that overlap."""
 
-    parcel: "Parcel"
+    group: "WeightGroup"
     offset: int  # In the parcel.
 
-    def __init__(self, home: Home, nbytes: int) -> None:
-        self.home = home
+    def __init__(self, location: HostLocation, nbytes: int) -> None:
+        self.location = location
         self.nbytes = nbytes
 
     @property
-    def host(self) -> torch.Tensor:
-        return self.home.ram[self.home.start : self.home.start + self.nbytes]
+    def tensor(self) -> torch.Tensor:
+        return self.location.ram[self.location.start : self.location.start + self.nbytes]
 
-    def pageable_copy(self) -> Home:
+    def pageable_copy(self) -> HostLocation:
         with torch.inference_mode(False):
-            return Home(self.host.clone(), 0, False)
+            return HostLocation(self.tensor.clone(), 0, False)
 
     def move_to(self, ram: torch.Tensor, start: int) -> None:
         """Into pinned RAM."""
-        ram[start : start + self.nbytes].copy_(self.host)
-        self.home = Home(ram, start, True)
+        ram[start : start + self.nbytes].copy_(self.tensor)
+        self.location = HostLocation(ram, start, True)
 
 
 class Slot(NamedTuple):
@@ -60,27 +60,27 @@ class Slot(NamedTuple):
         return self.holder if isinstance(self.holder, dict) else vars(self.holder)
 
 
-class Parcel:
+class WeightGroup:
     """The spans that go to the GPU together: one layer's, or all of a model's tiny ones."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self.spans = spans
+    def __init__(self, slices: Sequence[HostSlice]) -> None:
+        self.slices = slices
         self.slots: list[Slot] = []
-        self.copy: Copy | None = None  # At most one is in use, so that an edit has only one place to go.
-        self.edition = 0  # Bytes that were uploaded under an earlier one are stale.
+        self.copy: DeviceCopy | None = None  # At most one is in use, so that an edit has only one place to go.
+        self.version = 0  # Bytes that were uploaded under an earlier one are stale.
         self.nbytes = 0
-        for span in spans:
-            span.parcel, span.offset = self, self.nbytes
-            self.nbytes += aligned(span.nbytes)
+        for host_slice in slices:
+            host_slice.group, host_slice.offset = self, self.nbytes
+            self.nbytes += aligned(host_slice.nbytes)
 
     @property
     def is_pinned(self) -> bool:
-        return all(span.home.is_pinned for span in self.spans)
+        return all(host_slice.location.is_pinned for host_slice in self.slices)
 
     @property
     def is_resident(self) -> bool:
         return self.copy is not None and self.copy.is_resident
 
 
-def bytes_in(parcels: Iterable[Parcel]) -> int:
-    return sum(parcel.nbytes for parcel in parcels)
+def bytes_in(groups: Iterable[WeightGroup]) -> int:
+    return sum(group.nbytes for group in groups)

@@ -8,7 +8,7 @@ import torch
 
 
 @contextlib.contextmanager
-def nothing_kept() -> Iterator[None]:
+def no_saved_tensors() -> Iterator[None]:
     """Autograd and autocast would each hold every weight that has passed."""
     was_caching = torch.is_autocast_cache_enabled()
     try:

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from torch import nn
 
 from mmgp.offload.planning import plan
-from mmgp.offload.weights.groups import Parcel
+from mmgp.offload.weights.groups import WeightGroup
 
 
 @dataclass(eq=False)
-class Weights:
-    tiny: list[Parcel]  # Not worth a copy of their own, so they stay on the GPU with the model.
-    layers: list[Parcel]  # In the order of definition.
+class ModelWeights:
+    tiny: list[WeightGroup]  # Not worth a copy of their own, so they stay on the GPU with the model.
+    layers: list[WeightGroup]  # In the order of definition.
     sizes: list[plan.Layer]  # Of `layers`.
-    needs: dict[nn.Module, list[Parcel]]  # The layers of each module's own weights.
+    layers_of: dict[nn.Module, list[WeightGroup]]  # The layers of each module's own weights.
 
     @property
-    def parcels(self) -> list[Parcel]:
+    def groups(self) -> list[WeightGroup]:
         return [*self.tiny, *self.layers]
 
     @functools.cached_property
@@ -25,13 +25,13 @@ class Weights:
         return plan.ranking(self.sizes)
 
     @functools.cached_property
-    def _layer_set(self) -> frozenset[Parcel]:
+    def _layer_set(self) -> frozenset[WeightGroup]:
         return frozenset(self.layers)
 
-    def forget_modules(self) -> None:
+    def break_cycles(self) -> None:
         """A parcel and its spans refer to one another, and must not keep RAM alive until the next collection."""
-        for parcel in self.parcels:
-            parcel.slots, parcel.spans = [], ()
+        for group in self.groups:
+            group.slots, group.slices = [], ()
 
-    def __contains__(self, parcel: Parcel) -> bool:
-        return parcel in self._layer_set
+    def __contains__(self, group: WeightGroup) -> bool:
+        return group in self._layer_set

@@ -11,47 +11,49 @@ import torch
 from torch.utils import _pytree
 
 from mmgp._torch.aliases import view_of
-from mmgp.offload.weights.groups import Parcel, Span
+from mmgp.offload.weights.groups import HostSlice, WeightGroup
 
 RELEASE_FIRST = "Do it before offloading, or call the manager's release() first."
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_ATTRIBUTES = ("_mmgp_handle", "_mmgp_weight", "_is_param", "was_assigned", "is_recast")
 
 
-class Lender(Protocol):
+class Materializer(Protocol):
     def exclusively(self, work: Callable[[], Any]) -> Any: ...
 
-    def borrow(self, span: Span, edits: bool) -> AbstractContextManager[tuple[torch.UntypedStorage, int]]:
+    def materialize(
+        self, host_slice: HostSlice, edits: bool
+    ) -> AbstractContextManager[tuple[torch.UntypedStorage, int]]:
         """The span's bytes on the GPU: a storage, and where they start in it."""
 
-    def address(self, span: Span) -> int | None:
+    def address(self, host_slice: HostSlice) -> int | None:
         """On the GPU, until the running module returns. None if none runs."""
 
 
 class Handle:
     """All placeholders that alias one another share one."""
 
-    def __init__(self, span: Span, lender: Lender) -> None:
-        self.span = span
-        self.lender = lender
+    def __init__(self, host_slice: HostSlice, materializer: Materializer) -> None:
+        self.host_slice = host_slice
+        self.materializer = materializer
 
 
-class StandIn(torch.Tensor):
+class OffloadedTensor(torch.Tensor):
     """A copy or a pickle of one is an ordinary tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def _ordinary(self, copy: torch.Tensor) -> torch.Tensor:
+    def _as_ordinary(self, copy: torch.Tensor) -> torch.Tensor:
         if isinstance(self, torch.nn.Parameter):
             copy = torch.nn.Parameter(copy, self.requires_grad)
         vars(copy).update(attributes_of(self))
         return copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._ordinary(self.detach().clone())
+        return self._as_ordinary(self.detach().clone())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._ordinary(self.detach().to("cpu", copy=True)).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._as_ordinary(self.detach().to("cpu", copy=True)).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def check_assignment(self, value: torch.Tensor) -> None:
         for name in ("device", "dtype", "shape"):
@@ -64,7 +66,7 @@ def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 
-class Placeholder(StandIn):
+class Placeholder(OffloadedTensor):
     """Its storage offset counts from the start of its span."""
 
     _mmgp_handle: Handle
@@ -81,8 +83,8 @@ class Placeholder(StandIn):
         return made
 
     @property
-    def span(self) -> Span:
-        return self._mmgp_handle.span
+    def host_slice(self) -> HostSlice:
+        return self._mmgp_handle.host_slice
 
     @property
     def data(self) -> torch.Tensor:
@@ -91,23 +93,27 @@ class Placeholder(StandIn):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         self.check_assignment(value)
-        if not (isinstance(value, Placeholder) and value._place() == self._place()):
-            self._mmgp_handle.lender.exclusively(functools.partial(self._assign, value.detach().clone()))
+        if not (isinstance(value, Placeholder) and value._view_key() == self._view_key()):
+            self._mmgp_handle.materializer.exclusively(functools.partial(self._assign, value.detach().clone()))
 
-    def _place(self) -> tuple[object, ...]:
-        return self.span, self.storage_offset(), self.stride()
+    def _view_key(self) -> tuple[object, ...]:
+        return self.host_slice, self.storage_offset(), self.stride()
 
     def _assign(self, value: torch.Tensor) -> None:
         """As with any tensor, the aliases that it had keep the old values."""
-        span, lender, former = self.span, self._mmgp_handle.lender, weakref.ref(self._mmgp_handle)
-        self._mmgp_handle = Handle(span, lender)
+        host_slice, materializer, former = (
+            self.host_slice,
+            self._mmgp_handle.materializer,
+            weakref.ref(self._mmgp_handle),
+        )
+        self._mmgp_handle = Handle(host_slice, materializer)
         if (aliases := former()) is not None:
-            aliases.span = Parcel([Span(span.pageable_copy(), span.nbytes)]).spans[0]
+            aliases.host_slice = WeightGroup([HostSlice(host_slice.pageable_copy(), host_slice.nbytes)]).slices[0]
         self.detach().copy_(value)
 
     def data_ptr(self) -> int:
         """On the GPU while its model runs. Otherwise in RAM, which serves to tell whether two weights are tied."""
-        address = self._mmgp_handle.lender.address(self.span) or self.span.host.data_ptr()
+        address = self._mmgp_handle.materializer.address(self.host_slice) or self.host_slice.tensor.data_ptr()
         return address + int(self.storage_offset()) * self.element_size()
 
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -129,7 +135,7 @@ class Placeholder(StandIn):
         if op.is_view and isinstance(args[0], Placeholder):
             return _view(op, args, kwargs)
         weights = [each for each in _pytree.tree_leaves((args, kwargs)) if isinstance(each, Placeholder)]
-        return weights[0]._mmgp_handle.lender.exclusively(functools.partial(_compute, op, args, kwargs, weights))
+        return weights[0]._mmgp_handle.materializer.exclusively(functools.partial(_compute, op, args, kwargs, weights))
 
 
 @functools.cache
@@ -151,7 +157,7 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
     base = args[0]
     if op in (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default):  # A placeholder has no such flags.
         return op(base.clone())
-    no_bytes = torch.empty(base.span.nbytes, dtype=torch.uint8, device="meta").untyped_storage()
+    no_bytes = torch.empty(base.host_slice.nbytes, dtype=torch.uint8, device="meta").untyped_storage()
     shapes = op(view_of(no_bytes, base), *args[1:], **kwargs)
     return _pytree.tree_map(lambda shape: Placeholder.of(base._mmgp_handle, shape, base.device), shapes)
 
@@ -159,11 +165,17 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 def _compute(op: Any, args: Any, kwargs: Any, weights: list[Placeholder]) -> Any:
     named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     written = [named.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
-    edited = {each.span for each in _pytree.tree_leaves(written) if isinstance(each, Placeholder)}
+    edited = {each.host_slice for each in _pytree.tree_leaves(written) if isinstance(each, Placeholder)}
     with contextlib.ExitStack() as stack:
-        lenders = {weight.span: weight._mmgp_handle.lender for weight in weights}
-        places = {span: stack.enter_context(lender.borrow(span, span in edited)) for span, lender in lenders.items()}
-        real = {id(weight): view_of(places[weight.span][0], weight, places[weight.span][1]) for weight in weights}
+        materializers = {weight.host_slice: weight._mmgp_handle.materializer for weight in weights}
+        places = {
+            host_slice: stack.enter_context(materializer.materialize(host_slice, host_slice in edited))
+            for host_slice, materializer in materializers.items()
+        }
+        real = {
+            id(weight): view_of(places[weight.host_slice][0], weight, places[weight.host_slice][1])
+            for weight in weights
+        }
         args, kwargs = _pytree.tree_map_only(Placeholder, lambda weight: real[id(weight)], (args, kwargs))
         result = op(*args, **kwargs)
     originals = {id(real[id(weight)]): weight for weight in weights}

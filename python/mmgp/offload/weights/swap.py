@@ -13,8 +13,8 @@ from mmgp import pinned, wrappers
 from mmgp._torch.aliases import view_of
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.weights import discovery, quantized
-from mmgp.offload.weights.groups import Home, Span
-from mmgp.offload.weights.placeholder import Handle, Lender, Placeholder, attributes_of
+from mmgp.offload.weights.groups import HostLocation, HostSlice
+from mmgp.offload.weights.placeholder import Handle, Materializer, Placeholder, attributes_of
 from mmgp.sizes import MIB
 
 _SMALL_BUFFER = MIB
@@ -26,23 +26,23 @@ class _Extent:
     storage: torch.UntypedStorage
     start: int
     end: int
-    stays: bool
+    stays_on_gpu: bool
     leaves: list[int] = field(default_factory=list)  # By id.
-    widest: int = 1
+    largest_element: int = 1
 
 
 def modules_of(models: Mapping[str, nn.Module]) -> list[nn.Module]:
     return list(dict.fromkeys(module for model in models.values() for module in model.modules()))
 
 
-def take(modules: list[nn.Module], gpu: Gpu, lender: Lender) -> int:
+def to_placeholders(modules: list[nn.Module], gpu: Gpu, materializer: Materializer) -> int:
     """Returns the bytes of those that go to the GPU for good instead."""
-    makers: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
+    converters: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
     staying = 0
     for extent in _extents(modules):
-        makers |= dict.fromkeys(extent.leaves, _maker(extent, gpu, lender))
-        staying += extent.end - extent.start if extent.stays else 0
-    _replace(modules, lambda leaf: makers[id(leaf)](leaf) if id(leaf) in makers else leaf.to(gpu.device))
+        converters |= dict.fromkeys(extent.leaves, _converter_for(extent, gpu, materializer))
+        staying += extent.end - extent.start if extent.stays_on_gpu else 0
+    _replace(modules, lambda leaf: converters[id(leaf)](leaf) if id(leaf) in converters else leaf.to(gpu.device))
     for module in modules:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -52,13 +52,13 @@ def take(modules: list[nn.Module], gpu: Gpu, lender: Lender) -> int:
     return staying
 
 
-def give_back(modules: list[nn.Module]) -> None:
+def restore(modules: list[nn.Module]) -> None:
     """Everything ends up on the CPU, also what was added meanwhile, and aliases stay shared."""
     moved: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Any]] = {}
 
     def on_cpu(leaf: torch.Tensor) -> torch.Tensor:
         if isinstance(leaf, Placeholder):
-            return view_of(leaf.span.home.ram.untyped_storage(), leaf, leaf.span.home.start)
+            return view_of(leaf.host_slice.location.ram.untyped_storage(), leaf, leaf.host_slice.location.start)
         if not leaf.is_cuda:
             return leaf
         if type(leaf) not in (torch.Tensor, nn.Parameter) or leaf.layout != torch.strided or leaf.numel() == 0:
@@ -78,20 +78,20 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _maker(extent: _Extent, gpu: Gpu, lender: Lender) -> Callable[[torch.Tensor], torch.Tensor]:
-    start = extent.start - extent.start % extent.widest
+def _converter_for(extent: _Extent, gpu: Gpu, materializer: Materializer) -> Callable[[torch.Tensor], torch.Tensor]:
+    start = extent.start - extent.start % extent.largest_element
     whole = _bytes_of(extent.storage)
-    if extent.stays:
+    if extent.stays_on_gpu:
         storage = whole[start : extent.end].to(gpu.device, copy=True).untyped_storage()
         return lambda leaf: view_of(storage, leaf, -start)
-    home = Home(whole[start : extent.end].cpu(), 0, False)
+    location = HostLocation(whole[start : extent.end].cpu(), 0, False)
     if whole.is_cpu:
-        home = Home(whole, start, gpu.is_pinned(whole), is_borrowed=True)
-    handle = Handle(Span(home, extent.end - start), lender)
+        location = HostLocation(whole, start, gpu.is_pinned(whole), is_original=True)
+    handle = Handle(HostSlice(location, extent.end - start), materializer)
     return lambda leaf: Placeholder.of(handle, leaf, gpu.device, -start)
 
 
-def _staying(modules: Iterable[nn.Module]) -> set[int]:
+def _ids_kept_on_gpu(modules: Iterable[nn.Module]) -> set[int]:
     """By id. Kernels update a norm's statistics unnoticed, as they may any small buffer, and cuDNN keeps a recurrent
     layer's weights in a block of its own."""
     ids, small = set[int](), dict[int, int]()
@@ -109,7 +109,7 @@ def _staying(modules: Iterable[nn.Module]) -> set[int]:
 
 def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
     """Tensors that overlap have one."""
-    staying = _staying(modules)
+    staying = _ids_kept_on_gpu(modules)
     by_storage: dict[tuple[torch.device, int], list[_Extent]] = {}
     for module in modules:
         for table in discovery.tables(module):
@@ -131,8 +131,11 @@ def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
                 merged = extent
             else:
                 merged.storage = max(merged.storage, extent.storage, key=lambda each: each.nbytes())
-                merged.end, merged.widest = max(merged.end, extent.end), max(merged.widest, extent.widest)
-                merged.stays |= extent.stays
+                merged.end, merged.largest_element = (
+                    max(merged.end, extent.end),
+                    max(merged.largest_element, extent.largest_element),
+                )
+                merged.stays_on_gpu |= extent.stays_on_gpu
                 merged.leaves += extent.leaves
         yield merged
 
@@ -142,14 +145,14 @@ def _replace(modules: Iterable[nn.Module], convert: Callable[[torch.Tensor], tor
     slots = [(table, name) for module in modules for table in discovery.tables(module) for name in table]
     changes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for old in (table[name] for table, name in slots):
-        if old is not None and id(old) not in changes and (new := _successor(old, convert)) is not old:
+        if old is not None and id(old) not in changes and (new := _converted(old, convert)) is not old:
             changes[id(old)] = (old, new)
-    final = {key: _turn_into(old, new) for key, (old, new) in changes.items()}
+    final = {key: _replace_in_place(old, new) for key, (old, new) in changes.items()}
     for table, name in slots:
         table[name] = final.get(id(table[name]), table[name])
 
 
-def _successor(old: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+def _converted(old: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     new: torch.Tensor = wrappers.rebuild(old, convert)
     if new is not old:
         if isinstance(old, nn.Parameter):
@@ -158,7 +161,7 @@ def _successor(old: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor
     return new
 
 
-def _turn_into(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def _replace_in_place(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """It stays the same object where PyTorch allows that, for whoever else holds it."""
     with contextlib.suppress(RuntimeError):
         if type(old) is type(new) and type(old) in (torch.Tensor, nn.Parameter):
