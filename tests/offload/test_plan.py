@@ -2,9 +2,11 @@ import random
 
 import pytest
 
+from mmgp.offload import options
 from mmgp.offload.planning import plan
 from mmgp.offload.planning.order import LayerOrder
 from mmgp.offload.planning.plan import Layer
+from mmgp.offload.planning.planner import Planner, Vram
 from mmgp.offload.planning.ring_allocator import RingAllocator
 
 BLOCK = [50] * 8 + [135] * 2
@@ -60,6 +62,23 @@ def test_any_placement_runs_and_keeps_its_budget():
 
 def test_working_vram_and_the_coefficient_both_cap_the_weights():
     assert [plan.cap_on_weights(1000, 0.8, working) for working in (0, 300, 2000)] == [800, 700, 0]
+
+
+def planner(**given):
+    return Planner(WAN, 10, options.parse(["unet"], None, given, can_preload=True).models["unet"])
+
+
+def test_the_weights_of_other_models_count_towards_the_cap():
+    assert planner().cap(Vram(spare=6000, total=10_000, held_by_others=4000)) == 4000
+    assert planner().cap(Vram(spare=5000, total=10_000, held_by_others=4000), held=1000) == 3000
+
+
+def test_a_model_that_is_forced_to_stream_leaves_the_spare_vram_to_the_preload():
+    roomy, tight = Vram(2 * TOTAL, 2 * TOTAL, 0), Vram(5000, 5000, 0)
+    assert [planner().is_forced_to_stream(each) for each in (roomy, tight)] == [False, True]
+    assert planner().place(roomy).buffer_size == 0
+    assert taken(WAN, planner().place(tight)) == sum(BLOCK)
+    assert 3990 - 50 < taken(WAN, planner(autoPreload=False).place(tight)) <= 3990
 
 
 def test_pinning_goes_by_model_and_then_to_the_towers():

@@ -99,7 +99,8 @@ class Manager:
         staying = swap.to_placeholders(self._modules, gpu, scheduler)
         weights = grouping.group_weights(self.models)
         scheduler.models = [
-            OffloadedModel(name, each, settings.models[name], self._uploader) for name, each in weights.items()
+            OffloadedModel(name, each, settings.models[name], self._uploader, scheduler.copies)
+            for name, each in weights.items()
         ]
         pinning.pin(self._uploader, weights, settings, cap)
         self._hooks = list(hooks.make(scheduler, scheduler.models, self.models))

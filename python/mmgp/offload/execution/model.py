@@ -10,21 +10,24 @@ from mmgp.allocator import events
 from mmgp.offload.execution.preload import ActivationEstimator
 from mmgp.offload.gpu import Event
 from mmgp.offload.options import ModelOptions
-from mmgp.offload.planning import plan
 from mmgp.offload.planning.order import LayerOrder
+from mmgp.offload.planning.plan import Placement
+from mmgp.offload.planning.planner import Planner, Vram
 from mmgp.offload.transfer import pinning
 from mmgp.offload.transfer.prefetch import PrefetchBuffer, UploadBatch
 from mmgp.offload.transfer.uploader import PendingUpload, ReuseFence, Uploader
-from mmgp.offload.weights.device_copy import DeviceCopy
+from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable
 from mmgp.offload.weights.groups import WeightGroup, bytes_in
 from mmgp.offload.weights.model_weights import ModelWeights
-from mmgp.sizes import Size, in_words
+from mmgp.sizes import in_words
 
 _GROWTH_BEFORE_REORDERING = 1.25
 
 
 class OffloadedModel:
-    def __init__(self, name: str, weights: ModelWeights, options: ModelOptions, uploader: Uploader) -> None:
+    def __init__(
+        self, name: str, weights: ModelWeights, options: ModelOptions, uploader: Uploader, copies: DeviceCopyTable
+    ) -> None:
         self.name = name
         self.weights = weights
         self.options = options
@@ -33,6 +36,8 @@ class OffloadedModel:
         self.preloaded: list[WeightGroup] = []  # On the GPU until the room is needed, the last one first.
         self._uploader = uploader
         self._gpu = uploader.gpu
+        self._copies = copies
+        self._planner = Planner(weights.sizes, bytes_in(weights.tiny), options)
         self._order = LayerOrder(weights.layers)
         self._buffer: PrefetchBuffer | None = None
         self._estimator = ActivationEstimator(self._gpu.device) if options.preloads else None
@@ -49,7 +54,7 @@ class OffloadedModel:
         return bytes_in(self.fixed) + bytes_in(self.preloaded) + (self._buffer.nbytes if self._buffer else 0)
 
     def describe(self) -> str:
-        groups, placement = self.weights.groups, self._placement(0)
+        groups, placement = self.weights.groups, self._place(0)
         pinned = bytes_in(each for each in groups if each.is_pinned)
         text = f"{self.name} has {in_words(bytes_in(groups))}, of which {in_words(pinned)} is pinned."
         if not placement.buffer_size:
@@ -59,37 +64,38 @@ class OffloadedModel:
         kept = f"{in_words(stays)} stays there{more}"
         return f"{text} It streams through {in_words(placement.buffer_size)} of VRAM, and {kept}."
 
-    def _placement(self, held_by_others: int) -> plan.Placement:
-        sizes, tiny, window = self.weights.sizes, bytes_in(self.weights.tiny), self.options.window
-        spare, total = self._gpu.memory()
-        budget, cap = self.options.budget, self._cap(spare + held_by_others, total) - held_by_others
-        whole = bytes_in(self.weights.groups)
-        if budget == Size() and whole > cap:
-            if not self._has_warned:
-                self._has_warned = True
-                text = f"{self.name} takes {in_words(whole)}, and weights may have {in_words(max(cap, 0))} of the VRAM"
-                warnings.warn(f"{text}, so it is streamed block by block.", RuntimeWarning, stacklevel=2)
-            budget = None if self._estimator else budget
-        wanted = tiny + plan.wanted_buffer_size(sizes, window) if budget is None else budget.of(total)
-        return plan.place(sizes, min(whole if budget == Size() else wanted, cap) - tiny, window)
+    def _vram(self, held_by_others: int) -> Vram:
+        return Vram(*self._gpu.memory(), held_by_others)
+
+    def _place(self, held_by_others: int) -> Placement:
+        """Asks the planner for a placement, and warns once if a model that should come whole does not fit."""
+        vram = self._vram(held_by_others)
+        if self._planner.is_forced_to_stream(vram) and not self._has_warned:
+            self._has_warned = True
+            size, cap = in_words(self._planner.model_bytes), in_words(max(self._planner.cap(vram), 0))
+            text = f"{self.name} takes {size}, and weights may have {cap} of the VRAM"
+            warnings.warn(f"{text}, so it is streamed block by block.", RuntimeWarning, stacklevel=2)
+        return self._planner.place(vram)
 
     def load(self, held_by_others: int) -> None:
-        placement = self._placement(held_by_others)
+        placement = self._place(held_by_others)
         recorder.begin_phase(self.name)
         self._steps = 0
         self._make_resident(
             [*self.weights.tiny, *(self.weights.layers[each] for each in sorted(placement.resident))], self.fixed
         )
         if placement.buffer_size:
-            self._buffer = PrefetchBuffer(self._uploader, placement.buffer_size, self._order, self.options.window != 0)
+            self._buffer = PrefetchBuffer(
+                self._uploader, placement.buffer_size, self._order, self._copies.is_resident, self.options.window != 0
+            )
         events.record("load", f"{self.name} takes {in_words(self.nbytes)} of VRAM", model=self.name, size=self.nbytes)
 
     def unload(self, kept_by_others: Collection[WeightGroup]) -> None:
         """The GPU must have finished with it. It can be repeated after an interruption."""
         for group in self.weights.groups:
-            if group.copy is not None and group not in kept_by_others:
-                group.copy.flush()
-                group.copy = None
+            if group in self._copies and group not in kept_by_others:
+                self._copies[group].flush()
+                del self._copies[group]
         self.fixed, self.preloaded, self._streamed, self._released = [], [], {}, set()
         self._buffer, self._loaded, self.is_in_step = None, None, False
 
@@ -99,7 +105,7 @@ class OffloadedModel:
     def enter(self) -> list[DeviceCopy]:
         """Shows the fixed weights for a whole call, so that any code can read them. The caller hides them."""
         self._gpu.current_stream().wait_event(self._loaded)
-        copies = [group.copy for group in self.fixed if group.copy is not None]
+        copies = [self._copies[group] for group in self.fixed if group in self._copies]
         for copy in copies:
             copy.swap_in()
         return copies
@@ -108,7 +114,7 @@ class OffloadedModel:
         """Gives its modules the real tensors, until `give_back`."""
         if self._buffer is not None:
             self._order.record(group)
-        copy = group.copy or self._stream_in(group)
+        copy = self._copies.get(group) or self._stream_in(group)
         copy.swap_in()
         if copy in self._streamed:
             self._streamed[copy].record_reader(self._gpu.current_stream())
@@ -142,28 +148,25 @@ class OffloadedModel:
         """Gives up preloaded layers, and returns their bytes."""
         freed = 0
         for group in self.preloaded[::-1]:
-            copy = group.copy
+            copy = self._copies.get(group)
             if freed < wanted and copy is not None and not copy.users and group not in kept_by_others:
                 if not freed:
                     self._gpu.synchronize()  # Any stream may still read them.
                 copy.flush()
-                group.copy = None
+                del self._copies[group]
                 self.preloaded.remove(group)
                 freed += group.nbytes
         if self._estimator is not None:
             self._estimator.note_evicted(freed)
         return freed
 
-    def _cap(self, usable: int, total: int) -> int:
-        return plan.cap_on_weights(min(usable, total), self.options.largest_share, self.options.working.of(total))
-
     def _preload_more(self, buffer: PrefetchBuffer, estimator: ActivationEstimator, held_by_others: int) -> None:
         layers, used = self.weights.layers, self._order.first_uses
-        candidates = [each for each in self.weights.ranking if layers[each].copy is None and layers[each] in used]
+        candidates = self._planner.preload_candidates(lambda at: layers[at] not in self._copies and layers[at] in used)
         if candidates:
-            (spare, total), held = self._gpu.memory(), self.nbytes + held_by_others
-            room = min(estimator.room_for_weights(spare), self._cap(spare + held, total) - held)
-            if chosen := plan.fill(self.weights.sizes, candidates, room):
+            vram = self._vram(held_by_others)
+            room = estimator.room_for_weights(vram.spare)
+            if chosen := self._planner.choose_preload(candidates, vram, self.nbytes, room):
                 try:
                     self._make_resident([layers[each] for each in chosen], self.preloaded)
                 except torch.cuda.OutOfMemoryError:  # Someone else has taken the room meanwhile.
@@ -173,17 +176,17 @@ class OffloadedModel:
     def _make_resident(self, groups: Iterable[WeightGroup], kept: list[WeightGroup]) -> None:
         uploads, copies = [], []
         for group in groups:
-            if group.copy is None:
+            if group not in self._copies:
                 memory = self._gpu.empty(group.nbytes)
                 uploads.append(self._send(group, memory))
                 copies.append(DeviceCopy(self._gpu, group, memory, is_resident=True))
-            elif group.is_resident:
-                copies.append(group.copy)
+            elif self._copies.is_resident(group):
+                copies.append(self._copies[group])
         stream = self._gpu.current_stream()
         for upload in uploads:
             upload.make_wait(stream)
         for copy in copies:
-            copy.group.copy = copy
+            self._copies[copy.group] = copy
             kept.append(copy.group)
         self._loaded = self._gpu.mark()
 
@@ -193,7 +196,7 @@ class OffloadedModel:
         memory, batch = acquired or (self._gpu.empty(group.nbytes), UploadBatch())
         if not acquired:
             batch.upload, batch.ref_count = self._send(group, memory), 1
-        copy = group.copy = DeviceCopy(self._gpu, group, memory, is_resident=False)
+        copy = self._copies[group] = DeviceCopy(self._gpu, group, memory, is_resident=False)
         self._streamed[copy] = batch
         return copy
 
@@ -206,7 +209,7 @@ class OffloadedModel:
         """Frees the room of each copy that nothing refers to any more."""
         for copy in [each for each in self._released if not each.users and not each.has_live_views()]:
             copy.flush()
-            copy.group.copy = None
+            self._copies.pop(copy.group, None)
             self._released.remove(copy)
             batch = self._streamed.pop(copy)
             batch.record_reader(self._gpu.current_stream())  # A view of it may have been.

@@ -12,7 +12,7 @@ from mmgp.allocator import events
 from mmgp.offload.execution.model import OffloadedModel
 from mmgp.offload.transfer.uploader import Uploader
 from mmgp.offload.weights import inference_only
-from mmgp.offload.weights.device_copy import DeviceCopy, write_back
+from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable, write_back
 from mmgp.offload.weights.groups import HostSlice, WeightGroup
 from mmgp.sizes import MIB, in_words
 
@@ -36,6 +36,7 @@ class Scheduler:
     def __init__(self, uploader: Uploader) -> None:
         self.models: list[OffloadedModel] = []
         self.active: list[OffloadedModel] = []
+        self.copies = DeviceCopyTable()
         self._uploader = uploader
         self._gpu = uploader.gpu
         self._call_lock = threading.Lock()
@@ -146,9 +147,9 @@ class Scheduler:
     def _copy_of(self, group: WeightGroup) -> DeviceCopy | None:
         if self.is_running and group in self._running[-1].weights:
             return self._acquire(self._running[-1], group)
-        if group.copy is not None and not self.is_running:
+        if group in self.copies and not self.is_running:
             self._gpu.synchronize()  # It may have been loaded for another stream.
-        return group.copy
+        return self.copies.get(group)
 
     def _call_model(self, point: HookPoint, function: Callable[..., T], args: Any, kwargs: Any) -> T:
         model = next((each for each in point.models if each in self.active), point.models[0])

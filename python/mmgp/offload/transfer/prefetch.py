@@ -1,7 +1,7 @@
 """The fixed buffer through which a model's layers pass, filled ahead in the order that they are expected in."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -37,10 +37,18 @@ class UploadBatch:
 
 
 class PrefetchBuffer:
-    def __init__(self, uploader: Uploader, nbytes: int, order: LayerOrder[WeightGroup], prefetches: bool) -> None:
+    def __init__(
+        self,
+        uploader: Uploader,
+        nbytes: int,
+        order: LayerOrder[WeightGroup],
+        is_resident: Callable[[WeightGroup], bool],
+        prefetches: bool,
+    ) -> None:
         self.nbytes = nbytes
         self._uploader = uploader
         self._order = order
+        self._is_resident = is_resident
         self._prefetches = prefetches
         self._buffer = uploader.gpu.empty(nbytes)
         self._allocator = RingAllocator(nbytes, UploadBatch([uploader.gpu.mark()]), lambda batch: batch.ref_count > 0)
@@ -91,7 +99,7 @@ class PrefetchBuffer:
             group = self._order.predict()
             if group is None:
                 return None
-            if not group.is_resident:
+            if not self._is_resident(group):
                 self._predicted.append(group)
         return self._predicted[index]
 

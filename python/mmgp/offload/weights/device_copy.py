@@ -144,3 +144,14 @@ class DeviceCopy:
             attributes_of(weight), _is_param=isinstance(weight, torch.nn.Parameter), _mmgp_weight=weight
         )
         return cast(DeviceWeight, device_weight)
+
+
+class DeviceCopyTable(dict[WeightGroup, DeviceCopy]):
+    """Maps each weight group that is on the GPU to its copy there.
+
+    Models that share a group also share its copy, so that an edit of a weight has only one place to go.
+    """
+
+    def is_resident(self, group: WeightGroup) -> bool:
+        """Returns whether the group stays on the GPU between uses, and so needs no prefetch."""
+        return group in self and self[group].is_resident

@@ -1,12 +1,9 @@
 """The weights' bytes in RAM, which are the master copy."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-
-if TYPE_CHECKING:
-    from mmgp.offload.weights.device_copy import DeviceCopy
 
 ALIGNMENT = 512  # As PyTorch's allocator aligns. Libraries choose kernels, and so results, by alignment.
 
@@ -66,7 +63,6 @@ class WeightGroup:
     def __init__(self, slices: Sequence[HostSlice]) -> None:
         self.slices = slices
         self.slots: list[Slot] = []
-        self.copy: DeviceCopy | None = None  # At most one is in use, so that an edit has only one place to go.
         self.version = 0  # Bytes that were uploaded under an earlier one are stale.
         self.nbytes = 0
         for host_slice in slices:
@@ -76,10 +72,6 @@ class WeightGroup:
     @property
     def is_pinned(self) -> bool:
         return all(host_slice.location.is_pinned for host_slice in self.slices)
-
-    @property
-    def is_resident(self) -> bool:
-        return self.copy is not None and self.copy.is_resident
 
 
 def bytes_in(groups: Iterable[WeightGroup]) -> int:

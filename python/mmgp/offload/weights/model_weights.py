@@ -21,10 +21,6 @@ class ModelWeights:
         return [*self.tiny, *self.layers]
 
     @functools.cached_property
-    def ranking(self) -> list[int]:
-        return plan.ranking(self.sizes)
-
-    @functools.cached_property
     def _layer_set(self) -> frozenset[WeightGroup]:
         return frozenset(self.layers)
 
