@@ -115,6 +115,9 @@ def _plan(
     """Each parameter or buffer that is to change, with its new value."""
     import torch
 
+    def convert(leaf: "Tensor") -> "Tensor":
+        return view_of(aliases[_key(leaf)], leaf) if _key(leaf) in aliases else leaf.cuda()
+
     changes, converted = [], {}
     tables: list[dict[str, Any]] = [table for each in modules.values() for table in (each._parameters, each._buffers)]
     for table in tables:
@@ -123,17 +126,9 @@ def _plan(
                 continue
             if id(tensor) not in converted:
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # The two kinds cannot be mixed.
-                    new = _convert(tensor, aliases)
-                    stays_parameter = wrappers.is_wrapper(new) and isinstance(tensor, torch.nn.Parameter)
-                    converted[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if stays_parameter else new
+                    converted[id(tensor)] = wrappers.rebuild_weight(tensor, convert)
             changes.append((table, name, converted[id(tensor)]))
     return changes
-
-
-def _convert(tensor: Any, aliases: Mapping[_Key, "UntypedStorage"]) -> Any:
-    return wrappers.rebuild(
-        tensor, lambda leaf: view_of(aliases[_key(leaf)], leaf) if _key(leaf) in aliases else leaf.cuda()
-    )
 
 
 def _products_with(modules: Mapping[str, "nn.Module"], storages: Mapping[_Key, object]) -> list[str]:

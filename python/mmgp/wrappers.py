@@ -31,3 +31,13 @@ def rebuild(tensor: Any, convert: Callable[["Tensor"], "Tensor"]) -> Any:
         return convert(tensor)
     inner = {name: rebuild(part, convert) for name, part in parts(tensor).items()}
     return type(tensor).__tensor_unflatten__(inner, tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride())
+
+
+def rebuild_weight(weight: "Tensor", convert: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+    """Does what `rebuild` does, and returns a parameter with the same `requires_grad` if it was given a parameter."""
+    from torch import nn
+
+    new: Tensor = rebuild(weight, convert)
+    if new is not weight and isinstance(weight, nn.Parameter):
+        return nn.Parameter(new, weight.requires_grad)
+    return new

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from mmgp.offload.execution import hooks
 from zoo import LEAST, WIDTH, Tower, noise, resident
 
 PLACES = [
@@ -217,6 +218,16 @@ def test_what_cannot_work_says_so_and_loses_nothing(machine, change):
     assert torch.equal(model(x), twin(x))
     manager.release()
     same_state(model, twin)
+
+
+def test_a_conversion_is_checked_once_for_the_whole_model(machine, monkeypatch):
+    checked, check = [], hooks._check_conversion
+    monkeypatch.setattr(hooks, "_check_conversion", lambda module, fn: (checked.append(module), check(module, fn)))
+    machine.offload(model := Tower(3))
+    model.to(machine.device)
+    assert checked == [model]
+    with pytest.raises(RuntimeError, match="dtype and layout cannot change"):
+        model.blocks[1].half()
 
 
 @pytest.mark.parametrize("place", PLACES)

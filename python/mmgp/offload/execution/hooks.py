@@ -4,6 +4,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,12 +16,16 @@ from torch.nn.utils.weight_norm import WeightNorm
 from mmgp import wrappers
 from mmgp.offload.execution.model import OffloadedModel
 from mmgp.offload.execution.scheduler import HookPoint, Scheduler
-from mmgp.offload.weights import discovery, quantized
+from mmgp.offload.weights import discovery
+from mmgp.offload.weights.formats import format_of
 from mmgp.offload.weights.placeholder import RELEASE_FIRST, OffloadedTensor
 
 _DEFAULT_ENTRY_POINTS = ("forward", "encode", "decode", "generate")
 
 Route = Callable[[Callable[..., Any], Any, Any], Any]
+
+# While an `_apply` runs, this holds its conversion and the modules for which that is known to be harmless.
+_checked: ContextVar[tuple[object, frozenset[nn.Module]]] = ContextVar("checked", default=(None, frozenset()))
 
 
 def entry_points(path: str, module: nn.Module, is_model: bool) -> list[str]:
@@ -83,9 +88,8 @@ class Hook:
 
 def make(scheduler: Scheduler, offloaded: Iterable[OffloadedModel], models: Mapping[str, nn.Module]) -> Iterator[Hook]:
     owners: dict[nn.Module, list[OffloadedModel]] = {}
-    for owner in sorted(
-        offloaded, key=lambda each: len(each.weights.layers_of)
-    ):  # A model inside another is itself first.
+    # A module of a model that is nested in another one belongs to the inner, smaller model first.
+    for owner in sorted(offloaded, key=lambda each: len(each.weights.layers_of)):
         for module in owner.weights.layers_of:
             owners.setdefault(module, []).append(owner)
     for module, its_owners in owners.items():
@@ -97,8 +101,8 @@ def make(scheduler: Scheduler, offloaded: Iterable[OffloadedModel], models: Mapp
                 module, name, functools.partial(_call_and_drop_derived, module, derived, route) if derived else route
             )
         yield Hook(module, "_apply", functools.partial(_apply_if_harmless, scheduler, module))
-        if wrappers.is_wrapper(module._parameters.get("weight")):
-            yield Hook(module, "_save_to_state_dict", functools.partial(quantized.list_parts, module))
+        if weight_format := format_of(module._parameters.get("weight")):
+            yield Hook(module, "_save_to_state_dict", functools.partial(weight_format.save, module))
 
 
 def _derived_weights(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -121,20 +125,33 @@ def _call_and_drop_derived(module: nn.Module, derived: Mapping[str, torch.Tensor
 def _apply_if_harmless(
     scheduler: Scheduler, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    """`to` and its kin would convert some buffers before the first weight could refuse."""
-    if not (scheduler.is_running and discovery.has_diffusers_hook(module, "layerwise_casting")):
-        convert = args[0] if args else kwargs["fn"]
-        leaves = (leaf for each in (*module.parameters(), *module.buffers()) for leaf in wrappers.leaves(each))
-        kinds = {
-            (each.dtype, each.device, _dimensions_by_stride(each))
-            for each in leaves
-            if isinstance(each, OffloadedTensor)
-        }
-        for dtype, device, order in kinds:
-            sample = torch.empty_permuted([2] * len(order), order, dtype=dtype, device=device)
-            if convert(sample) is not sample:
-                raise RuntimeError(f"An offloaded model's device, dtype and layout cannot change. {RELEASE_FIRST}")
-    return original(*args, **kwargs)
+    """Runs `_apply`, on which `to`, `half` and the like are built, unless it would change an offloaded weight.
+
+    The check comes first, because `_apply` would convert some buffers before it reached a weight that refuses. It
+    covers all submodules, so their own hooks do not repeat it when `_apply` recurses.
+    """
+    convert = args[0] if args else kwargs["fn"]
+    checked_convert, checked_modules = _checked.get()
+    if convert is checked_convert and module in checked_modules:
+        return original(*args, **kwargs)
+    if scheduler.is_running and discovery.has_diffusers_hook(module, "layerwise_casting"):
+        return original(*args, **kwargs)
+    _check_conversion(module, convert)
+    token = _checked.set((convert, frozenset(module.modules())))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _checked.reset(token)
+
+
+def _check_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Tries the conversion on a small sample of each kind of offloaded weight, and raises if it changes one."""
+    leaves = (leaf for each in (*module.parameters(), *module.buffers()) for leaf in wrappers.leaves(each))
+    offloaded = (leaf for leaf in leaves if isinstance(leaf, OffloadedTensor))
+    for dtype, device, order in {(each.dtype, each.device, _dimensions_by_stride(each)) for each in offloaded}:
+        sample = torch.empty_permuted([2] * len(order), order, dtype=dtype, device=device)
+        if convert(sample) is not sample:
+            raise RuntimeError(f"An offloaded model's device, dtype and layout cannot change. {RELEASE_FIRST}")
 
 
 def _dimensions_by_stride(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -9,9 +9,8 @@ from torch import nn
 
 from mmgp import wrappers
 from mmgp.offload.options import MAIN_IDS
+from mmgp.offload.weights.formats import format_of
 from mmgp.offload.weights.placeholder import OffloadedTensor
-
-_QUANTO_TYPES = ("WeightQBytesTensor", "WeightQBitsTensor", "PackedTensor")  # The others are tied to one device.
 
 
 def find_models(pipe: Any) -> dict[str, nn.Module]:
@@ -64,7 +63,7 @@ def _check_tensor(path: str, tensor: torch.Tensor) -> None:
     kind = type(tensor)
     if isinstance(tensor, OffloadedTensor):
         raise ValueError(f"{path} is already offloaded. Call its manager's release() first.")
-    if kind.__module__.startswith("optimum.quanto.") and kind.__name__ in _QUANTO_TYPES:
+    if (weight_format := format_of(tensor)) and weight_format.can_offload(tensor):
         for name, part in wrappers.parts(tensor).items():
             _check_tensor(f"{path}.{name}", part)
     elif kind not in (torch.Tensor, nn.Parameter):

@@ -12,7 +12,8 @@ from torch import nn
 from mmgp import pinned, wrappers
 from mmgp._torch.aliases import view_of
 from mmgp.offload.gpu import Gpu
-from mmgp.offload.weights import discovery, quantized
+from mmgp.offload.weights import discovery
+from mmgp.offload.weights.formats import format_of
 from mmgp.offload.weights.groups import HostLocation, HostSlice
 from mmgp.offload.weights.placeholder import Handle, Materializer, Placeholder, attributes_of
 from mmgp.sizes import MIB
@@ -47,8 +48,8 @@ def to_placeholders(modules: list[nn.Module], gpu: Gpu, materializer: Materializ
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
     for weight in {id(each): each for module in modules for each in module._parameters.values()}.values():
-        if wrappers.is_wrapper(weight):
-            quantized.guard(weight)
+        if weight_format := format_of(weight):
+            weight_format.guard(weight)
     return staying
 
 
@@ -153,10 +154,8 @@ def _replace(modules: Iterable[nn.Module], convert: Callable[[torch.Tensor], tor
 
 
 def _converted(old: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    new: torch.Tensor = wrappers.rebuild(old, convert)
+    new = wrappers.rebuild_weight(old, convert)
     if new is not old:
-        if isinstance(old, nn.Parameter):
-            new = nn.Parameter(new, old.requires_grad)
         vars(new).update({name: value for name, value in attributes_of(old).items() if name not in vars(new)})
     return new
 

@@ -1,30 +1,47 @@
-"""What optimum-quanto's tensors need while they are offloaded."""
+"""The weight format of optimum-quanto. It does not import that package, which is optional."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch.utils import _pytree
 
 from mmgp import wrappers
 
+_PACKAGE = "optimum.quanto."
+# The package's other tensor types are packed for the kernels of one device.
+_MOVABLE_TYPES = ("WeightQBytesTensor", "WeightQBitsTensor", "PackedTensor")
 
-def guard(weight: Any) -> Any:
-    """optimum-quanto applies an edit to a dequantized temporary, so a fused LoRA would vanish without a word."""
+
+class QuantoFormat:
+    """Implements `formats.WeightFormat`."""
+
+    def recognises(self, tensor: object) -> bool:
+        return any(kind.__module__.startswith(_PACKAGE) for kind in type(tensor).__mro__)
+
+    def can_offload(self, tensor: torch.Tensor) -> bool:
+        return type(tensor).__module__.startswith(_PACKAGE) and type(tensor).__name__ in _MOVABLE_TYPES
+
+    def guard(self, weight: torch.Tensor) -> None:
+        """optimum-quanto applies an edit to a dequantized temporary, so a fused LoRA would be lost silently."""
+        _guard(weight)
+
+    def save(self, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """optimum-quanto takes any tensor subclass for a wrapper, so its own code would try to unpack a placeholder."""
+        attributes = vars(module.weight)
+        attributes["save_to_state_dict"] = functools.partial(_save, module.weight)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            del attributes["save_to_state_dict"]
+
+
+def _guard(weight: Any) -> Any:
     kind: type = type(weight)
     weight.__class__ = _guarded(kind)
     return weight
-
-
-def list_parts(module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Runs `_save_to_state_dict`, which would take a placeholder for one more wrapper."""
-    weight = module.weight
-    vars(weight)["save_to_state_dict"] = functools.partial(_save, weight)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        del weight.save_to_state_dict
 
 
 def _save(tensor: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -50,7 +67,7 @@ def _guarded(kind: Any) -> type:
             _refuse()
         args, kwargs = _pytree.tree_map_only(cls, _unguarded, (args, kwargs or {}))
         result = kind.__torch_dispatch__(op, types, args, kwargs)
-        return guard(result) if op is torch.ops.aten.detach.default else result
+        return _guard(result) if op is torch.ops.aten.detach.default else result
 
     members = {
         "__torch_dispatch__": classmethod(dispatch),
