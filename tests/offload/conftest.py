@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import pytest
 import torch
@@ -11,13 +12,25 @@ from mmgp.offload.gpu import Gpu
 
 
 class Machine:
-    """Offloads, and watches every upload."""
+    """Offloads, and watches every upload and every allocation of VRAM for weights."""
 
     def __init__(self, gpu):
         self.gpu, self.device = gpu, gpu.device
         self.is_fake = isinstance(gpu, FakeGpu)
         self.managers, self.uploads = [], []
         self._upload, gpu.upload = gpu.upload, self._watch
+        self._weight_bytes = self.peak_weight_bytes = 0
+        self._empty, gpu.empty = gpu.empty, self._count
+
+    def _count(self, nbytes):
+        memory = self._empty(nbytes)
+        self._add_weight_bytes(nbytes)
+        weakref.finalize(memory.untyped_storage(), self._add_weight_bytes, -nbytes)
+        return memory
+
+    def _add_weight_bytes(self, nbytes):
+        self._weight_bytes += nbytes
+        self.peak_weight_bytes = max(self.peak_weight_bytes, self._weight_bytes)
 
     def _watch(self, copies, after):
         self.uploads += [len(target) for target, _ in copies]

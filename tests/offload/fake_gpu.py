@@ -25,7 +25,7 @@ class FakeGpu:
     total = 8 * GIB
 
     def __init__(self):
-        self.allocated = self.peak = self.pinned = 0
+        self.allocated = self.pinned = 0
         self._queued = collections.deque()
         self._landed = 0
         self._lock = threading.RLock()
@@ -38,9 +38,7 @@ class FakeGpu:
         return memory
 
     def empty(self, nbytes):
-        memory = self._counted(nbytes, "allocated")
-        self.peak = max(self.peak, self.allocated)
-        return memory
+        return self._counted(nbytes, "allocated")
 
     def pin(self, nbytes, owner):
         return self._counted(nbytes, "pinned")

@@ -140,7 +140,7 @@ def test_budgets_are_kept_and_used(machine, options, most):
     machine.offload(model, 2, **options)
     model(x), model(x)
     assert most - LAYER <= machine.allocated() - before <= most
-    assert not machine.is_fake or machine.gpu.peak <= most
+    assert most - LAYER <= machine.peak_weight_bytes <= most
 
 
 def test_a_model_too_large_to_come_whole_is_streamed(machine):
@@ -316,10 +316,15 @@ def test_training_gets_a_clear_error(machine, profile, is_frozen):
 def test_autocast_keeps_no_weights(machine):
     model = Tower(6)
     twin, x = resident(model, machine), noise(machine)
+    autocast = functools.partial(torch.autocast, machine.device.type, torch.bfloat16)
+    with torch.no_grad(), autocast():
+        expected = twin(x)
+    before = machine.allocated()
     machine.offload(model, budgets=LEAST)
-    with torch.no_grad(), torch.autocast(machine.device.type, torch.bfloat16):
-        assert torch.equal(model(x), twin(x))
-    assert not machine.is_fake or machine.gpu.peak < 2 * LAYER
+    with torch.no_grad(), autocast():
+        assert torch.equal(model(x), expected)
+        assert machine.allocated() - before < 2 * LAYER, "autocast's cache holds weights or their casts"
+    assert LAYER <= machine.peak_weight_bytes < 2 * LAYER
 
 
 def test_threads_take_turns(machine):
@@ -330,12 +335,21 @@ def test_threads_take_turns(machine):
 
 
 def test_a_compiled_model_runs_eagerly(machine):
+    def backend(graph, inputs):
+        traced.extend(node.target for node in graph.graph.nodes if node.op.startswith("call_"))
+        return graph
+
+    traced = []
+    torch.compiler.reset()
     model = Tower(3)
     twin, x = resident(model, machine), noise(machine)
     machine.offload(model, budgets=LEAST)
-    compiled = torch.compile(model, backend="eager")
+    compiled = torch.compile(model, backend=backend)
     with torch.no_grad():
         assert all(torch.equal(compiled(x), twin(x)) for _ in range(2))
+        assert traced == []
+        torch.compile(twin, backend=backend)(x)
+    assert traced, "the backend does see the operations of a model that is not offloaded"
 
 
 def test_it_says_what_it_does(machine, capsys, monkeypatch):

@@ -1,8 +1,9 @@
-"""The real transport, on the simulated GPU and on a real one. The layers only copy, so that no kernel is needed."""
+"""The real uploader, on the simulated GPU and on a real one. The layers only copy, so that no kernel is needed."""
 
 import os
 import tempfile
 import threading
+import traceback
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import mmgp
+import stand_in
 from isolation import in_child
 from mmgp import allocator, offload, pinned
 from mmgp.sizes import MIB
@@ -134,9 +136,14 @@ def test_the_ring_serves_a_thread_that_outlives_the_main_one():
     def serve():
         threading.main_thread().join()
         try:
-            os._exit(not are_right(model()))
-        finally:
-            os._exit(2)
+            assert are_right(model())
+            # The harness looked for violations as the main thread ended, which was before this call.
+            if os.environ.get("LD_PRELOAD", "").endswith("libcuda.so.1"):
+                violation = stand_in.controls().stand_in_first_violation()
+                assert not violation, violation
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # An exception in a thread does not change the exit status.
 
     offload.profile(model := Copier([2] * 6), 5)
     threading.Thread(target=serve).start()
