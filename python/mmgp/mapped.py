@@ -1,4 +1,4 @@
-"""Parameters that the GPU reads in place from pinned RAM. It suits a table of which only a few rows are looked up."""
+"""Lets the GPU read parameters in place from pinned RAM. That suits a table of which only a few rows are looked up."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -57,7 +57,7 @@ def map_parameters(models: Mapping[str, "nn.Module"], max_reservable_memory: int
     for table, name, new in changes:
         if wrappers.is_wrapper(new):
             table[name] = new
-        else:  # It stays the same object, for whoever else holds it.
+        else:  # The tensor stays the same object, so that other references to it follow.
             table[name].data = new
     if heads:
         text = (
@@ -92,6 +92,7 @@ def _marked_storages(modules: Mapping[str, "nn.Module"]) -> dict[_Key, "UntypedS
 
 
 def _map(storages: Mapping[_Key, "UntypedStorage"], size: int, cap: int) -> dict[_Key, "UntypedStorage"]:
+    """Copies each storage to pinned RAM, and returns the CUDA storages through which the GPU reads the copies."""
     import torch
 
     if not supported():
@@ -112,7 +113,7 @@ def _map(storages: Mapping[_Key, "UntypedStorage"], size: int, cap: int) -> dict
 def _plan(
     modules: Mapping[str, "nn.Module"], aliases: Mapping[_Key, "UntypedStorage"]
 ) -> list[tuple[dict[str, Any], str, "Tensor"]]:
-    """Each parameter or buffer that is to change, with its new value."""
+    """Returns the dict, the name and the new value of each parameter or buffer that must change."""
     import torch
 
     def convert(leaf: "Tensor") -> "Tensor":
@@ -125,13 +126,15 @@ def _plan(
             if not any(_key(leaf) in aliases for leaf in _leaves(tensor)):
                 continue
             if id(tensor) not in converted:
-                with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # The two kinds cannot be mixed.
+                # Inference tensors and ordinary ones cannot be mixed.
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     converted[id(tensor)] = wrappers.rebuild_weight(tensor, convert)
             changes.append((table, name, converted[id(tensor)]))
     return changes
 
 
 def _products_with(modules: Mapping[str, "nn.Module"], storages: Mapping[_Key, object]) -> list[str]:
+    """Returns the paths of the linear and convolution layers whose weight is in one of the storages."""
     import torch
 
     return [

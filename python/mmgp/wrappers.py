@@ -1,4 +1,4 @@
-"""Tensors that hold other tensors, as quantized ones do."""
+"""Takes apart and rebuilds wrapper tensors: subclasses that hold other tensors, as quantized ones do."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,12 +12,12 @@ def is_wrapper(tensor: object) -> bool:
 
 
 def parts(wrapper: Any) -> dict[str, Any]:
-    """The tensors directly inside it, by attribute."""
+    """Returns the tensors directly inside a wrapper, by attribute name."""
     return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
 
 
 def leaves(tensor: Any) -> Iterator["Tensor"]:
-    """The tensors that hold its bytes. None has none."""
+    """Yields the ordinary tensors that hold a tensor's bytes. Given None, it yields nothing."""
     if is_wrapper(tensor):
         for part in parts(tensor).values():
             yield from leaves(part)
@@ -26,7 +26,7 @@ def leaves(tensor: Any) -> Iterator["Tensor"]:
 
 
 def rebuild(tensor: Any, convert: Callable[["Tensor"], "Tensor"]) -> Any:
-    """A tensor like this one, with each of its leaves converted."""
+    """Returns a tensor with the same structure as this one, in which each leaf is converted."""
     if not is_wrapper(tensor):
         return convert(tensor)
     inner = {name: rebuild(part, convert) for name, part in parts(tensor).items()}

@@ -24,7 +24,7 @@ def profile(
 
 
 def all(pipe: Any, **options: Any) -> "Manager":
-    """As `profile`, from these defaults: nothing is pinned, and a whole model comes at a time."""
+    """Offloads as `profile` does, but by default pins nothing and loads one whole model at a time."""
     from mmgp.offload.manager import Manager
 
     return Manager(pipe, None, options)

@@ -1,4 +1,4 @@
-"""All that offloading asks of CUDA."""
+"""Wraps the CUDA calls that offloading makes, so that tests can replace the GPU."""
 
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -12,27 +12,28 @@ from mmgp.errors import UnavailableError
 Event: TypeAlias = Any
 Stream: TypeAlias = Any
 
-_cuda: Any = torch.cuda  # Much of it has no annotations.
+_cuda: Any = torch.cuda  # Much of `torch.cuda` has no type annotations.
 
 
 class Gpu:
-    """The device that is current when it is made, and a side stream for uploads."""
+    """Stands for the device that is current at construction, and owns a side stream for uploads."""
 
     def __init__(self) -> None:
         if not mapped.supported():
             raise UnavailableError("mmgp.offload needs an NVIDIA GPU, and PyTorch finds none.")
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self._side = _cuda.Stream(self.device, priority=-1)  # Of PyTorch's two pools of streams, the less used one.
+        # PyTorch's pool of high-priority streams is the less used of its two.
+        self._side = _cuda.Stream(self.device, priority=-1)
 
     def empty(self, nbytes: int) -> torch.Tensor:
-        """An upload into it must wait for a later `mark`: the current stream may still use that memory."""
+        """Allocates VRAM. An upload into it must wait for a later `mark`, as the current stream may still use it."""
         with torch.inference_mode(False):
             memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         memory.record_stream(self._side)
         return memory
 
     def upload(self, copies: Iterable[tuple[torch.Tensor, torch.Tensor]], after: Iterable[Event]) -> Event:
-        """Queues (to, from) copies behind all earlier uploads. Any thread may call it."""
+        """Queues (target, source) copies behind earlier uploads, and returns their event. Any thread may call it."""
         for event in after:
             self._side.wait_event(event)
         with torch.cuda.stream(self._side):
@@ -44,6 +45,7 @@ class Gpu:
         return torch.cuda.current_stream(self.device)
 
     def mark(self) -> Event:
+        """Records an event on the current stream."""
         return self.current_stream().record_event()
 
     def synchronize(self) -> None:
@@ -56,7 +58,7 @@ class Gpu:
         torch.cuda.empty_cache()
 
     def memory(self) -> tuple[int, int]:
-        """The VRAM that new tensors can have, and the GPU's size."""
+        """Returns the VRAM that new tensors can have, and the GPU's total."""
         room, total = torch.cuda.mem_get_info(self.device)
         reserved = torch.cuda.memory_reserved(self.device)
         if INSTALLATION.core is None and hasattr(torch.cuda, "get_per_process_memory_fraction"):

@@ -23,7 +23,7 @@ from mmgp.sizes import MIB, in_words
 
 
 class Manager:
-    """What `profile` and `all` return. The models keep working if it is dropped."""
+    """Controls the models that `profile` or `all` has offloaded. They keep working if the manager is dropped."""
 
     def __init__(self, pipe: Any, profile_no: int | None, given: Mapping[str, Any]) -> None:
         self.models: dict[str, nn.Module] = discovery.find_models(pipe)
@@ -50,7 +50,7 @@ class Manager:
         return [offloaded.name for offloaded in self._scheduler.active]
 
     def gpu_load(self, model_id: str) -> None:
-        """Brings a model now, as calling it would."""
+        """Loads a model onto the GPU now, as calling it would."""
         options.check_id("gpu_load", model_id, list(self._options.models))
         if self._is_released:
             raise RuntimeError("This manager is released. Call profile() again.")
@@ -117,7 +117,7 @@ class Manager:
             print("\n".join(f"mmgp: {line}" for line in lines))
 
     def _tear_down(self) -> None:
-        """It can be repeated after an interruption."""
+        """Undoes `_set_up`, or as much of it as was done. It can be repeated after an interruption."""
         names = list(self._options.models)
         events.record("release", ", ".join(names), models=names)
         holdings.note_release(self.models)

@@ -1,4 +1,4 @@
-"""The profiles and options, checked and resolved for each model."""
+"""Checks the profile and the options, and resolves them for each model."""
 
 import difflib
 import enum
@@ -43,10 +43,10 @@ _NOT_IMPLEMENTED = ("loras", "compile")
 
 @dataclass(frozen=True)
 class ModelOptions:
-    budget: Size | None  # Size() is unlimited, and None is what the blocks in transit need.
+    budget: Size | None  # `Size()` means no limit, and None means only what the prefetch buffer needs.
     working: Size
     largest_share: float
-    window: int | None  # The blocks that are copied ahead. None leaves it to the plan.
+    window: int | None  # This many blocks are prefetched. None lets the planner choose.
     preloads: bool
     co_tenants: frozenset[str]
     pinned: bool
@@ -64,7 +64,7 @@ class Options:
 
 
 def parse(ids: Sequence[str], profile_no: int | None, given: Mapping[str, Any], can_preload: bool) -> Options:
-    """An option that is None keeps its default."""
+    """Raises ValueError for an unknown option or a bad value. An option that is None keeps its default."""
     _check_names(given)
     main = [name for name in MAIN_IDS if name in ids][:1]
     profile = _profile(profile_no)
@@ -174,7 +174,7 @@ def _sizes(option: str, values: Mapping[str, Any], ids: Sequence[str]) -> dict[s
 
 
 def _size(what: str, value: Any) -> Size:
-    """A bare number counts MB."""
+    """Parses a size. A bare number is a count of MB."""
     try:
         is_bare = isinstance(value, str) and value.strip().replace(".", "", 1).isdecimal()
         if is_bare or (isinstance(value, numbers.Real) and not isinstance(value, bool)):

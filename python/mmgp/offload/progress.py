@@ -1,4 +1,4 @@
-"""A progress bar, for work that turns out to be long."""
+"""Shows a progress bar for work that turns out to take long."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ SECONDS_BEFORE_A_BAR = 1.0
 
 
 def progress(what: str, nbytes: int, is_verbose: bool = True) -> Any:
-    """A context manager with `update(nbytes)`."""
+    """Returns a context manager whose `update(nbytes)` advances the bar."""
     from tqdm.auto import tqdm
 
     units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}

@@ -1,4 +1,4 @@
-"""Routes the modules' entry points through the stage, and puts them back."""
+"""Replaces the entry points of modules, such as `forward`, with hooks that call them through the scheduler."""
 
 import copy
 import functools
@@ -29,6 +29,7 @@ _checked: ContextVar[tuple[object, frozenset[nn.Module]]] = ContextVar("checked"
 
 
 def entry_points(path: str, module: nn.Module, is_model: bool) -> list[str]:
+    """Returns the names of the module's methods that need a hook: the usual ones, and its `_offload_hooks`."""
     listed = getattr(module, "_offload_hooks", None) or ()
     listed = [listed] if isinstance(listed, str) else list(listed)
     for name in listed:
@@ -43,7 +44,10 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 class Hook:
-    """Replaces a method on one module, and passes for it. A copy of the module has a copy of the original instead."""
+    """Replaces a method of one module, and has that method's name and signature.
+
+    A deep copy or a pickle of the module gets the original method instead of the hook.
+    """
 
     __slots__ = ("__weakref__", "__wrapped__", "_attributes", "_name", "_route", "_was_own")
 
@@ -70,7 +74,8 @@ class Hook:
         return copy.deepcopy(self.__wrapped__, memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not self._was_own:  # On loading, the module has no attributes yet, so this finds the class's method.
+        # During unpickling the module has no attributes yet, so `getattr` finds its class's method.
+        if not self._was_own:
             return getattr, (self.__wrapped__.__self__, self._name)
         return operator.getitem, ([self.__wrapped__], 0)
 
@@ -78,7 +83,7 @@ class Hook:
         self._attributes[self._name] = self
 
     def remove(self) -> None:
-        """If another library has wrapped it since, it stays in that wrapper and does nothing."""
+        """Restores the method. If another library has wrapped the hook since, the hook stays and only forwards."""
         if self._attributes.get(self._name) is self:
             del self._attributes[self._name]
             if self._was_own:
@@ -87,6 +92,7 @@ class Hook:
 
 
 def make(scheduler: Scheduler, offloaded: Iterable[OffloadedModel], models: Mapping[str, nn.Module]) -> Iterator[Hook]:
+    """Yields the hooks for all modules of the offloaded models. The caller installs them."""
     owners: dict[nn.Module, list[OffloadedModel]] = {}
     # A module of a model that is nested in another one belongs to the inner, smaller model first.
     for owner in sorted(offloaded, key=lambda each: len(each.weights.layers_of)):
@@ -106,7 +112,7 @@ def make(scheduler: Scheduler, offloaded: Iterable[OffloadedModel], models: Mapp
 
 
 def _derived_weights(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Those that a hook computes before each call, and leaves in a plain attribute."""
+    """Returns CPU copies of the weights that a pre-hook, such as `weight_norm`'s, computes before each call."""
     names = [
         each._tensor_name if isinstance(each, BasePruningMethod) else each.name
         for each in module._forward_pre_hooks.values()
@@ -116,6 +122,7 @@ def _derived_weights(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _call_and_drop_derived(module: nn.Module, derived: Mapping[str, torch.Tensor], route: Route, *call: Any) -> Any:
+    """Makes the call, and then replaces the derived weights with their CPU copies so that they hold no VRAM."""
     try:
         return route(*call)
     finally:

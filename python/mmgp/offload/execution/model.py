@@ -1,4 +1,4 @@
-"""One model's stay on the GPU."""
+"""Tracks which of one model's weights are on the GPU, and uploads and evicts them."""
 
 import warnings
 from collections.abc import Collection, Iterable
@@ -25,6 +25,16 @@ _GROWTH_BEFORE_REORDERING = 1.25
 
 
 class OffloadedModel:
+    """Holds the GPU state of one model. Only the scheduler changes it.
+
+    A weight group is on the GPU in one of three ways. A fixed group stays for as long as the model is loaded. A
+    preloaded group stays until its VRAM is needed. A streamed group is uploaded for each use, normally into the
+    prefetch buffer. A step is one outermost call of an entry point other than `generate`.
+
+    `held_by_others` is always the VRAM that the weights of the other loaded models take, and `kept_by_others` is the
+    groups that those models use.
+    """
+
     def __init__(
         self, name: str, weights: ModelWeights, options: ModelOptions, uploader: Uploader, copies: DeviceCopyTable
     ) -> None:
@@ -32,8 +42,8 @@ class OffloadedModel:
         self.weights = weights
         self.options = options
         self.is_in_step = False
-        self.fixed: list[WeightGroup] = []  # On the GPU for the whole stay.
-        self.preloaded: list[WeightGroup] = []  # On the GPU until the room is needed, the last one first.
+        self.fixed: list[WeightGroup] = []
+        self.preloaded: list[WeightGroup] = []
         self._uploader = uploader
         self._gpu = uploader.gpu
         self._copies = copies
@@ -42,18 +52,19 @@ class OffloadedModel:
         self._buffer: PrefetchBuffer | None = None
         self._estimator = ActivationEstimator(self._gpu.device) if options.preloads else None
         self._loaded: Event | None = None
-        self._streamed: dict[DeviceCopy, UploadBatch] = {}  # Its copies that are not resident.
+        self._streamed: dict[DeviceCopy, UploadBatch] = {}  # This tells which upload brought each streamed copy.
         self._released: set[DeviceCopy] = set()
         self._steps = 0
-        self._ordered = 0  # How many layers had been used when RAM was last put in order.
+        self._ordered = 0  # This many layers had been used when pinned RAM was last reordered.
         self._has_warned = False
 
     @property
     def nbytes(self) -> int:
-        """Of VRAM."""
+        """The VRAM that the model's resident weights and its prefetch buffer take."""
         return bytes_in(self.fixed) + bytes_in(self.preloaded) + (self._buffer.nbytes if self._buffer else 0)
 
     def describe(self) -> str:
+        """Tells the user how large the model is, and how it would be placed if it were alone on the GPU."""
         groups, placement = self.weights.groups, self._place(0)
         pinned = bytes_in(each for each in groups if each.is_pinned)
         text = f"{self.name} has {in_words(bytes_in(groups))}, of which {in_words(pinned)} is pinned."
@@ -78,6 +89,7 @@ class OffloadedModel:
         return self._planner.place(vram)
 
     def load(self, held_by_others: int) -> None:
+        """Uploads the fixed groups, and allocates the prefetch buffer if any layer is streamed."""
         placement = self._place(held_by_others)
         recorder.begin_phase(self.name)
         self._steps = 0
@@ -91,7 +103,7 @@ class OffloadedModel:
         events.record("load", f"{self.name} takes {in_words(self.nbytes)} of VRAM", model=self.name, size=self.nbytes)
 
     def unload(self, kept_by_others: Collection[WeightGroup]) -> None:
-        """The GPU must have finished with it. It can be repeated after an interruption."""
+        """Frees the model's VRAM, which the GPU must have finished using. It can be repeated after an interruption."""
         for group in self.weights.groups:
             if group in self._copies and group not in kept_by_others:
                 self._copies[group].flush()
@@ -103,7 +115,10 @@ class OffloadedModel:
         return {*self.fixed, *self.preloaded, *(copy.group for copy in self._streamed)}
 
     def enter(self) -> list[DeviceCopy]:
-        """Shows the fixed weights for a whole call, so that any code can read them. The caller hides them."""
+        """Swaps the fixed weights in for a whole call, so that any code can read them.
+
+        The caller must swap the returned copies out again.
+        """
         self._gpu.current_stream().wait_event(self._loaded)
         copies = [self._copies[group] for group in self.fixed if group in self._copies]
         for copy in copies:
@@ -111,7 +126,7 @@ class OffloadedModel:
         return copies
 
     def acquire(self, group: WeightGroup) -> DeviceCopy:
-        """Gives its modules the real tensors, until `give_back`."""
+        """Puts the group's GPU tensors in its modules until `release`, and uploads them first if necessary."""
         if self._buffer is not None:
             self._order.record(group)
         copy = self._copies.get(group) or self._stream_in(group)
@@ -128,6 +143,7 @@ class OffloadedModel:
             self._prefetch()
 
     def begin_step(self, held_by_others: int) -> None:
+        """Preloads more layers if the earlier steps have left VRAM unused, and starts to measure this step."""
         self.is_in_step = True
         if self._buffer is not None and self._estimator is not None:
             if self._steps:
@@ -135,6 +151,7 @@ class OffloadedModel:
             self._estimator.begin_step()
 
     def end_step(self) -> None:
+        """Ends the measurement, and reorders pinned RAM if many layers have been used for the first time."""
         self.is_in_step = False
         self._steps += 1
         if self._buffer is not None:
@@ -145,13 +162,13 @@ class OffloadedModel:
                 pinning.reorder_by_use(self._uploader, self.weights.layers, self._order.first_uses)
 
     def evict_preloaded(self, wanted: int, kept_by_others: Collection[WeightGroup]) -> int:
-        """Gives up preloaded layers, and returns their bytes."""
+        """Evicts idle preloaded layers, the latest first, until `wanted` bytes are free. Returns the bytes freed."""
         freed = 0
         for group in self.preloaded[::-1]:
             copy = self._copies.get(group)
             if freed < wanted and copy is not None and not copy.users and group not in kept_by_others:
                 if not freed:
-                    self._gpu.synchronize()  # Any stream may still read them.
+                    self._gpu.synchronize()  # Any stream may still be reading the layers.
                 copy.flush()
                 del self._copies[group]
                 self.preloaded.remove(group)
@@ -169,11 +186,12 @@ class OffloadedModel:
             if chosen := self._planner.choose_preload(candidates, vram, self.nbytes, room):
                 try:
                     self._make_resident([layers[each] for each in chosen], self.preloaded)
-                except torch.cuda.OutOfMemoryError:  # Someone else has taken the room meanwhile.
+                except torch.cuda.OutOfMemoryError:  # Another thread or process has taken the VRAM meanwhile.
                     estimator.increase_margin()
                 buffer.cancel_predictions()
 
     def _make_resident(self, groups: Iterable[WeightGroup], kept: list[WeightGroup]) -> None:
+        """Uploads the groups that are not on the GPU, and appends all that are now resident to `kept`."""
         uploads, copies = [], []
         for group in groups:
             if group not in self._copies:
@@ -191,6 +209,7 @@ class OffloadedModel:
         self._loaded = self._gpu.mark()
 
     def _stream_in(self, group: WeightGroup) -> DeviceCopy:
+        """Gets the group from the prefetch buffer, or uploads it to memory of its own if the buffer has no room."""
         self._free_unused()
         acquired = self._buffer.acquire(group) if self._buffer else None
         memory, batch = acquired or (self._gpu.empty(group.nbytes), UploadBatch())
@@ -206,13 +225,13 @@ class OffloadedModel:
             self._buffer.prefetch()
 
     def _free_unused(self) -> None:
-        """Frees the room of each copy that nothing refers to any more."""
+        """Frees the memory of each released copy that no module uses and no view refers to."""
         for copy in [each for each in self._released if not each.users and not each.has_live_views()]:
             copy.flush()
             self._copies.pop(copy.group, None)
             self._released.remove(copy)
             batch = self._streamed.pop(copy)
-            batch.record_reader(self._gpu.current_stream())  # A view of it may have been.
+            batch.record_reader(self._gpu.current_stream())  # This stream may have read a view of the copy.
             batch.release()
 
     def _send(self, group: WeightGroup, memory: torch.Tensor) -> PendingUpload:

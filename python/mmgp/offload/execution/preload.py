@@ -7,12 +7,14 @@ import torch
 from mmgp import allocator
 from mmgp.sizes import MIB
 
-_STEPS_REMEMBERED = 8  # Sizes that alternate should not make layers come and go.
+_STEPS_REMEMBERED = 8  # Inputs whose sizes alternate should not make layers come and go.
 _GROWTH = 1.05
-_MARGIN = 128 * MIB  # For what is not a tensor: kernels and libraries are loaded at their first use.
+_MARGIN = 128 * MIB  # Kernels and libraries take VRAM too, and are loaded at their first use.
 
 
 class ActivationEstimator:
+    """Predicts the peak VRAM of the next step from the recent ones, so that weights can have the rest."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._peaks: deque[int] = deque([0], maxlen=_STEPS_REMEMBERED)
@@ -24,12 +26,14 @@ class ActivationEstimator:
         self._baseline = allocator.mark_peak(self._device)
 
     def note_evicted(self, nbytes: int) -> None:
+        """Accounts for weights that were evicted during the step, whose VRAM the activations may then have used."""
         self._baseline -= nbytes
 
     def end_step(self) -> None:
         self._peaks.append(allocator.mark_peak(self._device) - self._baseline)
 
     def room_for_weights(self, spare: int) -> int:
+        """Returns how much of the `spare` VRAM the next step is not expected to need."""
         return spare - int(max(self._peaks) * _GROWTH) - self._margin
 
     def increase_margin(self) -> None:

@@ -1,4 +1,4 @@
-"""Which models are on the GPU, and what happens around each call of a module."""
+"""Decides which models are on the GPU, and brings a module's weights there around each of its calls."""
 
 import contextlib
 import functools
@@ -19,19 +19,23 @@ from mmgp.sizes import MIB, in_words
 T = TypeVar("T")
 
 _STATE_LOCK_SECONDS = 10
-_EXTRA_EVICTION = 64 * MIB  # Each shedding waits for the GPU, so it should not be needed again at once.
+_EXTRA_EVICTION = 64 * MIB  # Each eviction waits for the GPU, so it frees extra to put off the next one.
 
 
 class HookPoint(NamedTuple):
-    """An entry point of a module."""
+    """Describes one hooked method of a module."""
 
-    models: Sequence[OffloadedModel]  # The models that the module is part of.
-    groups: Sequence[WeightGroup]  # The layers of its own weights.
-    is_step: bool  # False for one that runs many steps.
+    models: Sequence[OffloadedModel]  # The module is part of each of these models.
+    groups: Sequence[WeightGroup]  # These layers hold the module's own weights, and not its children's.
+    is_step: bool  # This is false for a method that runs many steps, such as `generate`.
 
 
 class Scheduler:
-    """One thread has it for a whole call. After any failure in there, every model leaves and the books start afresh."""
+    """Runs the calls of all models of one manager, and owns the table of their weights' copies on the GPU.
+
+    One thread at a time has the scheduler, for a whole outermost call. If that call raises, every model is unloaded, so
+    that no half-updated state survives. The scheduler is also the placeholders' `Materializer`.
+    """
 
     def __init__(self, uploader: Uploader) -> None:
         self.models: list[OffloadedModel] = []
@@ -40,17 +44,21 @@ class Scheduler:
         self._uploader = uploader
         self._gpu = uploader.gpu
         self._call_lock = threading.Lock()
-        self._state_lock = threading.RLock()  # Held only briefly, so that another thread's shortage can be relieved.
+        # This lock is held only briefly, so that `make_room` can run in another thread during a call.
+        self._state_lock = threading.RLock()
         self._thread: int | None = None
         self._running: list[OffloadedModel] = []
-        self._held: list[tuple[OffloadedModel, DeviceCopy]] = []  # What the running modules have taken, innermost last.
+        # The running modules have acquired these copies, the innermost module last.
+        self._acquired: list[tuple[OffloadedModel, DeviceCopy]] = []
         self._needs_recovery = False
 
     @property
     def is_running(self) -> bool:
+        """Whether the calling thread is inside a call of one of the models."""
         return self._thread == threading.get_ident() and bool(self._running)
 
     def exclusively(self, work: Callable[[], T]) -> T:
+        """Runs `work` while no other thread uses the models. Calls can nest. Raises RuntimeError in a graph capture."""
         if self._thread == threading.get_ident():
             return work()
         if self._gpu.is_capturing():
@@ -70,12 +78,13 @@ class Scheduler:
                     self._thread = None
 
     def call(self, point: HookPoint, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """Calls a hooked method, with its model loaded and the module's own weights on the GPU."""
         if not self.is_running or self._running[-1] not in point.models:
             return self.exclusively(functools.partial(self._call_model, point, function, args, kwargs))
         model = self._running[-1]
         if point.is_step and not model.is_in_step:
             return self._call_step(model, point, function, args, kwargs)
-        held = len(self._held)
+        held = len(self._acquired)
         try:
             for group in point.groups:
                 self._acquire(model, group)
@@ -84,16 +93,17 @@ class Scheduler:
             self._release_down_to(held)
 
     def load(self, model: OffloadedModel) -> None:
+        """Loads the model, after unloading those that `coTenantsMap` does not allow beside it."""
         if model not in self.active:
             self.unload([each for each in self.active if each.name not in model.options.co_tenants])
             with self._state_lock:
-                for other in self.active:  # They fill what is left at their next step.
+                for other in self.active:  # They preload again at their next step.
                     other.evict_preloaded(other.nbytes, self._in_use_except([other]))
                 model.load(self._held_except(model))
                 self.active.append(model)
 
     def unload(self, models: Collection[OffloadedModel]) -> None:
-        """Those that are running stay."""
+        """Unloads the given models, except for those that are running."""
         if leaving := [each for each in models if each not in self._running]:
             with self._state_lock:
                 self._uploader.finish()
@@ -109,7 +119,10 @@ class Scheduler:
             self._gpu.empty_cache()
 
     def make_room(self, size: int, device: int) -> int:
-        """The pressure callback."""
+        """Evicts preloaded layers when the allocator is short of `size` bytes, and returns the bytes freed.
+
+        Any thread may call it. Models that are not running lose their layers first.
+        """
         if device != self._gpu.device.index or self._gpu.is_capturing():
             return 0
         if not self._state_lock.acquire(timeout=_STATE_LOCK_SECONDS):
@@ -125,7 +138,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def materialize(self, host_slice: HostSlice, edits: bool) -> Iterator[tuple[torch.UntypedStorage, int]]:
-        held = len(self._held)
+        held = len(self._acquired)
         try:
             with self._state_lock:
                 copy = self._copy_of(host_slice.group)
@@ -145,10 +158,11 @@ class Scheduler:
         return self._acquire(self._running[-1], host_slice.group).bytes_of(host_slice).data_ptr()
 
     def _copy_of(self, group: WeightGroup) -> DeviceCopy | None:
+        """Returns the group's copy on the GPU, if it has one. A layer of the running model is acquired for this."""
         if self.is_running and group in self._running[-1].weights:
             return self._acquire(self._running[-1], group)
         if group in self.copies and not self.is_running:
-            self._gpu.synchronize()  # It may have been loaded for another stream.
+            self._gpu.synchronize()  # The copy may have been uploaded for another stream.
         return self.copies.get(group)
 
     def _call_model(self, point: HookPoint, function: Callable[..., T], args: Any, kwargs: Any) -> T:
@@ -178,12 +192,12 @@ class Scheduler:
     def _acquire(self, model: OffloadedModel, group: WeightGroup) -> DeviceCopy:
         with self._state_lock:
             copy = model.acquire(group)
-        self._held.append((model, copy))
+        self._acquired.append((model, copy))
         return copy
 
     def _release_down_to(self, count: int) -> None:
-        while len(self._held) > count:
-            model, copy = self._held.pop()
+        while len(self._acquired) > count:
+            model, copy = self._acquired.pop()
             with self._state_lock:
                 model.release(copy)
 
@@ -194,7 +208,8 @@ class Scheduler:
         return {group for each in self.active if each not in models for group in each.in_use()}
 
     def _recover(self) -> None:
+        """Unloads every model if the last exclusive call did not finish."""
         if self._needs_recovery:
-            self._running, self._held = [], []
+            self._running, self._acquired = [], []
             self.unload(self.models)
             self._needs_recovery = False

@@ -76,6 +76,7 @@ def load_model_data(
 
 
 def _targets(model: "nn.Module") -> dict[str, "Tensor"]:
+    """Returns the model's tensors that a checkpoint should hold, by name."""
     import torch
 
     targets: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
@@ -92,7 +93,7 @@ def _targets(model: "nn.Module") -> dict[str, "Tensor"]:
 def _with_the_models_prefix(
     model: object, stored: Mapping[str, "Tensor"], targets: Collection[str]
 ) -> Mapping[str, "Tensor"]:
-    """A transformers model and its base model read each other's files."""
+    """Adds or removes `base_model_prefix`, so that a transformers model and its base read each other's files."""
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     forms = [
         stored,
@@ -103,7 +104,10 @@ def _with_the_models_prefix(
 
 
 def _ties(model: object, targets: Mapping[str, "Tensor"], stored: Collection[str]) -> list[list[str]]:
-    """The names of each tensor. Building on the meta device can undo a tie, so transformers' own list counts too."""
+    """Returns a list of names for each tensor.
+
+    Building a model on the meta device can undo a tie, so the ties that transformers declares count too.
+    """
     declared = getattr(model, "all_tied_weights_keys", None) or {}
     groups: dict[int, list[str]] = {}
     for name, tensor in targets.items():
@@ -120,6 +124,7 @@ def _faults(
     ignores_unused: bool,
     ignores_missing: bool,
 ) -> str:
+    """Describes all that keeps the checkpoint from fitting the model. The text is empty if it fits."""
     missing, differing = [], []
     for names in ties:
         present = [name for name in names if name in stored]
@@ -168,7 +173,10 @@ def _pinned(tensor: "Tensor") -> "Tensor | None":
 
 
 def _computed_buffers(model: Any, stored: Collection[str]) -> dict[str, "Tensor"]:
-    """No file holds those that a constructor computes. A model with a `config` can be built again for them."""
+    """Returns values for the meta buffers that a constructor computes, and that no checkpoint holds.
+
+    They come from building the model again from its `config`. A warning names any that cannot be had in that way.
+    """
     import torch
 
     names = [name for name, each in model.named_buffers(remove_duplicate=False) if each.is_meta and name not in stored]
@@ -179,7 +187,7 @@ def _computed_buffers(model: Any, stored: Collection[str]) -> dict[str, "Tensor"
             torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta_in(threading.get_ident())),
             torch.random.fork_rng(devices=[]),
             torch.device("cpu"),
-            contextlib.suppress(TypeError, AttributeError),  # It has a `config` of its own kind.
+            contextlib.suppress(TypeError, AttributeError),  # The model's `config` may not be a constructor's argument.
         ):
             found = dict(build(copy.deepcopy(model.config)).named_buffers(remove_duplicate=False))
     found = {name: found[name] for name in names if name in found and not found[name].is_meta}
@@ -201,7 +209,7 @@ def _to_meta_in(thread: int) -> Callable[..., Any]:
 
 
 def _put(model: "nn.Module", names: list[str], value: "Tensor") -> None:
-    """A tensor that was not on the meta device stays the same object."""
+    """Gives the named tensors their value. A tensor that was not on the meta device stays the same object."""
     import torch
 
     places = [(model.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in names)]

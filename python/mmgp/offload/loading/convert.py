@@ -1,4 +1,4 @@
-"""The changes to a model's numbers that a caller can ask for."""
+"""Converts a model's floats to another dtype, or quantizes them, if the caller asks for that."""
 
 import glob
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def check_dtype(option: str, dtype: object) -> None:
 
 
 def locked(model: "nn.Module") -> set[int]:
-    """The ids of the tensors that have a `_lock_dtype`, or are under a module that has one."""
+    """Returns the ids of the tensors that have a `_lock_dtype`, or are under a module that has one."""
     under = (tensor for module in model.modules() if hasattr(module, _LOCK) for tensor in _stored(module))
     return {*map(id, under), *(id(tensor) for tensor in _stored(model) if hasattr(tensor, _LOCK))}
 
@@ -58,7 +58,7 @@ def quantization_type(given: Any) -> Any:
 
 
 def quantize(name: str, model: "nn.Module", qtype: Any, is_verbose: bool) -> None:
-    """Modules that are locked, marked for RAM or quantized already stay as they are."""
+    """Quantizes the model, except for modules that have a `_lock_dtype`, are marked for RAM or are quantized."""
     from optimum import quanto
 
     kept = {
@@ -77,7 +77,7 @@ def quantize(name: str, model: "nn.Module", qtype: Any, is_verbose: bool) -> Non
 
 
 def _stored(model: "nn.Module") -> Iterator["Tensor"]:
-    """The tensors that a checkpoint holds. Other buffers, such as rotary frequencies, need their precision."""
+    """Yields the tensors that a checkpoint holds. Other buffers, such as rotary frequencies, need their precision."""
     for module in model.modules():
         yield from module.parameters(recurse=False)
         for name, buffer in module.named_buffers(recurse=False):

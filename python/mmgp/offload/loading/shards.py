@@ -13,7 +13,7 @@ Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def read(paths: Paths) -> tuple[dict[str, "Tensor"], list[str]]:
-    """The tensors, and their files' names. They are the files, mapped: a write changes only this process's page."""
+    """Returns the tensors and their files' names. The tensors are private mappings, so no write reaches a file."""
     tensors: dict[str, Tensor] = {}
     origins: dict[str, Path] = {}
     for given in _listed(paths):
@@ -61,7 +61,7 @@ def _read_file(path: Path) -> dict[str, "Tensor"]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    with path.open("rb"):  # Its errors name the path, and tell a folder from a missing file.
+    with path.open("rb"):  # The errors of `open` name the path, and tell a folder from a missing file.
         try:
             return load_file(path)
         except SafetensorError as error:

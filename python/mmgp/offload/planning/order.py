@@ -1,4 +1,4 @@
-"""Learns which layer follows which."""
+"""Learns the order in which a model uses its layers, so that they can be prefetched."""
 
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -7,7 +7,10 @@ T = TypeVar("T")
 
 
 class LayerOrder(Generic[T]):
-    """It starts from the order of definition, as a circle. The last two layers decide, as one may serve two places."""
+    """Predicts each layer from the two before it, because a layer may be called from two places.
+
+    Until it has seen otherwise, it assumes the order of definition, with the first layer following the last.
+    """
 
     def __init__(self, defined: Sequence[T]) -> None:
         self.first_uses: dict[T, int] = {}
@@ -18,6 +21,7 @@ class LayerOrder(Generic[T]):
         self._lead = 0
 
     def record(self, layer: T) -> None:
+        """Learns that this layer is used now."""
         last = self._latest[1]
         if last is not None:
             self._after_one[last] = self._after_two[self._latest] = layer
@@ -26,11 +30,11 @@ class LayerOrder(Generic[T]):
         self.first_uses.setdefault(layer, len(self.first_uses))
 
     def rewind(self) -> None:
-        """The next guess is of what follows the layer that was noted last."""
+        """Restarts the predictions from the layer that was recorded last."""
         self._predicted, self._lead = self._latest, 0
 
     def predict(self) -> T | None:
-        """The layer after the last guess. None once the guesses are a whole round ahead."""
+        """Returns the layer after the last one predicted, or None once the predictions are a whole round ahead."""
         last = self._predicted[1]
         if last is None or self._lead >= len(self._after_one):
             return None

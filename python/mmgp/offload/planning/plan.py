@@ -1,4 +1,4 @@
-"""From sizes and budgets to a placement. Nothing here knows of tensors or of a GPU."""
+"""Computes from sizes and budgets which layers stay on the GPU and which are pinned."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from mmgp.sizes import GIB
 
 _GOLDEN = (5**0.5 - 1) / 2
-_LAYERS_IN_FLIGHT = 3  # One computes, one arrives, and one covers what lies between two layers.
+_LAYERS_IN_FLIGHT = 3  # One layer computes, one is uploaded, and one covers the work between two layers.
 _LARGEST_DEFAULT_WINDOW = GIB
 
 
 @dataclass(frozen=True)
 class Layer:
+    """Describes the large weights of one module, which are uploaded together."""
+
     nbytes: int
-    block: int | None = None  # None outside the towers.
-    ancestor_bytes: int = 0  # The bytes that are in use along with it: those of the modules that call it.
+    block: int | None = None  # This numbers the repeated block that the layer is in, if it is in one.
+    ancestor_bytes: int = 0  # The modules that call the layer keep this many bytes in use while it runs.
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,17 @@ class Placement:
 
 
 def cap_on_weights(usable: int, largest_share: float, working: int) -> int:
+    """Returns the most VRAM that weights may take: a share of `usable` that also leaves `working` bytes free."""
     return max(min(int(usable * largest_share), usable - working), 0)
 
 
 def min_buffer_size(layers: Iterable[Layer]) -> int:
+    """Returns the size of the smallest prefetch buffer with which the layers can run."""
     return max((layer.nbytes + layer.ancestor_bytes for layer in layers), default=0)
 
 
 def wanted_buffer_size(layers: Sequence[Layer], window: int | None) -> int:
-    """Room for the block at work and `window` more. By default, enough to keep the bus busy."""
+    """Returns a size that holds the running block and `window` more, or by default enough to keep the bus busy."""
     blocks: Counter[int] = Counter()
     for layer in layers:
         if layer.block is not None:
@@ -51,11 +55,11 @@ def wanted_buffer_size(layers: Sequence[Layer], window: int | None) -> int:
 
 
 def place(layers: Sequence[Layer], budget: int, window: int | None) -> Placement:
-    """It keeps within the budget, unless that is under the least that can run."""
+    """Returns a placement within the budget, or the smallest one that can run if the budget is less than that."""
     everything = range(len(layers))
     if _bytes(layers, everything) <= max(budget, min_buffer_size(layers)):
         return Placement(frozenset(everything), 0)
-    # An output head can be far larger than any block's layer. Once it stays, the buffer need not hold it.
+    # An output head can be far larger than any block's layer. If it is resident, the buffer need not hold it.
     resident = {index for index in everything if layers[index].block is None}
     streamed = [layer for layer in layers if layer.block is not None]
     if _bytes(layers, resident) + wanted_buffer_size(streamed, window) > budget:
@@ -67,12 +71,15 @@ def place(layers: Sequence[Layer], budget: int, window: int | None) -> Placement
 
 
 def ranking(layers: Sequence[Layer]) -> list[int]:
-    """The order in which layers earn a place on the GPU. Any start of it is spread evenly, so the bus never rests."""
+    """Returns the layers' indices in the order in which they become resident.
+
+    Every prefix of it is spread evenly over the model, so that uploads overlap with computation throughout a step.
+    """
     return sorted(range(len(layers)), key=lambda index: index * _GOLDEN % 1)
 
 
 def fill(layers: Sequence[Layer], candidates: Iterable[int], room: int) -> list[int]:
-    """Takes each candidate that still fits."""
+    """Goes through the candidates in order, and returns each one that still fits in `room` bytes."""
     taken = []
     for index in candidates:
         if layers[index].nbytes <= room:
@@ -82,7 +89,7 @@ def fill(layers: Sequence[Layer], candidates: Iterable[int], room: int) -> list[
 
 
 def to_pin(models: Sequence[Sequence[Layer]], room: int, only_blocks: bool) -> list[list[int]]:
-    """Each model's layers to pin. Earlier models go first, and in each of them the towers."""
+    """Returns each model's layers to pin. Earlier models go first, and within a model the repeated blocks do."""
     chosen = []
     for layers in models:
         blocks = [index for index, layer in enumerate(layers) if layer.block is not None]
@@ -93,7 +100,7 @@ def to_pin(models: Sequence[Sequence[Layer]], room: int, only_blocks: bool) -> l
 
 
 def runs(sizes: Sequence[int], limit: int) -> list[range]:
-    """Cuts a row of sizes into runs of at most `limit` in all. A larger one is alone."""
+    """Cuts a sequence of sizes into runs that add up to at most `limit`. A larger size gets a run of its own."""
     starts, total = [], 0
     for index, size in enumerate(sizes):
         if index == 0 or total + size > limit:

@@ -1,4 +1,4 @@
-"""Who used each byte of a circular buffer last, and where the next user fits."""
+"""Allocates ranges of a circular buffer, and remembers the last owner of each byte."""
 
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -12,20 +12,22 @@ class Range(NamedTuple):
 
 
 class RingAllocator(Generic[T]):
+    """A range is never freed explicitly. It can be reused as soon as `is_busy` is false for its owner."""
+
     def __init__(self, size: int, first_owner: T, is_busy: Callable[[T], bool]) -> None:
         self._size = size
         self._is_busy = is_busy
-        self._segments = [(Range(0, size), first_owner)]  # They tile the buffer, by address.
+        self._segments = [(Range(0, size), first_owner)]  # The segments cover the whole buffer, in order of address.
         self._head = 0
 
     def find(self, size: int) -> int | None:
-        """The first place from the head on, going round, that no busy owner is in."""
+        """Returns the first free offset with room for `size`, searching round from the last allocation, or None."""
         gaps = self._gaps()
         ahead = [Range(max(start, self._head), end) for start, end in gaps]
         return next((start for start, end in (*ahead, *gaps) if start + size <= end), None)
 
     def occupy(self, start: int, size: int, owner: T) -> list[tuple[Range, T]]:
-        """Returns the parts of that place with their former owners."""
+        """Gives the range to `owner`, and returns its parts with their former owners."""
         end = start + size
         before, taken, after = (
             [

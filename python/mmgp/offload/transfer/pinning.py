@@ -27,7 +27,10 @@ _LEAST_CHUNKS = 16
 
 
 def pin(uploader: Uploader, weights: Mapping[str, ModelWeights], options: Options, cap: int) -> None:
-    """Pins the models that ask for it, the main one first, and gives the transport a ring for all else."""
+    """Pins the models that ask for it, the main model first, until all pinned RAM reaches `cap`.
+
+    If any weights stay pageable, the uploader gets a staging ring for them. A warning tells what could not be pinned.
+    """
     everything = {group for each in weights.values() for group in each.groups}
     room = cap - sum(each.nbytes for each in pinned.by_owner().values())
     names = [name for name in weights if options.models[name].pinned]
@@ -53,6 +56,7 @@ def pin(uploader: Uploader, weights: Mapping[str, ModelWeights], options: Option
 
 
 def unpin(name: str, weights: ModelWeights, is_verbose: bool) -> None:
+    """Moves the model's pinned weights to pageable RAM."""
     slices = [host_slice for group in weights.groups for host_slice in group.slices if host_slice.location.is_pinned]
     nbytes = sum(host_slice.nbytes for host_slice in slices)
     with progress(f"Unpinning {name}", nbytes, is_verbose) as bar:
@@ -62,7 +66,7 @@ def unpin(name: str, weights: ModelWeights, is_verbose: bool) -> None:
 
 
 def reorder_by_use(uploader: Uploader, layers: Sequence[WeightGroup], first_uses: Mapping[WeightGroup, int]) -> None:
-    """Rewrites each chunk in the order of use, where that lets layers share a copy."""
+    """Rewrites each pinned chunk in the order in which its layers are used, if more of them can then share a copy."""
     chunks: dict[int, list[WeightGroup]] = {}
     for group in layers:
         if group.is_pinned and len({id(host_slice.location.ram) for host_slice in group.slices}) == 1:
@@ -91,6 +95,7 @@ def reorder_by_use(uploader: Uploader, layers: Sequence[WeightGroup], first_uses
 def _choose(
     weights: Mapping[str, ModelWeights], names: Sequence[str], room: int, only_blocks: bool
 ) -> dict[str, list[WeightGroup]]:
+    """Returns the groups of each named model that should be pinned, given `room` bytes for all of them."""
     rows: dict[str, list[tuple[WeightGroup, plan.Layer]]] = {}
     seen: set[WeightGroup] = set()
     for name in names:
@@ -112,7 +117,7 @@ def _pin_model(
     chunks: list[Sequence[WeightGroup]],
     advance: Callable[[int], object],
 ) -> None:
-    """Adds the parcels of each new chunk to `chunks`."""
+    """Pins the groups a chunk at a time, and appends the groups of each new chunk to `chunks`."""
     limit = min(_LARGEST_CHUNK, max(bytes_in(groups) // _LEAST_CHUNKS, LARGEST_BATCH))
     for run in plan.runs([group.nbytes for group in groups], limit):
         row = groups[run.start : run.stop]
@@ -125,6 +130,7 @@ def _pin_model(
 
 
 def _lay_out(groups: Iterable[WeightGroup], chunk: torch.Tensor, start: int) -> None:
+    """Moves the groups into the chunk end to end, as they will lie on the GPU."""
     for group in groups:
         for host_slice in group.slices:
             host_slice.move_to(chunk, start + host_slice.offset)
@@ -134,7 +140,7 @@ def _lay_out(groups: Iterable[WeightGroup], chunk: torch.Tensor, start: int) -> 
 def _make_ring_by_unpinning(
     uploader: Uploader, pageable: Collection[WeightGroup], room: int, chunks: list[Sequence[WeightGroup]]
 ) -> None:
-    """If no more RAM can be pinned, the last chunks make way, because the ring speeds up all that is not pinned."""
+    """Makes the staging ring, and unpins the last chunks if it needs their RAM. It speeds up all pageable weights."""
     missing = _ring_size(pageable, room)
     if _make_ring(uploader, pageable, room) or sum(map(bytes_in, chunks)) < missing:
         return
@@ -151,7 +157,7 @@ def _ring_size(pageable: Iterable[WeightGroup], room: int) -> int:
 
 
 def _make_ring(uploader: Uploader, pageable: Iterable[WeightGroup], room: int) -> int:
-    """Returns its size. With no room for one, the driver stages the copies, which is slower."""
+    """Makes the staging ring and returns its size, or 0 if it does not fit. The driver then stages, more slowly."""
     if (nbytes := _ring_size(pageable, room)) > 0:
         with contextlib.suppress(RamShortError):
             uploader.staging = staging.StagingRing(uploader.gpu, uploader.gpu.pin(nbytes, holdings.RING))
@@ -161,7 +167,8 @@ def _make_ring(uploader: Uploader, pageable: Iterable[WeightGroup], room: int) -
 
 
 def _return_freed_ram() -> None:
+    """Returns the RAM that the pageable copies took to the operating system."""
     if ram.stats()["cached"]:
         ram.release()
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has it, and only glibc needs it.
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has `malloc_trim`, or needs it.
         ctypes.CDLL(None).malloc_trim(0)

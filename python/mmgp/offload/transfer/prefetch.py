@@ -1,4 +1,4 @@
-"""The fixed buffer through which a model's layers pass, filled ahead in the order that they are expected in."""
+"""Uploads a model's streamed layers ahead of their use, into a circular buffer of fixed size."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,21 +16,27 @@ _LEAST_BATCHES = 4
 
 
 class UploadBatch:
-    """Parcels that arrived together. Nothing overwrites it while it has claims, or before `done` has passed."""
+    """Weight groups that were uploaded together.
+
+    Their memory is not overwritten while `ref_count` is above zero, or before the events in `done` have completed.
+    """
 
     def __init__(self, done: Sequence[Event] = ()) -> None:
-        self.entries: dict[WeightGroup, tuple[int, int]] = {}  # The offset in the buffer, and the edition.
+        # Each group has its offset in the buffer and its version.
+        self.entries: dict[WeightGroup, tuple[int, int]] = {}
         self.upload = PendingUpload()
         self.ref_count = 0
         self._readers: set[Stream] = set()
         self.done = done
 
     def record_reader(self, stream: Stream) -> None:
+        """Makes the stream wait for the upload, and remembers that it reads the batch."""
         if stream not in self._readers:
             self.upload.make_wait(stream)
             self._readers.add(stream)
 
     def release(self) -> None:
+        """Drops one reference. The last one records an event on each stream that has read the batch."""
         if self.ref_count == 1 and self._readers:
             self.done = [stream.record_event() for stream in self._readers]
         self.ref_count -= 1
@@ -53,14 +59,17 @@ class PrefetchBuffer:
         self._buffer = uploader.gpu.empty(nbytes)
         self._allocator = RingAllocator(nbytes, UploadBatch([uploader.gpu.mark()]), lambda batch: batch.ref_count > 0)
         self._batch_limit = min(LARGEST_BATCH, nbytes // _LEAST_BATCHES)
-        self._cached: dict[
-            WeightGroup, UploadBatch
-        ] = {}  # Also after use, so that a layer in a loop crosses the bus once.
-        self._prefetched: deque[tuple[WeightGroup, UploadBatch]] = deque()  # The next layers, on their way or here.
-        self._predicted: deque[WeightGroup] = deque()  # Those after them, which have no room yet.
+        # A layer stays cached until it is overwritten, so that one that is called in a loop is uploaded only once.
+        self._cached: dict[WeightGroup, UploadBatch] = {}
+        # The uploads of these next layers have been started.
+        self._prefetched: deque[tuple[WeightGroup, UploadBatch]] = deque()
+        self._predicted: deque[WeightGroup] = deque()  # These layers follow, and have no room in the buffer yet.
 
     def acquire(self, group: WeightGroup) -> tuple[torch.Tensor, UploadBatch] | None:
-        """Its bytes, with a claim to give up. None if layers in use leave no room."""
+        """Returns the group's bytes and their batch, which the caller must release.
+
+        The group is uploaded now if it was not prefetched. Returns None if the layers in use leave no room for it.
+        """
         batch = self._cached_batch(group)
         if self._prefetched and self._prefetched[0] == (group, batch):
             self._prefetched.popleft()
@@ -68,7 +77,8 @@ class PrefetchBuffer:
             self._predicted.popleft()
             batch = self._acquire_batch(group)
         else:
-            batch = self._acquire_batch(group)  # If it can, without harm to what has come early.
+            # The prediction was wrong. The first try overwrites nothing that was prefetched.
+            batch = self._acquire_batch(group)
             self.cancel_predictions()
             batch = batch or self._acquire_batch(group)
         if batch is None:
@@ -77,13 +87,14 @@ class PrefetchBuffer:
         return self._buffer[offset : offset + group.nbytes], batch
 
     def cancel_predictions(self) -> None:
-        """Gives up the guesses. What they have brought stays usable until its room is needed."""
+        """Forgets the predicted layers. Those already uploaded stay usable until their memory is needed."""
         while self._prefetched:
             self._prefetched.pop()[1].release()
         self._predicted.clear()
         self._order.rewind()
 
     def prefetch(self) -> None:
+        """Starts to upload the predicted layers, for as long as the buffer has room."""
         while self._prefetches and len(self._prefetched) < _MOST_AHEAD and (first := self._predict(0)):
             batch = self._cached_batch(first)
             groups = [first] if batch else self._next_groups(first)
@@ -95,6 +106,7 @@ class PrefetchBuffer:
                 self._prefetched.append((self._predicted.popleft(), batch))
 
     def _predict(self, index: int) -> WeightGroup | None:
+        """Returns the predicted layer that is `index` places after the prefetched ones, skipping resident layers."""
         while len(self._predicted) <= index:
             group = self._order.predict()
             if group is None:
@@ -104,6 +116,7 @@ class PrefetchBuffer:
         return self._predicted[index]
 
     def _next_groups(self, first: WeightGroup) -> list[WeightGroup]:
+        """Returns `first` and the predicted layers after it that can share its upload."""
         groups, room, is_pinned = [first], self._batch_limit - first.nbytes, first.is_pinned
         while (group := self._predict(len(groups))) and group.nbytes <= room:
             if group.is_pinned != is_pinned or group in groups or self._cached_batch(group):
@@ -129,7 +142,8 @@ class PrefetchBuffer:
             return None
         batch, fences, offset = UploadBatch(), [], start
         for part, former in self._allocator.occupy(start, nbytes, batch):
-            former.upload.wait_until_queued()  # A wrong guess that is still in the ring must not land on top of this.
+            # A mispredicted upload that is still in the staging ring must not land on top of this one.
+            former.upload.wait_until_queued()
             fences.append(ReuseFence(part.end - start, former.done))
             for group in former.entries:
                 if self._cached.get(group) is former:

@@ -1,4 +1,4 @@
-"""A small ring of pinned RAM, through which threads pass the weights that are not pinned."""
+"""Uploads pageable weights through a small ring of pinned RAM, which a pool of threads fills."""
 
 import ctypes
 import os
@@ -29,15 +29,19 @@ class StagingRing:
     def send(
         self, target: torch.Tensor, sources: Sequence[tuple[int, torch.Tensor]], after: Sequence[Event]
     ) -> Future[Event]:
-        """Fills at most a slot's worth of VRAM. Each source comes with its offset in `target`."""
+        """Starts an upload into `target`, which must not be larger than a slot, once the events in `after` complete.
+
+        Each source comes with its offset in `target`. The future gives the event that marks the end of the upload.
+        """
         if threading.main_thread().is_alive():
             return self._threads.submit(self._copy_through_slot, target, sources, after)
-        done: Future[Event] = Future()  # Python has shut every pool down, though other threads may run on.
+        # Python shuts thread pools down when the main thread ends, though other threads may run on.
+        done: Future[Event] = Future()
         done.set_result(self._copy_through_slot(target, sources, after))
         return done
 
     def drain(self) -> None:
-        """Once it returns, every upload is queued on the GPU."""
+        """Waits until the threads have queued every upload on the GPU."""
         self._threads.shutdown()
         self._threads = ThreadPoolExecutor(THREADS, "mmgp staging")
 
@@ -48,7 +52,8 @@ class StagingRing:
         try:
             if emptied is not None:
                 emptied.synchronize()
-            for offset, source in sources:  # It lets go of the GIL, and unlike `copy_` starts no threads of its own.
+            # `memmove` releases the GIL, and unlike `copy_` it starts no threads of its own.
+            for offset, source in sources:
                 ctypes.memmove(slot.data_ptr() + offset, source.data_ptr(), len(source))
             emptied = self._gpu.upload([(target, slot[: len(target)])], after)
             return emptied

@@ -1,4 +1,4 @@
-"""Moves parcels from RAM to the GPU, on the side stream, in as few copies as their places in RAM allow."""
+"""Uploads weight groups on the side stream, in as few copies as their places in RAM allow."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -11,12 +11,12 @@ from mmgp.offload.transfer.staging import StagingRing
 from mmgp.offload.weights.groups import HostLocation, WeightGroup, aligned
 from mmgp.sizes import MIB
 
-LARGEST_BATCH = 64 * MIB  # Beyond this, a longer copy is no faster.
+LARGEST_BATCH = 64 * MIB  # A copy that is longer than this reaches no higher bandwidth.
 _SMALLEST_PIECE = 8 * MIB
 
 
 class ReuseFence(NamedTuple):
-    """The target's bytes from the previous gate up to `end` are free once these events have passed."""
+    """Says that a target's bytes, from the previous fence up to `end`, may be overwritten once `events` complete."""
 
     end: int
     events: Sequence[Event]
@@ -29,16 +29,19 @@ class _Run(NamedTuple):
 
 
 class PendingUpload:
+    """An upload that has been started. Staging threads may still have to queue parts of it on the GPU."""
+
     def __init__(self, events: Sequence[Event] = (), staged: Sequence[Future[Event]] = ()) -> None:
         self._events = events
         self._staged = staged
 
     def wait_until_queued(self) -> None:
-        """Only what is not pinned makes the CPU wait."""
+        """Waits until the whole upload is queued on the GPU. Only pageable weights make the CPU wait."""
         if self._staged:
             self._events, self._staged = [future.result() for future in self._staged], ()
 
     def make_wait(self, stream: Stream) -> None:
+        """Makes later work on the stream wait for the upload."""
         self.wait_until_queued()
         for event in self._events:
             stream.wait_event(event)
@@ -50,7 +53,7 @@ class Uploader:
         self.staging: StagingRing | None = None
 
     def send(self, groups: Sequence[WeightGroup], target: torch.Tensor, fences: Sequence[ReuseFence]) -> PendingUpload:
-        """Lays them end to end. Each piece waits for its own part of the target alone."""
+        """Uploads the groups end to end into `target`. Each piece waits only for the fences of its own part."""
         runs = _runs(groups)
         if self.staging is not None and not all(run.location.is_pinned for run in runs):
             return self._send_staged(self.staging, runs, target, fences)
@@ -85,7 +88,7 @@ class Uploader:
 
 
 def _runs(groups: Sequence[WeightGroup]) -> list[_Run]:
-    """Spans that follow one another in RAM as they do on the GPU are one run."""
+    """Joins into one run the slices that follow one another in RAM as they will on the GPU."""
     runs: list[_Run] = []
     offset = 0
     for host_slice in (host_slice for group in groups for host_slice in group.slices):
@@ -103,7 +106,7 @@ def _runs(groups: Sequence[WeightGroup]) -> list[_Run]:
 
 
 def _clip(runs: Sequence[_Run], start: int, end: int) -> list[tuple[int, torch.Tensor]]:
-    """The RAM for that part of the target, with each piece's offset in the target."""
+    """Returns the pieces of RAM that fill the target from `start` to `end`, each with its offset in the target."""
     pieces = []
     for offset, nbytes, location in runs:
         low, high = max(offset, start), min(offset + nbytes, end)

@@ -1,4 +1,4 @@
-"""A parcel's bytes on the GPU, and the real tensors that its modules see there while they run."""
+"""Holds a weight group's bytes on the GPU, and the real tensors that its modules see while they run."""
 
 import contextlib
 from typing import Any, cast
@@ -17,7 +17,7 @@ _set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
 class DeviceWeight(OffloadedTensor):
-    """An ordinary CUDA tensor, except that an edit through `.data` is noticed too."""
+    """The tensor that a running module sees. It is an ordinary CUDA tensor that also notices edits of `.data`."""
 
     was_assigned = False
     is_recast = False
@@ -43,7 +43,7 @@ class DeviceWeight(OffloadedTensor):
 
 
 def write_back(gpu: Gpu, host_slice: HostSlice, memory: torch.Tensor) -> None:
-    """Makes an edit part of the master copy."""
+    """Copies a slice's edited bytes from the GPU to the master copy, without changing the model's original storage."""
     host_slice.group.version += 1
     gpu.synchronize()  # Queued uploads must still get the old bytes.
     if host_slice.location.is_original and host_slice.location.is_pinned:
@@ -55,6 +55,8 @@ def write_back(gpu: Gpu, host_slice: HostSlice, memory: torch.Tensor) -> None:
 
 
 class DeviceCopy:
+    """One weight group on the GPU. A resident copy has memory of its own and stays between uses."""
+
     def __init__(self, gpu: Gpu, group: WeightGroup, memory: torch.Tensor, is_resident: bool) -> None:
         self.group = group
         self.is_resident = is_resident
@@ -66,13 +68,12 @@ class DeviceCopy:
         self._device_weights: dict[tuple[int, bool, bool], tuple[Placeholder, DeviceWeight]] = {}
         self._swapped: list[tuple[dict[str, Any], str, Placeholder, DeviceWeight]] = []
         with torch.inference_mode(False):
-            self._version_counter = torch.empty(
-                0, device="cpu"
-            )  # Every lent tensor, and every view of one, shares its version.
+            # Every device weight, and every view of one, shares this tensor's version, so any edit shows in it.
+            self._version_counter = torch.empty(0, device="cpu")
         self._saved_version = self._version_counter._version
 
     def storage(self) -> torch.UntypedStorage:
-        """One of its own, even in a shared buffer, so that its end tells when the last view has gone."""
+        """Returns a storage object for this copy alone, even in the prefetch buffer. It lives as long as any view."""
         if self._storage is None:
             start, whole = int(self._memory.storage_offset()), self._memory.untyped_storage()
             self._storage = whole if self.is_resident else whole[start : start + self.group.nbytes]
@@ -82,7 +83,10 @@ class DeviceCopy:
         return self._memory[host_slice.offset : host_slice.offset + host_slice.nbytes]
 
     def swap_in(self) -> None:
-        """A slot that has been given another tensor meanwhile is left alone."""
+        """Replaces the group's placeholders with device weights until the matching `swap_out`. Calls can nest.
+
+        A slot that has been given another tensor since offloading is left alone.
+        """
         self.users += 1
         if self.users == 1:
             records_grad = torch.is_grad_enabled()
@@ -104,7 +108,10 @@ class DeviceCopy:
             self.flush()
 
     def flush(self) -> None:
-        """Puts the placeholders back, whoever uses it, and saves any edit. It can be repeated after an interruption."""
+        """Puts the placeholders back, even if users remain, and saves any edit.
+
+        It can be repeated after an interruption.
+        """
         version, assigned = self._version_counter._version, {}
         is_edited = version != self._saved_version
         for table, key, weight, device_weight in self._swapped:
@@ -124,7 +131,10 @@ class DeviceCopy:
         self.users = 0
 
     def has_live_views(self) -> bool:
-        """Whether a view of it is alive outside, such as the rows of a position table that a module has returned."""
+        """Returns whether a view is still alive elsewhere, such as rows of a position table that a module returned.
+
+        It drops the copy's own references to find that out, so the copy must be swapped out.
+        """
         if self._storage is not None:
             self._former_storages.append(StorageWeakRef(self._storage))  # type: ignore[no-untyped-call]
         self._storage = None

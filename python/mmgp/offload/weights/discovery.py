@@ -1,4 +1,4 @@
-"""Finds the models, their towers of repeated blocks, and whatever in them cannot be offloaded."""
+"""Finds the models in a pipeline, their repeated blocks, and anything in them that cannot be offloaded."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,7 @@ from mmgp.offload.weights.placeholder import OffloadedTensor
 
 
 def find_models(pipe: Any) -> dict[str, nn.Module]:
+    """Returns the models by id. A model that is given alone gets the id "transformer"."""
     if isinstance(pipe, nn.Module):
         return {MAIN_IDS[0]: pipe}
     parts = pipe if isinstance(pipe, Mapping) else getattr(pipe, "components", None)
@@ -29,6 +30,7 @@ def find_models(pipe: Any) -> dict[str, nn.Module]:
 
 
 def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the dicts in which the module keeps its own parameters and buffers."""
     return module._parameters, module._buffers
 
 
@@ -37,6 +39,7 @@ def has_diffusers_hook(module: nn.Module, name: str) -> bool:
 
 
 def check_module(path: str, module: nn.Module) -> None:
+    """Raises TypeError or ValueError if the module, or one of its own tensors, cannot be offloaded."""
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"{path} is a {type(module).__name__}, whose layers cannot be offloaded")
     if hasattr(module, "_hf_hook") or has_diffusers_hook(module, "group_offloading"):
@@ -48,7 +51,11 @@ def check_module(path: str, module: nn.Module) -> None:
 
 
 def blocks(model: nn.Module) -> Iterator[nn.Module]:
-    """The members of its outermost towers: lists in which at least half of the members have a twin."""
+    """Yields the model's repeated blocks, such as a transformer's.
+
+    They are the members of each outermost container in which at least half of the members have the same class and
+    parameter shapes as another member.
+    """
     members = [child for child in model.children() if next(child.parameters(), None) is not None]
     if isinstance(model, nn.ModuleList | nn.Sequential | nn.ModuleDict) and members:
         kinds = Counter((type(each), *(weight.shape for weight in each.parameters())) for each in members)

@@ -1,4 +1,4 @@
-"""Sorts the placeholders' spans into parcels: one for each layer, and one for a model's tiny weights."""
+"""Sorts the placeholders' slices into weight groups: one for each layer, and one for a model's tiny weights."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,11 +14,14 @@ from mmgp.offload.weights.placeholder import Placeholder
 from mmgp.sizes import KIB, MIB
 
 _TINY = 64 * KIB
-_TINY_IN_A_PARENT = MIB  # It would be in the buffer's way for as long as the children run.
+# A parent's streamed weight would occupy the prefetch buffer for as long as the children run, so the limit is higher
+# there.
+_TINY_IN_A_PARENT = MIB
 _TINY_SHARE = 64  # A tiny weight is also this many times smaller than the model's largest.
 
 
 def group_weights(models: Mapping[str, nn.Module]) -> dict[str, ModelWeights]:
+    """Groups the weights of models that already hold placeholders. Models that share a weight share its group."""
     found = {module: list(_placeholders(module)) for model in models.values() for module in model.modules()}
     users: dict[HostSlice, dict[nn.Module, None]] = {}
     owners: dict[HostSlice, set[str]] = {}
@@ -34,11 +37,10 @@ def group_weights(models: Mapping[str, nn.Module]) -> dict[str, ModelWeights]:
                 large.add(host_slice)
     by_users: dict[object, list[HostSlice]] = {}
     for host_slice, modules in users.items():
-        by_users.setdefault(tuple(modules) if host_slice in large else frozenset(owners[host_slice]), []).append(
-            host_slice
-        )
+        key = tuple(modules) if host_slice in large else frozenset(owners[host_slice])
+        by_users.setdefault(key, []).append(host_slice)
     for members in by_users.values():
-        WeightGroup(members)
+        WeightGroup(members)  # The constructor sets each member's `group`.
     for slot, host_slice in (each for pairs in found.values() for each in pairs):
         host_slice.group.slots.append(slot)
     own = {module: list(dict.fromkeys(host_slice.group for _, host_slice in pairs)) for module, pairs in found.items()}
@@ -73,6 +75,8 @@ def _weights(model: nn.Module, own: Mapping[nn.Module, list[WeightGroup]], layer
 
 
 def _placeholders(module: nn.Module) -> Iterator[tuple[Slot, HostSlice]]:
+    """Yields the slot and the slice of each of the module's own placeholders, also inside quantized tensors."""
+
     def within(holder: Any, entries: Mapping[str, Any]) -> Iterator[tuple[Slot, HostSlice]]:
         for key, tensor in entries.items():
             if isinstance(tensor, Placeholder):

@@ -1,11 +1,13 @@
-"""The weights' bytes in RAM, which are the master copy."""
+"""Describes the master copy of the weights, which is in RAM, and the groups in which they are uploaded."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-ALIGNMENT = 512  # As PyTorch's allocator aligns. Libraries choose kernels, and so results, by alignment.
+# This is the alignment of PyTorch's allocator. Libraries choose kernels by alignment, so another one could change
+# results.
+ALIGNMENT = 512
 
 
 def aligned(nbytes: int) -> int:
@@ -13,19 +15,19 @@ def aligned(nbytes: int) -> int:
 
 
 class HostLocation(NamedTuple):
-    """It is replaced whole, so that a Ctrl-C cannot leave half of one."""
+    """Tells where a slice's bytes are in RAM. It is immutable, so that Ctrl-C cannot leave one half updated."""
 
     ram: torch.Tensor
     start: int
     is_pinned: bool
-    is_original: bool = False  # The storage that the model came with, which others may share.
+    is_original: bool = False  # The model came with this storage, so other tensors may share it.
 
 
 class HostSlice:
-    """The bytes of one tensor, or of several that overlap."""
+    """The bytes in RAM of one tensor, or of several tensors that overlap."""
 
     group: "WeightGroup"
-    offset: int  # In the parcel.
+    offset: int  # The slice starts at this byte of its group's copy on the GPU.
 
     def __init__(self, location: HostLocation, nbytes: int) -> None:
         self.location = location
@@ -40,17 +42,17 @@ class HostSlice:
             return HostLocation(self.tensor.clone(), 0, False)
 
     def move_to(self, ram: torch.Tensor, start: int) -> None:
-        """Into pinned RAM."""
+        """Copies the bytes to offset `start` of `ram`, which must be pinned, and makes that their location."""
         ram[start : start + self.nbytes].copy_(self.tensor)
         self.location = HostLocation(ram, start, True)
 
 
 class Slot(NamedTuple):
-    """Where a module keeps a weight: a key of one of its dicts, or an attribute of a quantized tensor."""
+    """A place where a module keeps a weight: a key of one of its dicts, or an attribute of a quantized tensor."""
 
     holder: Any
     key: str
-    is_recast: bool  # diffusers widens it for each call and narrows it again, which is no edit.
+    is_recast: bool  # diffusers casts the weight up for each call and down again, which is not an edit.
 
     @property
     def table(self) -> dict[str, Any]:
@@ -58,12 +60,15 @@ class Slot(NamedTuple):
 
 
 class WeightGroup:
-    """The spans that go to the GPU together: one layer's, or all of a model's tiny ones."""
+    """The slices that are uploaded together: the large weights of one module, or all tiny weights of a model.
+
+    A group of the first kind is called a layer.
+    """
 
     def __init__(self, slices: Sequence[HostSlice]) -> None:
         self.slices = slices
         self.slots: list[Slot] = []
-        self.version = 0  # Bytes that were uploaded under an earlier one are stale.
+        self.version = 0  # Each edit increases it, which marks earlier uploads as stale.
         self.nbytes = 0
         for host_slice in slices:
             host_slice.group, host_slice.offset = self, self.nbytes

@@ -1,4 +1,7 @@
-"""A forward pass may record gradients, as one does by default. It keeps nothing for them, and a backward one fails."""
+"""Keeps autograd from holding weights on the GPU.
+
+A forward pass may record gradients, as it does by default, but it saves no tensors and its backward pass raises.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ import torch
 
 @contextlib.contextmanager
 def no_saved_tensors() -> Iterator[None]:
-    """Autograd and autocast would each hold every weight that has passed."""
+    """Turns off autograd's saved tensors and autocast's cache, each of which would keep every weight in VRAM."""
     was_caching = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
@@ -20,7 +23,7 @@ def no_saved_tensors() -> Iterator[None]:
 
 
 def without_gradient(weight: torch.Tensor) -> torch.Tensor:
-    """An alias that requires a gradient and is no leaf, so that a graph does not keep its memory."""
+    """Returns an alias that requires a gradient but is not a leaf, so that no autograd graph keeps its memory."""
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     alias: torch.Tensor = _Untrainable.apply(anchor, [weight])
     return alias

@@ -1,4 +1,4 @@
-"""What offloading knows of one model."""
+"""Lists the weight groups of one model."""
 
 import functools
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from mmgp.offload.weights.groups import WeightGroup
 
 @dataclass(eq=False)
 class ModelWeights:
-    tiny: list[WeightGroup]  # Not worth a copy of their own, so they stay on the GPU with the model.
-    layers: list[WeightGroup]  # In the order of definition.
-    sizes: list[plan.Layer]  # Of `layers`.
-    layers_of: dict[nn.Module, list[WeightGroup]]  # The layers of each module's own weights.
+    tiny: list[WeightGroup]  # These are too small to stream, so they are on the GPU whenever the model is.
+    layers: list[WeightGroup]  # These are in the order in which the model defines them.
+    sizes: list[plan.Layer]  # This describes each of `layers` to the planner.
+    layers_of: dict[nn.Module, list[WeightGroup]]  # These layers hold each module's own weights.
 
     @property
     def groups(self) -> list[WeightGroup]:
@@ -25,9 +25,10 @@ class ModelWeights:
         return frozenset(self.layers)
 
     def break_cycles(self) -> None:
-        """A parcel and its spans refer to one another, and must not keep RAM alive until the next collection."""
+        """Unlinks the groups from their slices, so that their RAM is freed without a garbage collection."""
         for group in self.groups:
             group.slots, group.slices = [], ()
 
     def __contains__(self, group: WeightGroup) -> bool:
+        """Returns whether the group is one of the layers. The tiny groups do not count."""
         return group in self._layer_set

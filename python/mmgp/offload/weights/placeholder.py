@@ -1,4 +1,8 @@
-"""What a module holds while its weight is in RAM. It says that it is on the GPU, and any operation on it works."""
+"""Defines the tensor that a module holds while its weight is in RAM.
+
+A placeholder reports the GPU as its device. An operation on it materializes the weight, which means that the bytes are
+brought to the GPU for as long as the operation takes.
+"""
 
 import contextlib
 import functools
@@ -19,19 +23,25 @@ _OWN_ATTRIBUTES = ("_mmgp_handle", "_mmgp_weight", "_is_param", "was_assigned", 
 
 
 class Materializer(Protocol):
-    def exclusively(self, work: Callable[[], Any]) -> Any: ...
+    """Brings the bytes of placeholders to the GPU. The scheduler implements it."""
+
+    def exclusively(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` while no other thread uses the offloaded models."""
 
     def materialize(
         self, host_slice: HostSlice, edits: bool
     ) -> AbstractContextManager[tuple[torch.UntypedStorage, int]]:
-        """The span's bytes on the GPU: a storage, and where they start in it."""
+        """Provides the slice's bytes on the GPU, as a storage and their offset in it.
+
+        If `edits` is true, the bytes are written back to RAM when the context ends.
+        """
 
     def address(self, host_slice: HostSlice) -> int | None:
-        """On the GPU, until the running module returns. None if none runs."""
+        """Returns a GPU address that is valid until the running module returns, or None if its model is not running."""
 
 
 class Handle:
-    """All placeholders that alias one another share one."""
+    """Links placeholders to their bytes. Aliases share one handle, so that they can all be redirected at once."""
 
     def __init__(self, host_slice: HostSlice, materializer: Materializer) -> None:
         self.host_slice = host_slice
@@ -39,7 +49,7 @@ class Handle:
 
 
 class OffloadedTensor(torch.Tensor):
-    """A copy or a pickle of one is an ordinary tensor."""
+    """The base class of placeholders and device weights. A deep copy or a pickle of one is an ordinary tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -56,23 +66,25 @@ class OffloadedTensor(torch.Tensor):
         return self._as_ordinary(self.detach().to("cpu", copy=True)).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def check_assignment(self, value: torch.Tensor) -> None:
+        """Raises RuntimeError unless `value` has this weight's device, dtype and shape."""
         for name in ("device", "dtype", "shape"):
             if (old := getattr(self, name)) != (new := getattr(value, name)):
                 raise RuntimeError(f"An offloaded weight's {name} cannot change from {old} to {new}. {RELEASE_FIRST}")
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
-    """Those that its users have given it."""
+    """Returns the Python attributes that the user or other libraries have set on the tensor."""
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 
 class Placeholder(OffloadedTensor):
-    """Its storage offset counts from the start of its span."""
+    """A weight, or a view of one, whose bytes are in RAM. Its storage offset counts from the start of its slice."""
 
     _mmgp_handle: Handle
 
     @staticmethod
     def of(handle: Handle, like: torch.Tensor, device: torch.device, shift: int = 0) -> "Placeholder":
+        """Makes a placeholder with the dtype and layout of `like`, and with its offset moved by `shift` bytes."""
         offset = like.storage_offset() + shift // like.element_size()
         with torch.inference_mode(False):
             made: Placeholder = torch.Tensor._make_wrapper_subclass(
@@ -100,19 +112,16 @@ class Placeholder(OffloadedTensor):
         return self.host_slice, self.storage_offset(), self.stride()
 
     def _assign(self, value: torch.Tensor) -> None:
-        """As with any tensor, the aliases that it had keep the old values."""
-        host_slice, materializer, former = (
-            self.host_slice,
-            self._mmgp_handle.materializer,
-            weakref.ref(self._mmgp_handle),
-        )
+        """Implements `.data = value`. As with any tensor, the earlier aliases keep the old values."""
+        host_slice, materializer = self.host_slice, self._mmgp_handle.materializer
+        former = weakref.ref(self._mmgp_handle)
         self._mmgp_handle = Handle(host_slice, materializer)
         if (aliases := former()) is not None:
             aliases.host_slice = WeightGroup([HostSlice(host_slice.pageable_copy(), host_slice.nbytes)]).slices[0]
         self.detach().copy_(value)
 
     def data_ptr(self) -> int:
-        """On the GPU while its model runs. Otherwise in RAM, which serves to tell whether two weights are tied."""
+        """Returns a GPU address while the model runs, and otherwise one in RAM, which still identifies tied weights."""
         address = self._mmgp_handle.materializer.address(self.host_slice) or self.host_slice.tensor.data_ptr()
         return address + int(self.storage_offset()) * self.element_size()
 
@@ -128,7 +137,7 @@ class Placeholder(OffloadedTensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if _is_composite(op):  # Only its parts tell whether it makes a view or a copy.
+        if _is_composite(op):  # Only its decomposition tells whether the operation makes a view or a copy.
             return op._op_dk(_COMPOSITE, *args, **kwargs)
         if torch.Tag.inplace_view in op.tags or op is torch.ops.aten.record_stream.default:
             return _change_metadata(op, args)
@@ -153,9 +162,10 @@ def _change_metadata(op: Any, args: Any) -> Any:
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
-    """It moves no bytes."""
+    """Makes the view as another placeholder, so that no bytes are uploaded."""
     base = args[0]
-    if op in (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default):  # A placeholder has no such flags.
+    # A placeholder cannot carry the conjugate or the negative bit.
+    if op in (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default):
         return op(base.clone())
     no_bytes = torch.empty(base.host_slice.nbytes, dtype=torch.uint8, device="meta").untyped_storage()
     shapes = op(view_of(no_bytes, base), *args[1:], **kwargs)
@@ -163,6 +173,7 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _compute(op: Any, args: Any, kwargs: Any, weights: list[Placeholder]) -> Any:
+    """Runs the operation on materialized weights, and saves the edits that it makes to them."""
     named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     written = [named.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
     edited = {each.host_slice for each in _pytree.tree_leaves(written) if isinstance(each, Placeholder)}

@@ -45,6 +45,7 @@ def _guard(weight: Any) -> Any:
 
 
 def _save(tensor: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    """Adds the inner tensors to a state dict, under the keys that optimum-quanto gives them."""
     for name, part in wrappers.parts(tensor).items():
         if wrappers.is_wrapper(part):
             _save(part, destination, f"{prefix}{name}.", keep_vars)
@@ -62,6 +63,8 @@ def _unguarded(weight: Any) -> Any:
 
 @functools.cache
 def _guarded(kind: Any) -> type:
+    """Returns a subclass of the quantized tensor type that raises on any edit, and otherwise behaves the same."""
+
     def dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
             _refuse()

@@ -1,4 +1,4 @@
-"""Takes the models' tensors in exchange for placeholders, and gives them back."""
+"""Replaces the tensors of modules with placeholders, and later restores them."""
 
 import contextlib
 import itertools
@@ -24,11 +24,13 @@ _ALL_SMALL_BUFFERS = 16 * MIB
 
 @dataclass
 class _Extent:
+    """A range of bytes in one storage, and the tensors that lie in it."""
+
     storage: torch.UntypedStorage
     start: int
     end: int
     stays_on_gpu: bool
-    leaves: list[int] = field(default_factory=list)  # By id.
+    leaves: list[int] = field(default_factory=list)  # These are the tensors' ids.
     largest_element: int = 1
 
 
@@ -37,7 +39,10 @@ def modules_of(models: Mapping[str, nn.Module]) -> list[nn.Module]:
 
 
 def to_placeholders(modules: list[nn.Module], gpu: Gpu, materializer: Materializer) -> int:
-    """Returns the bytes of those that go to the GPU for good instead."""
+    """Replaces the modules' parameters and buffers with placeholders.
+
+    Small buffers and the weights of recurrent layers move to the GPU permanently instead. Returns their bytes.
+    """
     converters: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
     staying = 0
     for extent in _extents(modules):
@@ -48,13 +53,13 @@ def to_placeholders(modules: list[nn.Module], gpu: Gpu, materializer: Materializ
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
     for weight in {id(each): each for module in modules for each in module._parameters.values()}.values():
-        if weight_format := format_of(weight):
+        if weight is not None and (weight_format := format_of(weight)):
             weight_format.guard(weight)
     return staying
 
 
 def restore(modules: list[nn.Module]) -> None:
-    """Everything ends up on the CPU, also what was added meanwhile, and aliases stay shared."""
+    """Makes all of the modules' tensors ordinary CPU tensors, also those added since. Aliases stay shared."""
     moved: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Any]] = {}
 
     def on_cpu(leaf: torch.Tensor) -> torch.Tensor:
@@ -80,6 +85,7 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def _converter_for(extent: _Extent, gpu: Gpu, materializer: Materializer) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Returns a function that makes the placeholder, or the permanent GPU tensor, for a tensor in the extent."""
     start = extent.start - extent.start % extent.largest_element
     whole = _bytes_of(extent.storage)
     if extent.stays_on_gpu:
@@ -93,8 +99,11 @@ def _converter_for(extent: _Extent, gpu: Gpu, materializer: Materializer) -> Cal
 
 
 def _ids_kept_on_gpu(modules: Iterable[nn.Module]) -> set[int]:
-    """By id. Kernels update a norm's statistics unnoticed, as they may any small buffer, and cuDNN keeps a recurrent
-    layer's weights in a block of its own."""
+    """Returns the ids of the tensors that must stay on the GPU.
+
+    Kernels update a norm's statistics without changing their version counter, and may do so to any small buffer. cuDNN
+    keeps a recurrent layer's weights in a block of its own.
+    """
     ids, small = set[int](), dict[int, int]()
     for module in modules:
         buffers = {id(each): each for each in module.buffers(recurse=False) if not wrappers.is_wrapper(each)}
@@ -109,7 +118,7 @@ def _ids_kept_on_gpu(modules: Iterable[nn.Module]) -> set[int]:
 
 
 def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
-    """Tensors that overlap have one."""
+    """Yields the extents of the modules' tensors. Tensors that overlap share one extent."""
     staying = _ids_kept_on_gpu(modules)
     by_storage: dict[tuple[torch.device, int], list[_Extent]] = {}
     for module in modules:
@@ -132,17 +141,15 @@ def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
                 merged = extent
             else:
                 merged.storage = max(merged.storage, extent.storage, key=lambda each: each.nbytes())
-                merged.end, merged.largest_element = (
-                    max(merged.end, extent.end),
-                    max(merged.largest_element, extent.largest_element),
-                )
+                merged.end = max(merged.end, extent.end)
+                merged.largest_element = max(merged.largest_element, extent.largest_element)
                 merged.stays_on_gpu |= extent.stays_on_gpu
                 merged.leaves += extent.leaves
         yield merged
 
 
 def _replace(modules: Iterable[nn.Module], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Every new tensor is made before the first is put in, so a failure changes nothing."""
+    """Converts the modules' tensors. All new ones are made before any is put in, so a failure changes nothing."""
     slots = [(table, name) for module in modules for table in discovery.tables(module) for name in table]
     changes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for old in (table[name] for table, name in slots):
@@ -161,7 +168,7 @@ def _converted(old: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor
 
 
 def _replace_in_place(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """It stays the same object where PyTorch allows that, for whoever else holds it."""
+    """Turns `old` into `new` where PyTorch allows it, so that other references follow. Returns the one to use."""
     with contextlib.suppress(RuntimeError):
         if type(old) is type(new) and type(old) in (torch.Tensor, nn.Parameter):
             old.grad, old.data = None, new
