@@ -3,10 +3,10 @@
 #include <array>
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <stdexcept>
 #include <thread>
 
+#include "components/base/mutex.h"
 #include "components/vmm_alloc/driver/cuda_api.h"
 #include "components/vmm_alloc/driver/nvml.h"
 #include "components/vmm_alloc/driver/os.h"
@@ -312,10 +312,10 @@ class CudaDriver final : public Driver {
  private:
   struct PerDevice {
     std::atomic<Context> context{nullptr};
-    std::mutex probing;
-    bool probed = false;
-    PageProperties properties;
-    std::optional<PageProperties> ram_properties;
+    Mutex probing;
+    bool probed MMGP_GUARDED_BY(probing) = false;
+    PageProperties properties MMGP_GUARDED_BY(probing);
+    std::optional<PageProperties> ram_properties MMGP_GUARDED_BY(probing);
   };
 
   nvml::Uuid uuid_of(int device) const {
@@ -398,7 +398,7 @@ class CudaDriver final : public Driver {
   // fail only at set-access (WSL2 does). So each choice is tried all the way, the richest first.
   Status page_properties(int device, PageProperties* properties) {
     PerDevice& state = devices_[device];
-    const std::lock_guard lock(state.probing);
+    const Lock lock(state.probing);
     if (!state.probed) {
       const bool files = advertises(device, kAttributePosixFileHandles);
       const bool rdma = advertises(device, kAttributeRdmaWithVirtualMemory);
@@ -421,7 +421,7 @@ class CudaDriver final : public Driver {
   // Gives the properties of a page in pinned RAM, on the NUMA node nearest to the device.
   Status ram_page_properties(int device, PageProperties* properties) {
     PerDevice& state = devices_[device];
-    const std::lock_guard lock(state.probing);
+    const Lock lock(state.probing);
     if (!state.ram_properties) {
       int version = 0;
       api_.cuDriverGetVersion(&version);

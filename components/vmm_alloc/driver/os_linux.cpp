@@ -8,10 +8,10 @@
 #include <atomic>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 #include <new>
 #include <utility>
 
+#include "components/base/mutex.h"
 #include "components/vmm_alloc/driver/os.h"
 
 namespace mmgp::os {
@@ -22,8 +22,8 @@ std::atomic<bool> in_exit{false};
 
 // These track the ranges from `map_ram`. A forked child does not inherit their pages, but does inherit pointers to
 // them.
-std::mutex uninherited_mutex;
-std::map<Address, Bytes>& uninherited() {
+Mutex uninherited_mutex;
+std::map<Address, Bytes>& uninherited() MMGP_REQUIRES(uninherited_mutex) {
   static auto* const ranges = new std::map<Address, Bytes>;  // Tensors may outlive the statics.
   return *ranges;
 }
@@ -34,9 +34,12 @@ void unmap(Range range) {
   if (!range.empty()) munmap(pointer_to(range.begin), range.size());
 }
 
+void before_fork() MMGP_ACQUIRE(uninherited_mutex) { uninherited_mutex.lock(); }
+void resume_parent() MMGP_RELEASE(uninherited_mutex) { uninherited_mutex.unlock(); }
+
 // Reserves the ranges that a forked child did not inherit, so that a pointer into one faults and never leads to the
 // child's own memory.
-void enter_child() {
+void enter_child() MMGP_RELEASE(uninherited_mutex) {
   in_child = true;
   for (const auto& [begin, size] : std::exchange(uninherited(), {})) {
     void* got = mmap(pointer_to(begin), size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -78,7 +81,7 @@ Range map_ram(Bytes size) {
   unmap({got.begin, kept.begin});
   unmap({kept.end, got.end});
   if (slack > 0) madvise(pointer_to(kept.begin), size, MADV_HUGEPAGE);
-  const std::lock_guard lock(uninherited_mutex);
+  const Lock lock(uninherited_mutex);
   uninherited()[kept.begin] = size;
   madvise(pointer_to(kept.begin), size, MADV_DONTFORK);  // A fork would copy pinned pages at once.
   return kept;
@@ -86,7 +89,7 @@ Range map_ram(Bytes size) {
 
 void unmap_ram(Range range) {
   {
-    const std::lock_guard lock(uninherited_mutex);
+    const Lock lock(uninherited_mutex);
     uninherited().erase(range.begin);
   }
   unmap(range);
@@ -94,8 +97,7 @@ void unmap_ram(Range range) {
 
 void watch_process() {
   static const bool watching =
-      pthread_atfork([] { uninherited_mutex.lock(); }, [] { uninherited_mutex.unlock(); }, enter_child) == 0 &&
-      std::atexit([] { in_exit = true; }) == 0;
+      pthread_atfork(before_fork, resume_parent, enter_child) == 0 && std::atexit([] { in_exit = true; }) == 0;
   if (!watching) throw std::bad_alloc();
 }
 

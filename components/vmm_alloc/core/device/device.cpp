@@ -51,7 +51,8 @@ AllocResult Device::allocate_at(Address address, Bytes requested, StreamRef stre
     throw std::invalid_argument("a block at a given address must be aligned to 512 bytes, and not empty");
   }
   Pool& named = id ? state_.pools.at(*id) : state_.pools.route(stream.handle);
-  Pool* const plain_part = state_.resources.contains(address) ? nullptr : state_.pools.find(named.id.plain_part());
+  const bool may_be_plain = !named.segments && !state_.resources.contains(address);
+  Pool* const plain_part = may_be_plain ? state_.pools.find(named.id.plain_part()) : nullptr;
   Pool& pool = plain_part ? *plain_part : named;
   // The bytes are in this stream's arena already, so the stream is not touched: it may be gone.
   Arena& arena = pool.heap.arena_of(state_.streams.timeline_of(stream));

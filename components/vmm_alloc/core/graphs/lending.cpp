@@ -55,8 +55,9 @@ void Lending::wait_for_other_streams(Address address, StreamRef stream) {
   for (Timeline* other : others) {
     if (!named.timeline().join(*other) && !state_.synchronize()) {
       throw std::runtime_error(
-          "prepare_reuse cannot wait for a stream that record_stream named for this tensor, because that stream is not "
-          "part of this capture");
+          "prepare_reuse cannot wait for a stream that record_stream named for this tensor, while a capture is under "
+          "way. "
+          "Both streams must be PyTorch's own, and part of that capture.");
     }
   }
 }

@@ -17,6 +17,9 @@ Serial OutputPlans::open(PoolId pool) {
 
 void OutputPlans::bind(Serial plan, Address address) {
   Block& block = state_.find(address);
+  if (block.pool->id.kind == PoolKind::kPrivatePlain) {
+    throw std::invalid_argument("OutputPlan.bind() cannot take a tensor that was made inside plain_allocations().");
+  }
   if (block.pool->id != at(plan).pool()) throw std::invalid_argument("this tensor is not in the plan's pool");
   if (at(plan).bind(address, block.requested)) ++block.owners;
 }

@@ -31,7 +31,7 @@ struct Loan {
     FreeRuns owed;
   };
 
-  Address lender{};  // This is 0 once the lender has been freed.
+  Address lender{};  // This is 0 if the lender was this heap's own block and has been freed.
   Range pages;
   Range bytes;  // The rest of the first and the last page is other blocks', and is never free here.
   bool open = false;

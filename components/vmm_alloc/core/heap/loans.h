@@ -42,8 +42,8 @@ class Loans {
   // Whether these pages are still mapped for a freed lender's loan, even if none of their bytes is in use.
   bool backs_freed_lender(Range pages) const;
   bool can_repay(bool graphs_are_gone) const;
-  // Ends one unused loan, which needs an idle device. It returns the lender's address, which is 0 if the lender has
-  // been freed, or nothing if every loan is in use.
+  // Ends one unused loan, which needs an idle device. It returns the lender's address, which is 0 if the lender was
+  // this heap's own block and has been freed, or nothing if every loan is in use.
   std::optional<Address> repay_one(bool graphs_are_gone);
 
   // Calls `place` while the bytes of the open loans are hidden from the arenas.

@@ -27,7 +27,8 @@ struct DeviceState {
   void release(const Block& block);
   // Does the accounting of `release` alone, for a freed block whose bytes are still lent.
   void note_released(const Block& block);
-  // Gives a segment that has left its pool back to the driver. The segment must not come from a user's allocator.
+  // Accounts for a segment that has left its pool, and frees it if it is the driver's. The segment must not come from a
+  // user's allocator.
   void free_segment(const Pool& pool, Range range);
 
   // Adds a user to a private pool, and makes the pool if it is new.
