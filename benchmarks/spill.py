@@ -18,13 +18,14 @@ from mmgp.sizes import GIB, MIB
 SHARES = (1.0, 0.9, 0.75, 0.6)
 COMPARED_AT = 0.9
 HEADROOM = 256 * MIB
-POLICIES = {"mmgp": abi.SPILL_AHEAD, "shortfall only": abi.SPILL_SHORTFALL, "newest whole": abi.SPILL_WHOLE}
+POLICIES = {"mmgp": abi.Spill.AHEAD, "shortfall only": abi.Spill.SHORTFALL, "newest whole": abi.Spill.WHOLE}
 
 
 def _run(name: str, policy: str) -> models.Run:
     """From an empty cache, so it also pays for pinning its RAM."""
     warnings.filterwarnings("ignore", "GPU . is full")
-    INSTALLATION.any_core().call("mmgp_set_spill", POLICIES[policy])
+    if INSTALLATION.core is not None:
+        INSTALLATION.core.pressure.set_spill(POLICIES[policy])
     peaks: list[int] = []
     run = models.run(name, after=lambda: peaks.append(mmgp.allocator.stats()["peak_spill_reserved"]))
     INSTALLATION.set_spill(False)

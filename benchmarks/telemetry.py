@@ -28,11 +28,12 @@ _agents: list[Agent] = []
 
 def set_watched(is_watched: bool) -> str:
     """Unwatched is the bare allocator. Returns the process's id in the dashboard."""
-    core = INSTALLATION.any_core()
+    core = INSTALLATION.core
+    assert core is not None
     while _agents:
         _agents.pop().close()
         events.stop()
-    core.call("mmgp_set_ledger", None)
+    core.telemetry.set_ledger(None)
     VRAM.core = None
     if not is_watched:
         return ""

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._install.installation import INSTALLATION
 from mmgp._telemetry import holdings
 from mmgp._telemetry.recorder import RAM
 from mmgp._torch.aliases import storage_at, view_of
 from mmgp._torch.devices import Device, index_of
 from mmgp.errors import RamShortError
-from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import parse_size
 
@@ -69,13 +69,13 @@ def is_on_device(tensor: "torch.Tensor") -> bool:
 
 def by_owner() -> dict[str, Holding]:
     """What is pinned now. mmgp's own owners are "spill", "regions" and "mapped"."""
-    return {owner: Holding(*figures) for owner, figures in INSTALLATION.pinned_by_owner().items()}
+    return {owner: Holding(*figures) for owner, figures in HOST_MEMORY.pinned_by_owner().items()}
 
 
 def set_cap(size: int | str) -> None:
     """Caps all owners together: bytes, or text such as "12GiB" or "80%" of the RAM. 0 lifts the cap."""
-    cap, core = parse_size(size), INSTALLATION.any_core()
-    core.call("mmgp_set_ram_cap", cap.of(core.ask("mmgp_get_ram_total")))
+    cap = parse_size(size).of(HOST_MEMORY.total_ram())
+    HOST_MEMORY.core().host.set_cap(cap)
 
 
 def _like(meta: "torch.Tensor", owner: str) -> "torch.Tensor":
@@ -86,12 +86,12 @@ def _like(meta: "torch.Tensor", owner: str) -> "torch.Tensor":
     size = meta.untyped_storage().nbytes()
     if size == 0:
         return torch.empty_like(meta, device="cpu")
-    core, block = INSTALLATION.any_core(), abi.Pinned()
+    core = HOST_MEMORY.core()
     device = torch.cuda.current_device()
     if _may_wait():
-        core.call("mmgp_collect_pinned")
+        core.host.collect()
     try:
-        core.call("mmgp_pin", device, owner.encode(), size, block)
+        block = core.host.pin(device, owner, size)
     except RamShortError:
         RAM.note_failure(0, size)
         raise
@@ -106,7 +106,7 @@ def _unpin(core: Core, on_host: int, process: int) -> None:
     del _on_device[on_host]
     holdings.note_unpin(on_host)
     if os.getpid() == process:
-        core.call("mmgp_unpin", on_host, _may_wait())
+        core.host.unpin(on_host, _may_wait())
 
 
 def _may_wait() -> bool:

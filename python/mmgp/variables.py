@@ -21,6 +21,12 @@ def read(name: str, parse: Callable[[str], T]) -> T | None:
         raise ValueError(f"The environment variable {name} is wrong: {error}.") from None
 
 
+def rank() -> int | None:
+    """Returns the rank that a launcher such as torchrun has given this process, if any."""
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isdecimal() else None
+
+
 def parse_flag(text: str) -> bool:
     if text.lower() not in _FLAGS:
         raise ValueError(f"{text!r} is neither 1 nor 0")

@@ -12,6 +12,7 @@ import torch
 import mmgp
 from isolation import environment_for, in_child, python
 from mmgp import allocator, pinned
+from mmgp._install.installation import INSTALLATION
 from tensors import MIB, empty, filled, holds
 
 
@@ -106,6 +107,70 @@ def test_the_pressure_callback_comes_first_and_may_do_anything():
         with pytest.warns(RuntimeWarning, match=error):
             assert spills_after(lambda *_, answer=nonsense: answer) == (16, 1)
     assert spills_after(lambda *_: cache.pop().numel()) == (0, 1)
+
+
+class Cache:
+    def __init__(self, *tensors):
+        self.tensors, self.calls = list(tensors), 0
+
+    def evict(self, size, device):
+        self.calls += 1
+        return self.tensors.pop().numel() if self.tensors else 0
+
+
+def mib_spilled_by_temporaries():
+    """In each step, one tensor outlives ten that do not fit beside it. Spilling that one ahead keeps them in VRAM."""
+    total = 0
+    empty(4), empty(4)
+    saved = empty(64)
+    for _ in range(10):
+        before = spilled()
+        temporary = empty(48)
+        total += spilled() - before
+        del temporary
+    del saved
+    return total
+
+
+@pytest.mark.parametrize("with_callback", [False, True])
+@in_child("simulated")
+def test_only_a_users_callback_turns_off_spilling_ahead(with_callback):
+    mmgp.install(spill=True, vram_limit="96MiB")
+    cache = Cache()
+    INSTALLATION.pressure.add_reclaim_hook(cache.evict)
+    allocator.set_pressure_callback((lambda *_: 0) if with_callback else None)
+    assert [mib_spilled_by_temporaries() for _ in range(3)] == ([160, 160, 160] if with_callback else [160, 0, 0])
+    assert cache.calls == (30 if with_callback else 10)
+
+
+@in_child("simulated", both_bindings=True)
+def test_reclaim_hooks_come_before_the_callback_and_each_shortage_is_one_event():
+    first, second, users = Cache(), Cache(), Cache()
+    INSTALLATION.pressure.add_reclaim_hook(first.evict)
+    mmgp.install(spill=False, vram_limit="32MiB")
+    INSTALLATION.pressure.add_reclaim_hook(second.evict)
+
+    def shortage(holder):
+        """Returns how often each was asked, and the MiB that each event says were freed."""
+        first.calls = second.calls = users.calls = 0
+        cursor = allocator.events.cursor()
+        holder.tensors.append(empty(32))
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            empty(16)
+        holder.tensors.clear()
+        freed = [each["freed"] / MIB for each in allocator.events.since(cursor)[0] if each["kind"] == "pressure"]
+        return first.calls, second.calls, users.calls, freed
+
+    assert shortage(users) == (1, 1, 0, [0])
+    allocator.set_pressure_callback(users.evict)
+    assert shortage(first) == (1, 0, 0, [32])
+    assert shortage(second) == (1, 1, 0, [32])
+    assert shortage(users) == (1, 1, 1, [32])
+    allocator.set_pressure_callback(None)
+    INSTALLATION.pressure.remove_reclaim_hook(first.evict)
+    assert shortage(second) == (0, 1, 0, [32])
+    INSTALLATION.pressure.remove_reclaim_hook(second.evict)
+    assert shortage(second) == (0, 0, 0, [])
 
 
 @pytest.mark.parametrize("with_callback", [False, True])

@@ -17,7 +17,7 @@ import torch
 import mmgp
 from isolation import in_child
 from mmgp.native import cache, libraries, sources
-from mmgp.native.libraries import Wanted
+from mmgp.native.libraries import NativeLibrary
 from mmgp.native.pytorch import Torch
 from tensors import filled, holds
 
@@ -33,8 +33,11 @@ class Machine:
     """One on which nothing has been compiled yet."""
 
     def __init__(self):
-        core, installed = Wanted("vmm_alloc").compile(), Torch.installed()
-        real = [core, *(Wanted(name, installed, core).compile() for name in ("oom_error", "ram_alloc", "vmm_backend"))]
+        core, installed = NativeLibrary("vmm_alloc").compile(), Torch.installed()
+        real = [
+            core,
+            *(NativeLibrary(name, installed, core).compile() for name in ("oom_error", "ram_alloc", "vmm_backend")),
+        ]
         self.root = Path(os.environ["MMGP_RUNTIME_DIR"], "machine")
         for name in ("real", "tmp", "empty"):
             (self.root / name).mkdir(parents=True)
@@ -126,7 +129,7 @@ def test_a_cache_that_a_stranger_made_in_a_shared_folder_is_not_loaded(theirs):
 @in_child("simulated")
 def test_a_failure_for_a_vendors_build_is_kept_for_a_day():
     machine = Machine()
-    Wanted("vmm_alloc").compile()
+    NativeLibrary("vmm_alloc").compile()
     torch.__version__ = "{}.{}.0a0+vendor".format(*Torch.installed().release)
     (machine.root / "real/libvmm_backend.so").unlink()
     backend, ram, (message,) = job()
@@ -147,7 +150,7 @@ def test_a_trial_does_not_wait_for_its_parent_when_every_interpreter_installs_mm
     libraries._SECONDS_FOR_A_TRIAL = 120
     (machine.root / "empty/sitecustomize.py").write_text("import mmgp\nmmgp.install()\n")
     os.environ["PYTHONPATH"] += os.pathsep + str(machine.root / "empty")
-    assert Wanted("ram_alloc", Torch.installed()).compile().is_file()
+    assert NativeLibrary("ram_alloc", Torch.installed()).compile().is_file()
     assert machine.take_linked() == ["libram_alloc.so"]
 
 
@@ -158,11 +161,11 @@ def test_a_cached_library_that_does_not_load_gives_way_to_another_copy():
     at_home.with_suffix(".lock").unlink(missing_ok=True)
     at_home.with_suffix(".lock").mkdir()  # The cache cannot be written.
     with pytest.raises(RuntimeError, match="could not be loaded"):
-        Wanted("vmm_alloc").load()
+        NativeLibrary("vmm_alloc").load()
     with pytest.warns(Warning, match="cannot use its cache"):
-        elsewhere = Wanted("vmm_alloc").compile(force=True)
+        elsewhere = NativeLibrary("vmm_alloc").compile(force=True)
     assert elsewhere.is_relative_to(machine.root / "tmp")
-    assert Wanted("vmm_alloc").load()._name == str(elsewhere)
+    assert NativeLibrary("vmm_alloc").load()._name == str(elsewhere)
 
 
 @pytest.mark.parametrize("damage", ["cut short", "one byte", "no checksum", "a folder"])
@@ -191,7 +194,7 @@ def test_a_damaged_cache_is_made_anew(damage):
 def test_with_no_compiler_the_job_runs_after_one_message(has_core, fallback):
     machine = Machine()
     if has_core:
-        Wanted("vmm_alloc").compile()
+        NativeLibrary("vmm_alloc").compile()
     machine.lose_compiler()
     backend, ram, (message,) = job()
     assert (backend, ram) == (fallback, False)

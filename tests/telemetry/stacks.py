@@ -9,8 +9,8 @@ from mmgp.native.vmm_alloc import Core, Library
 
 core = Core(library := Library(), simulated_vram=1 << 30)
 ledger, stream = Ledger(library), core.simulated_stream()
-core.call("mmgp_set_ledger", ledger.handle)
-ledger.set_least(0)
+core.telemetry.set_ledger(ledger.handle)
+ledger.set_min_bytes(0)
 
 
 class Module:
@@ -34,7 +34,7 @@ def check(module):
     address, expected = core.allocate(512, stream), stack_of(sys._getframe())
     origin = ledger.origin(ledger.moment(0, False, 0).groups()[0].origin)
     core.free(address)
-    assert origin.frames[2:] == expected[:94], (origin.frames, expected)
+    assert origin.frames[1:] == expected[:95], (origin.frames, expected)
     assert (origin.inner.address, origin.inner.class_name) == (id(module), type(module).__name__)
 
 

@@ -28,7 +28,7 @@ def core(machine, set_budget):
     set_budget(0)
     opened = Core(Library())
     yield opened
-    opened.call("mmgp_set_ram_cap", 0)
+    opened.host.set_cap(0)
     opened.close()
     machine[0].stand_in_first_violation.restype = ctypes.c_char_p
     assert machine[0].stand_in_first_violation() == b""

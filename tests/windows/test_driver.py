@@ -7,7 +7,7 @@ import pytest
 
 from mmgp._torch import driver_probe, requirements
 from mmgp.native import abi
-from mmgp.native.vmm_alloc import ShortageError
+from mmgp.native.vmm_alloc import ShortageError, raise_on_error
 
 MIB = 1 << 20
 STREAM = abi.Stream(0, 0, 1)
@@ -45,12 +45,12 @@ def test_holes_are_stitched(core, set_budget):
 
 def test_spill_goes_to_pinned_ram_and_then_to_the_driver(core, set_budget):
     set_budget(64)
-    core.call("mmgp_set_spill", abi.SPILL_AHEAD)
-    core.call("mmgp_set_ram_cap", 100 * MIB)
+    core.pressure.set_spill(abi.Spill.AHEAD)
+    core.host.set_cap(100 * MIB)
     ctypes.memset(core.allocate(80 * MIB, STREAM), 1, 80 * MIB)
-    assert (core.counters(0).spilled.current, core.counters(0).driver_spilled) == (80 * MIB, 0)
+    assert (core.stats.counters(0).spilled.current, core.stats.counters(0).driver_spilled) == (80 * MIB, 0)
     core.allocate(300 * MIB, STREAM)
-    assert (core.counters(0).spilled.current, core.counters(0).driver_spilled) == (80 * MIB, 300 * MIB)
+    assert (core.stats.counters(0).spilled.current, core.stats.counters(0).driver_spilled) == (80 * MIB, 300 * MIB)
 
 
 def test_sharing_says_what_it_needs(core):
@@ -58,17 +58,16 @@ def test_sharing_says_what_it_needs(core):
     share = core.library.functions.mmgp_share
     share.argtypes = (ctypes.c_void_p, ctypes.c_uint64, ctypes.c_void_p)
     with pytest.raises(RuntimeError, match="plain_allocations"):
-        core.call("mmgp_share", core.allocate(MIB, STREAM), shared)
+        raise_on_error(share(core.handle, core.allocate(MIB, STREAM), shared))
 
 
 def test_threads_come_and_go(core):
     def work():
         core.free(core.allocate(3 * MIB, STREAM))
-        core.call("mmgp_take_trace", lines := abi.Bytes())
-        sizes.append(lines.size)
+        sizes.append(len(core.telemetry.take_trace()))
 
     sizes = []
-    core.call("mmgp_set_tracing", 1)
+    core.telemetry.set_tracing(True)
     for _ in range(20):
         thread = threading.Thread(target=work)
         thread.start()

@@ -1,13 +1,12 @@
 """Chooses the way into PyTorch: the backend if it can be had, and otherwise the plug-in."""
 
-import ctypes
 from dataclasses import dataclass
 
 from mmgp import variables
 from mmgp._install import plugin
 from mmgp.errors import UnavailableError
 from mmgp.native.backend import Backend
-from mmgp.native.oom_error import load_oom_error
+from mmgp.native.oom_error import OomErrorLibrary
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
@@ -17,7 +16,7 @@ class Binding:
     """Its libraries are loaded, but nothing is installed yet."""
 
     backend: Backend | None
-    oom_error: ctypes.CDLL | None
+    oom_error: OomErrorLibrary | None
     reason: str
     shortfall: str = ""  # What the user loses by it.
 
@@ -43,7 +42,7 @@ def choose(torch: Torch, library: Library) -> Binding:
                 raise
             reason = f"The backend cannot be had. {error}"
     try:
-        return Binding(None, load_oom_error(torch), reason, f"{plugin.GAPS}.")
+        return Binding(None, OomErrorLibrary(torch), reason, f"{plugin.GAPS}.")
     except UnavailableError as error:
         lost = f"{plugin.GAPS}, and running out of memory raises RuntimeError, not torch.OutOfMemoryError. {error}"
         return Binding(None, None, reason, lost)

@@ -9,13 +9,13 @@ from typing import Literal
 
 from mmgp import notes
 from mmgp._install import binding, neighbours, plugin, takeover
+from mmgp._install.host_memory import HOST_MEMORY, open_core
 from mmgp._install.pressure import Pressure
 from mmgp._telemetry.notices import Notices
 from mmgp._telemetry.recorder import VRAM
 from mmgp._torch import requirements, torch_settings
 from mmgp._torch.devices import Device, Nvml, index_of
 from mmgp._torch.driver_probe import Driver
-from mmgp.errors import UnavailableError
 from mmgp.native import abi
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core, Library
@@ -36,8 +36,6 @@ class Installation:
         self.pressure = Pressure()
         self.on_first_request: Callable[[], None] | None = None  # Ahead of the first allocation.
         self._notices: Notices | None = None
-        self._spare_core: Core | None = None
-        self._ram_relief: object = None
         self._nvml = Nvml()
         self._lock = threading.RLock()
 
@@ -62,47 +60,19 @@ class Installation:
     def set_limit(self, limit: Size) -> None:
         with self._lock:
             if self.core is not None:
-                self.core.set_limit(limit.nbytes, limit.share or 1)
+                self.core.limits.set_limit(limit.nbytes, limit.share or 1)
             self.limit = limit
 
     def set_headroom(self, nbytes: int) -> None:
         if self.core is not None:
-            self.core.call("mmgp_set_headroom", nbytes)
+            self.core.limits.set_headroom(nbytes)
 
     def set_spill(self, spill: bool) -> None:
         """What is in RAM stays there."""
         with self._lock:
             if self.core is not None:
-                self.core.call("mmgp_set_spill", abi.SPILL_AHEAD if spill else abi.SPILL_OFF)
+                self.core.pressure.set_spill(abi.Spill.AHEAD if spill else abi.Spill.OFF)
                 self.spills = spill
-
-    def set_ram_relief(self, function: object) -> None:
-        """A native function that empties a cache before RAM is refused. All of a process's cores share it."""
-        with self._lock:
-            self._ram_relief = function
-            if self.has_a_core():
-                with contextlib.suppress(RuntimeError):  # In a forked child, which can neither spill nor pin.
-                    self.any_core().call("mmgp_set_ram_relief", function)
-
-    def has_a_core(self) -> bool:
-        return self.core is not None or self._spare_core is not None
-
-    def any_core(self) -> Core:
-        """The installed one, or else one that is no allocator of PyTorch's, and only maps and pins."""
-        with self._lock:
-            if self.core is not None:
-                return self.core
-            self._spare_core = self._spare_core or self._open(Library())
-            return self._spare_core
-
-    def pinned_by_owner(self) -> dict[str, tuple[int, int]]:
-        """Blocks and bytes."""
-        found: dict[str, tuple[int, int]] = {}
-        visit = abi.OwnerVisitor(lambda owner, blocks, nbytes: found.update({owner.decode(): (blocks, nbytes)}))
-        if self.has_a_core():
-            with contextlib.suppress(RuntimeError):  # In a forked child, which has none of it.
-                self.any_core().call("mmgp_list_owners", visit)
-        return found
 
     def free_by_nvml(self, index: int) -> int | None:
         return self._nvml.free(index)
@@ -131,10 +101,10 @@ class Installation:
                 reason = chosen.reason.rstrip(".")
                 raise takeover.refusal(f"only mmgp's backend can take over then, not its plug-in. {reason}")
             requirements.check_plug_in(driver)
-        core = self._open(library, policy)
+        core = open_core(library, policy)
         try:
             if has_foreign_captures:
-                core.call("mmgp_expect_hidden_captures")
+                core.graphs.expect_hidden_captures()
             if chosen.backend and cuda.is_initialized():
                 takeover.install(chosen.backend, core, leaves_pools)
             elif chosen.backend:
@@ -145,11 +115,12 @@ class Installation:
             if cuda.get_allocator_backend() != "mmgp":
                 core.close()
             raise
+        HOST_MEMORY.attach(core)
         self.core, self.binding = core, chosen
         self.set_limit(self.limit)
         self.pressure.attach(core)
         self._notices = Notices(core, lambda: self.on_first_request and self.on_first_request())
-        if VRAM.is_debugging or VRAM.on_failure:  # The debug mode or the agent came first.
+        if VRAM.has_readers:
             VRAM.watch(core)
         self._wrap_mem_get_info()
         with contextlib.suppress(RuntimeError):  # Inside use_mem_pool, some releases refuse.
@@ -164,14 +135,6 @@ class Installation:
             return self.memory(device)
 
         cuda.mem_get_info = cuda.memory.mem_get_info = mem_get_info
-
-    def _open(self, library: Library, policy: abi.Policy | None = None) -> Core:
-        try:
-            core = Core(library, policy)
-        except RuntimeError as error:
-            raise UnavailableError(f"{error}. Install or update NVIDIA's driver.") from None
-        core.call("mmgp_set_ram_relief", self._ram_relief)
-        return core
 
 
 INSTALLATION = Installation()

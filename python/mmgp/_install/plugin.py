@@ -1,11 +1,11 @@
 """The way into PyTorch where the backend cannot be had: its hook for pluggable allocators."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 from mmgp._torch import torch_settings
 from mmgp.native import abi
+from mmgp.native.oom_error import OomErrorLibrary
 from mmgp.native.vmm_alloc import Core
 
 GAPS = (
@@ -13,14 +13,6 @@ GAPS = (
     "processes do not work"
 )
 
-_HOOKS = {
-    "set_record_stream_fn": "record_stream",
-    "set_reset_fn": "empty_cache",
-    "set_memory_fraction_fn": "set_fraction",
-    "set_begin_allocate_to_pool": "begin_pool",
-    "set_end_allocate_to_pool_fn": "end_pool",
-    "set_release_pool": "release_pool",
-}
 _SPLIT_STATS = {
     "allocation": "blocks",
     "segment": "segments",
@@ -41,36 +33,36 @@ _COUNTS = {
 }
 
 
-def install(core: Core, oom_error: ctypes.CDLL | None, memory: Callable[[int], tuple[int, int]]) -> None:
+def install(core: Core, oom_error: OomErrorLibrary | None, memory: Callable[[int], tuple[int, int]]) -> None:
     import torch
 
     native: Any = torch._C
-    functions = core.library.functions
-
-    def address(name: str) -> int | None:
-        return ctypes.cast(getattr(functions, f"mmgp_plugin_{name}"), ctypes.c_void_p).value
 
     def statistics(device: int) -> dict[str, Any]:
-        return _statistics(core.counters(device))
+        return _statistics(core.stats.counters(device))
 
-    hook = native._cuda_customAllocator(address("allocate"), address("free"))
-    for setter, name in _HOOKS.items():
-        getattr(hook, setter)(address(name))
-    functions.mmgp_plugin_attach(core.handle, oom_error.mmgp_throw_out_of_memory if oom_error else None)
+    functions = core.attach_plugin(oom_error.throw_out_of_memory if oom_error else None)
+    hook = native._cuda_customAllocator(functions.allocate, functions.free)
+    hook.set_record_stream_fn(functions.record_stream)
+    hook.set_reset_fn(functions.empty_cache)
+    hook.set_memory_fraction_fn(functions.set_fraction)
+    hook.set_begin_allocate_to_pool(functions.begin_pool)
+    hook.set_end_allocate_to_pool_fn(functions.end_pool)
+    hook.set_release_pool(functions.release_pool)
     torch_settings.parse_now()
     native._cuda_changeCurrentAllocator(hook)
 
     # The hook refuses these, so the functions behind torch.cuda's and torch.accelerator's are replaced.
     replacements: dict[str, Callable[..., object]] = {
         "_cuda_memoryStats": statistics,
-        "_cuda_resetPeakMemoryStats": core.reset_peaks,
-        "_cuda_resetAccumulatedMemoryStats": core.reset_totals,
-        "_cuda_getMemoryFraction": core.fraction,
+        "_cuda_resetPeakMemoryStats": core.stats.reset_peaks,
+        "_cuda_resetAccumulatedMemoryStats": core.stats.reset_totals,
+        "_cuda_getMemoryFraction": core.limits.fraction,
         "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
         "_accelerator_emptyCache": torch.cuda.empty_cache,
         "_accelerator_getDeviceStats": statistics,
-        "_accelerator_resetPeakStats": core.reset_peaks,
-        "_accelerator_resetAccumulatedStats": core.reset_totals,
+        "_accelerator_resetPeakStats": core.stats.reset_peaks,
+        "_accelerator_resetAccumulatedStats": core.stats.reset_totals,
         "_accelerator_getMemoryInfo": memory,
     }
     for name, function in replacements.items():

@@ -1,6 +1,11 @@
-"""Carries the core's call for room to mmgp's own caches, and then to the application's function."""
+"""The Python functions that the allocator asks to free VRAM: first mmgp's reclaim hooks, then the user's callback.
+
+The user's callback must come before any spill, so setting one turns off spilling ahead of a shortage. A reclaim hook
+leaves that on.
+"""
 
 import atexit
+import contextlib
 import weakref
 from collections.abc import Callable
 
@@ -14,49 +19,72 @@ Callback = Callable[[int, int], int | None]
 
 
 class Pressure:
+    """Each time that the allocator asks for memory, it records one "pressure" event."""
+
     def __init__(self) -> None:
         self._callback: Callback | None = None
-        self._caches: list[weakref.WeakMethod[Callback]] = []
+        self._hooks: list[weakref.WeakMethod[Callback]] = []
         self._core: Core | None = None
-        self._entry = abi.PressureCallback(self._relieve)  # Never replaced: another thread may be inside it.
+        # These two are never replaced, because another thread may be running them.
+        self._native_callback = abi.PressureCallback(self._run_callback)
+        self._native_hook = abi.PressureCallback(self._run_hooks)
 
     def attach(self, core: Core) -> None:
         self._core = core
-        callbacks.guard_entry(self._relieve)
-        self.set(self._callback)
+        callbacks.guard_entry(self._run_callback)
+        callbacks.guard_entry(self._run_hooks)
+        self.set_callback(self._callback)
+        self._set_hooks(self._hooks)
         atexit.register(self._detach)
 
-    def set(self, callback: Callback | None) -> None:
+    def set_callback(self, callback: Callback | None) -> None:
         self._callback = callback
         if self._core is not None:
-            is_wanted = callback is not None or self._caches
-            self._core.set_pressure_callback(self._entry if is_wanted else abi.PressureCallback())
+            self._core.pressure.set_callback(None if callback is None else self._native_callback)
 
-    def add_cache(self, method: Callback) -> None:
-        """It is asked before the application, for as long as its object lives."""
-        self._caches = [*(each for each in self._caches if each()), weakref.WeakMethod(method)]
-        self.set(self._callback)
+    def add_reclaim_hook(self, method: Callback) -> None:
+        """`method(size, device)` returns the bytes that it freed. It must be bound, and its object is held weakly."""
+        self._set_hooks([*(each for each in self._hooks if each()), weakref.WeakMethod(method)])
 
-    def remove_cache(self, method: Callback) -> None:
-        self._caches = [each for each in self._caches if each() not in (None, method)]
-        self.set(self._callback)
+    def remove_reclaim_hook(self, method: Callback) -> None:
+        self._set_hooks([each for each in self._hooks if each() not in (None, method)])
+
+    def _set_hooks(self, hooks: list[weakref.WeakMethod[Callback]]) -> None:
+        self._hooks = hooks
+        if self._core is None:
+            return
+        if hooks:
+            self._core.pressure.add_reclaim_hook(self._native_hook)
+        else:
+            self._core.pressure.remove_reclaim_hook(self._native_hook)
 
     def _detach(self) -> None:
-        """Native threads may allocate after the interpreter has gone."""
-        if self._callback is not None or self._caches:
-            self._caches = []
-            try:
-                self.set(None)
-            except RuntimeError:  # In a forked child, which cannot allocate.
-                return
+        """Runs at exit, because native threads may allocate after the interpreter has gone."""
+        with contextlib.suppress(RuntimeError):  # A forked child cannot allocate.
+            self._set_hooks([])
+            self.set_callback(None)
 
-    def _relieve(self, size: int, device: int) -> int:
-        answer = 0
-        with callbacks.contained("The pressure callback"):
+    def _run_hooks(self, size: int, device: int) -> int:
+        should_retry = False
+        with callbacks.contained("Freeing VRAM that mmgp holds"):
             freed = 0
-            for callback in (*(each() for each in self._caches), self._callback):
-                if callback is not None and freed <= 0:
-                    freed = int(callback(size, device) or 0)
-            events.record("pressure", f"{in_words(size)} wanted on GPU {device}", size=size, device=device, freed=freed)
-            answer = int(freed > 0)
-        return answer
+            for hook in (each() for each in self._hooks):
+                if hook is not None and freed <= 0:
+                    freed = int(hook(size, device) or 0)
+            if freed > 0 or self._callback is None:  # Otherwise the callback comes next, and records the event.
+                _record_event(size, device, freed)
+            should_retry = freed > 0
+        return int(should_retry)
+
+    def _run_callback(self, size: int, device: int) -> int:
+        should_retry = False
+        with callbacks.contained("The pressure callback"):
+            callback = self._callback
+            freed = 0 if callback is None else int(callback(size, device) or 0)
+            _record_event(size, device, freed)
+            should_retry = freed > 0
+        return int(should_retry)
+
+
+def _record_event(size: int, device: int, freed: int) -> None:
+    events.record("pressure", f"{in_words(size)} wanted on GPU {device}", size=size, device=device, freed=freed)

@@ -32,7 +32,7 @@ def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
     # PyTorch asks for peer access once, and may have asked the earlier allocator.
     for device, accessor in itertools.permutations(devices, 2):
         if torch.cuda.can_device_access_peer(accessor, device):
-            core.call("mmgp_grant_peer", device, accessor)
+            core.sharing.grant_peer(device, accessor)
     # From torch 2.10 on, a fraction is set and read without a context.
     with_fractions = range(torch.cuda.device_count()) if Torch.installed().release >= (2, 10) else devices
     fractions = {device: _fraction(torch, device) for device in with_fractions}
@@ -45,7 +45,7 @@ def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
     for pool in pools:
         backend.claim_pool(pool)
     for device, fraction in fractions.items():
-        core.call("mmgp_set_fraction", device, fraction)
+        core.limits.set_fraction(device, fraction)
     if has_history:
         torch.cuda.memory._record_memory_history(max_entries=_HISTORY_ENTRIES)
     if "torch._inductor.cudagraph_trees" in sys.modules:
@@ -59,7 +59,7 @@ def _refuse_a_capture(torch: Any, core: Core, devices: list[int]) -> None:
         return
     others = [each for each in _instances(torch.cuda.Stream) if each.stream_id % 2 and each.device_index in devices]
     streams = [*map(torch.cuda.current_stream, devices), *others]
-    if any(core.ask("mmgp_is_capturing", abi.Stream(each.cuda_stream, each.device_index, 0)) for each in streams):
+    if any(core.graphs.is_capturing(abi.Stream(each.cuda_stream, each.device_index, 0)) for each in streams):
         raise refusal("its allocator cannot be changed while a graph is being captured")
 
 

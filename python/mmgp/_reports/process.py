@@ -3,7 +3,7 @@
 from typing import Any
 
 from mmgp._install import ram
-from mmgp._install.installation import INSTALLATION
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._telemetry import events
 
 _SPILL = "spill"
@@ -13,7 +13,7 @@ _MADE_BY_THE_DRIVER = (_SPILL, "regions")  # Their pages are not in the process'
 def ram_split() -> dict[str, Any]:
     """Bytes. `tensors` are the RAM allocator's: smaller ones are in the rest."""
     process, tensors = events.process_ram(), ram.stats()
-    pinned = {owner: nbytes for owner, (_, nbytes) in INSTALLATION.pinned_by_owner().items()}
+    pinned = {owner: nbytes for owner, (_, nbytes) in HOST_MEMORY.pinned_by_owner().items()}
     known = (
         tensors["live"] + tensors["cached"] + sum(v for owner, v in pinned.items() if owner not in _MADE_BY_THE_DRIVER)
     )

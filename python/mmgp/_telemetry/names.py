@@ -45,7 +45,7 @@ class Names:
     def __init__(self) -> None:
         self.edition = 0  # It rises when a name may have changed.
         self.searches = 0
-        self.note_deaths: Callable[[Sequence[int]], int] = lambda modules: 0
+        self.forget_modules: Callable[[Sequence[int]], int] = lambda modules: 0
         self._places: dict[int, tuple[_Place, ...]] = {}  # The modules that have had an address, in their order.
         self._place_count = 0
         self._last_search = (-math.inf, 0.0)  # Its end and its length.
@@ -126,7 +126,7 @@ class Names:
             weakref.finalize(root, self._bury, model, addresses).atexit = False
 
     def _bury(self, model: _Model, addresses: Sequence[int]) -> None:
-        model.until = self.note_deaths(addresses)
+        model.until = self.forget_modules(addresses)
 
 
 class _Frame(NamedTuple):

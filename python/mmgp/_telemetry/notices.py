@@ -20,20 +20,20 @@ class Notices:
         self._spills = itertools.count()
         self._entry = abi.Listener(self._hear)
         callbacks.guard_entry(self._hear)
-        core.call("mmgp_set_listener", self._entry)
+        core.telemetry.set_listener(self._entry)
         atexit.register(self._detach)
 
     def _detach(self) -> None:
         """Native threads may allocate after the interpreter has gone."""
         with contextlib.suppress(RuntimeError):  # In a forked child, which cannot allocate.
-            self._core.call("mmgp_set_listener", abi.Listener())
+            self._core.telemetry.set_listener(None)
 
     def _hear(self, notice: int, device: int, size: int) -> None:
         with callbacks.contained("Recording an event"):
-            if notice == abi.NOTICE_FIRST_REQUEST:
+            if notice == abi.Notice.FIRST_REQUEST:
                 self._on_first_request()
                 return
-            if notice == abi.NOTICE_OUT_OF_MEMORY:
+            if notice == abi.Notice.OUT_OF_MEMORY:
                 events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
                 VRAM.note_failure(device, size)
                 return

@@ -74,21 +74,26 @@ class Recorder:
             self._described, self._unnamed = {}, {}
             self.reset()
 
+    @property
+    def has_readers(self) -> bool:
+        """Whether the debug mode or the agent is running, so that an allocator installed now should be watched."""
+        return self.is_debugging or self.on_failure is not None
+
     def open(self, library: Library) -> Ledger:
         if self.ledger is None:
             ledger = Ledger(library)
-            ledger.set_least(self._least)
+            ledger.set_min_bytes(self._least)
             if not ledger.read_stacks(getattr(sys.modules.get("torch.nn"), "Module", None)):
                 callbacks.warn(
                     "mmgp cannot read the stacks of this build of Python, so allocations have only their tags."
                 )
             atexit.register(ledger.stop_reading_stacks)
-            self.ledger, NAMES.note_deaths = ledger, ledger.note_deaths
+            self.ledger, NAMES.forget_modules = ledger, ledger.forget_modules
         return self.ledger
 
     def watch(self, core: Core, is_simulated: bool = False) -> None:
         if self.core is not core:
-            core.call("mmgp_set_ledger", self.open(core.library).handle)
+            core.telemetry.set_ledger(self.open(core.library).handle)
             self.core, self.is_simulated = core, is_simulated
 
     def start(self, min_mb: float) -> None:
@@ -200,7 +205,7 @@ class Recorder:
     def _set_least(self, nbytes: int) -> None:
         self._own_least = nbytes
         if self.ledger is not None:
-            self.ledger.set_least(self._least)
+            self.ledger.set_min_bytes(self._least)
 
 
 VRAM, RAM = Recorder("vram"), Recorder("ram")

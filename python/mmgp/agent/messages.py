@@ -1,6 +1,5 @@
 """What the agent says."""
 
-import ctypes
 import os
 import shlex
 import subprocess
@@ -10,13 +9,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmgp import protocol
+from mmgp import protocol, variables
 from mmgp._install.installation import INSTALLATION
 from mmgp._reports import reports
 from mmgp._telemetry.event_format import clean
 from mmgp._telemetry.recorder import RAM, STARTED, VRAM, Failure, Recorder
 from mmgp.allocator import events
-from mmgp.native import abi
 from mmgp.protocol import Message
 
 _MOST_GROUPS = 400
@@ -27,14 +25,13 @@ _SECONDS_OF_PATIENCE = {"failure": 5, "holders": 120}
 
 
 def hello(name: str) -> Message:
-    rank = os.environ.get("RANK", "")
     return {
         "type": "hello",
         "protocol": protocol.VERSION,
         "id": name,
         "pid": os.getpid(),
         "command": clean(_command()[:_LONGEST_COMMAND]),
-        "rank": int(rank) if rank.isdecimal() else None,
+        "rank": variables.rank(),
         "started": time.time() - (time.perf_counter() - STARTED),
     }
 
@@ -80,9 +77,8 @@ def pages() -> Message:
     maps = []
     for device in VRAM.ledger.devices() if VRAM.ledger else ():
         if VRAM.core is not None:
-            size, cells = ctypes.c_uint64(), abi.Bytes()
-            VRAM.core.call("mmgp_map_pages", device, _MOST_CELLS, size, cells)
-            maps.append({"device": f"gpu{device}", "cell_size": size.value, "cells": cells.read().decode()})
+            size, cells = VRAM.core.telemetry.page_map(device, _MOST_CELLS)
+            maps.append({"device": f"gpu{device}", "cell_size": size, "cells": cells})
     return {"type": "pages", "maps": maps}
 
 

@@ -35,7 +35,7 @@ class Sampler:
     def _ours(self, core: Core, ledger: Ledger) -> Iterator[tuple[int, dict[str, int]]]:
         for device in sorted({*ledger.devices(), *(each.moment.device for each in list(VRAM.failures))}):
             peak, peak_reserved = ledger.take_peaks(device)
-            counters = core.counters(device)
+            counters = core.stats.counters(device)
             allocated, reserved = counters.allocated_bytes.all.current, counters.reserved_bytes.all.current
             spilled = counters.spilled.current + counters.driver_spilled
             live = min(max(allocated - spilled - counters.asleep, 0), reserved)
@@ -76,7 +76,7 @@ class Sampler:
                 memory = core.memory(device)
                 total, limit = memory.total, min(memory.limit, memory.total)
                 free = memory.room if free is None and limit == total else free
-                reserved = core.counters(device).reserved_bytes.all.current
+                reserved = core.stats.counters(device).reserved_bytes.all.current
             figures = {"total": total, "limit": limit, "others": 0 if free is None else max(total - free - reserved, 0)}
             self._cards[device] = (time.monotonic(), figures)
         return figures

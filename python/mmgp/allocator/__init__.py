@@ -153,7 +153,7 @@ def set_pressure_callback(fn: Callback | None) -> None:
     """A thread that is short of VRAM calls `fn(size, device)`, and tries again if it answers with a count of bytes."""
     if fn is not None and not callable(fn):
         raise ValueError(f"the pressure callback must be callable or None, not {fn!r}")
-    INSTALLATION.pressure.set(fn)
+    INSTALLATION.pressure.set_callback(fn)
 
 
 @contextmanager
@@ -176,7 +176,7 @@ def plain_allocations() -> Iterator[None]:
 def mark_reset(device: Device = None) -> None:
     """Starts `mark_peak` afresh. PyTorch's own peaks are not affected."""
     if INSTALLATION.core is not None:
-        INSTALLATION.core.reset_mark(index_of(device))
+        INSTALLATION.core.stats.reset_mark(index_of(device))
 
 
 def mark_peak(device: Device = None) -> int:
@@ -190,4 +190,4 @@ def room(device: Device = None) -> int:
 
 
 def _counters(device: Device) -> abi.Counters:
-    return abi.Counters() if INSTALLATION.core is None else INSTALLATION.core.counters(index_of(device))
+    return abi.Counters() if INSTALLATION.core is None else INSTALLATION.core.stats.counters(index_of(device))

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from mmgp.errors import UnavailableError
-from mmgp.native.backend import wanted_backend
-from mmgp.native.libraries import Wanted
+from mmgp.native.backend import backend_library
+from mmgp.native.libraries import NativeLibrary
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
@@ -19,9 +19,9 @@ def glibc_needed(library: Path) -> str:
     return max((text.decode() for text in versions), key=lambda text: [*map(int, text.split("."))], default="none")
 
 
-def _build(wanted: Callable[[], Wanted]) -> bool:
+def _build(get_library: Callable[[], NativeLibrary]) -> bool:
     try:
-        library = wanted().compile(force=True)
+        library = get_library().compile(force=True)
     except UnavailableError as error:
         print(error, file=sys.stderr)
         return False
@@ -31,15 +31,15 @@ def _build(wanted: Callable[[], Wanted]) -> bool:
 
 def main() -> int:
     argparse.ArgumentParser(prog="python -m mmgp.allocator.build", description=__doc__).parse_args()
-    if not _build(lambda: Wanted("vmm_alloc")):
+    if not _build(lambda: NativeLibrary("vmm_alloc")):
         return 1
     try:
         torch = Torch.installed()
     except UnavailableError as error:
         print(error, file=sys.stderr)
         return 1
-    built = [_build(partial(Wanted, name, torch)) for name in ("oom_error", "ram_alloc")]
-    built.append(_build(lambda: wanted_backend(torch, Library())))
+    built = [_build(partial(NativeLibrary, name, torch)) for name in ("oom_error", "ram_alloc")]
+    built.append(_build(lambda: backend_library(torch, Library())))
     return 0 if all(built) else 1
 
 

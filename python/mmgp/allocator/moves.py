@@ -42,13 +42,13 @@ def region(name: str) -> Iterator[None]:
     if core is None:
         yield
         return
-    before = core.ask("mmgp_set_region", 0)
+    before = core.regions.swap_current(0)
     try:
         _make_workspaces()
-        core.ask("mmgp_set_region", known.number)
+        core.regions.swap_current(known.number)
         yield
     finally:
-        core.ask("mmgp_set_region", before)
+        core.regions.swap_current(before)
 
 
 def sleep(name: str, keep: bool = True) -> int:
@@ -59,7 +59,7 @@ def sleep(name: str, keep: bool = True) -> int:
     if core is None:
         warnings.warn(f"The region {name!r} keeps its VRAM: mmgp is not installed.", RuntimeWarning, stacklevel=2)
         return 0
-    freed = core.ask("mmgp_sleep", known.number, keep)
+    freed = core.regions.sleep(known.number, keep)
     known.asleep = True
     events.record("sleep", f"{name} gave up {in_words(freed)}", region=name, size=freed, keep=keep)
     return freed
@@ -71,7 +71,7 @@ def wake(name: str) -> int:
     if core is None:
         return 0
     try:
-        taken = core.ask("mmgp_wake", known.number)
+        taken = core.regions.wake(known.number)
     except ShortageError as error:
         raise sys.modules["torch"].cuda.OutOfMemoryError(f"{error} The region {name!r} is still asleep.") from None
     known.asleep = False
@@ -84,7 +84,7 @@ def unspill(device: Device = None) -> int:
     if INSTALLATION.core is None:
         return 0
     index = index_of(device)
-    moved = INSTALLATION.core.ask("mmgp_unspill", index)
+    moved = INSTALLATION.core.pressure.unspill(index)
     if moved:
         events.record("vram recovery", f"{in_words(moved)} came back to GPU {index}", size=moved, device=index)
     return moved

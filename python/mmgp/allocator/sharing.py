@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mmgp._install.installation import INSTALLATION
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._torch.aliases import storage_at
 from mmgp.native.vmm_alloc import Core
 
@@ -69,7 +69,7 @@ def _open(
         if must_wait:
             cuda.Event.from_ipc_handle(device, event).wait()
         core = _core_for(device)
-        address = core.ask("mmgp_open_ticket", device, ticket, len(ticket))
+        address = core.sharing.open_ticket(device, ticket)
         release = functools.partial(torch.UntypedStorage._release_ipc_counter_cuda, counters, counter)
         received = _Received(core, device, address, release)
         storage = storage_at(address + offset, size, torch.device("cuda", device), owner=received)
@@ -83,10 +83,10 @@ def _core_for(device: int) -> Core:
     """The plug-in's, or one that only maps. Neither is told of peer access, so every possible peer gets that."""
     import torch
 
-    core = INSTALLATION.any_core()
+    core = HOST_MEMORY.core()
     for other in range(torch.cuda.device_count()):
         if other != device and torch.cuda.can_device_access_peer(other, device):
-            core.call("mmgp_grant_peer", device, other)
+            core.sharing.grant_peer(device, other)
     return core
 
 
@@ -94,7 +94,7 @@ class _Received:
     """The received storage keeps it alive. The sender may reuse the memory after `release`."""
 
     def __init__(self, core: Core, device: int, address: int, release: Callable[[], object]) -> None:
-        self._close = functools.partial(core.call, "mmgp_close_ticket", device, address)
+        self._close = functools.partial(core.sharing.close_ticket, device, address)
         self._release = release
 
     def __del__(self) -> None:

@@ -1,7 +1,6 @@
 """Say what is installed, which way into PyTorch is used and why, and what to do about a problem."""
 
 import argparse
-import ctypes
 import functools
 import importlib
 import os
@@ -14,9 +13,9 @@ from mmgp._install import binding
 from mmgp._torch import driver_probe, requirements, torch_settings
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
-from mmgp.native.oom_error import load_oom_error
+from mmgp.native.oom_error import OomErrorLibrary
 from mmgp.native.pytorch import Torch
-from mmgp.native.ram_alloc import load_ram_alloc
+from mmgp.native.ram_alloc import RamAllocator
 from mmgp.native.vmm_alloc import Library
 
 _NO_SWITCH = (
@@ -82,14 +81,13 @@ def _library() -> str:
 
 
 def _ram_library() -> str:
-    library = load_ram_alloc(Torch.installed())
-    return f"{library.mmgp_ram_version().decode()}, {library._name}"
+    library = RamAllocator(Torch.installed())
+    return f"{library.version}, {library.path}"
 
 
 def _oom_library() -> str:
-    library = load_oom_error(Torch.installed())
-    library.mmgp_oom_error_version.restype = ctypes.c_char_p
-    return f"{library.mmgp_oom_error_version().decode()}, {library._name}"
+    library = OomErrorLibrary(Torch.installed())
+    return f"{library.version}, {library.path}"
 
 
 def _dashboard() -> str:

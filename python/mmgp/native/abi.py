@@ -1,5 +1,7 @@
-"""components/vmm_alloc/api/vmm_alloc.h, as far as Python calls it."""
+"""The part of components/vmm_alloc/api/vmm_alloc.h that Python uses. A test holds it against that header."""
 
+import ctypes
+from collections.abc import Callable, Mapping
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -13,13 +15,49 @@ from ctypes import (
     c_void_p,
     string_at,
 )
-from typing import Any
+from enum import IntEnum
+from typing import Any, TypeAlias
 
 NUMBER = 4
-OK, OUT_OF_MEMORY, INVALID_ARGUMENT, OUT_OF_RAM = 0, 1, 2, 4
-SPILL_OFF, SPILL_WHOLE, SPILL_SHORTFALL, SPILL_AHEAD = 0, 1, 2, 3
-NOTICE_SPILL, NOTICE_OUT_OF_MEMORY, NOTICE_FIRST_REQUEST = 0, 1, 2
-APART, OVERLAPPING, SAME = 0, 1, 2
+
+FunctionPointer: TypeAlias = ctypes._CFuncPtr
+Signatures: TypeAlias = Mapping[str, tuple[Any, ...]]  # Each C function's result type, then its parameters' types.
+
+
+class Result(IntEnum):
+    OK = 0
+    OUT_OF_MEMORY = 1
+    INVALID_ARGUMENT = 2
+    FAILED = 3
+    OUT_OF_RAM = 4
+
+
+class Spill(IntEnum):
+    OFF = 0
+    WHOLE = 1
+    SHORTFALL = 2
+    AHEAD = 3
+
+
+class Notice(IntEnum):
+    SPILL = 0
+    OUT_OF_MEMORY = 1
+    FIRST_REQUEST = 2
+
+
+class Likeness(IntEnum):
+    APART = 0
+    OVERLAPPING = 1
+    SAME = 2
+
+
+def declare(library: ctypes.CDLL, signatures: Signatures, check: Callable[..., Any] | None = None) -> None:
+    """Gives the library's functions their types. `check` is called after each one that returns a `Result`."""
+    for name, (result, *parameters) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = c_int32 if result is Result else result, parameters
+        if result is Result:
+            function.errcheck = check
 
 
 def _fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
@@ -110,83 +148,100 @@ PressureCallback = CFUNCTYPE(c_int64, c_uint64, c_int32)
 Listener = CFUNCTYPE(None, c_int32, c_int32, c_uint64)
 OwnerVisitor = CFUNCTYPE(None, c_char_p, c_uint64, c_uint64)
 
-# The parameters of the functions that return a result code.
-FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "mmgp_open": (POINTER(Policy), POINTER(c_void_p)),
-    "mmgp_open_simulated": (POINTER(Policy), c_uint64, POINTER(c_void_p)),
-    "mmgp_allocate": (c_void_p, c_uint64, Stream, POINTER(Receipt)),
-    "mmgp_free": (c_void_p, c_uint64, POINTER(Receipt)),
-    "mmgp_enter_plain": (c_void_p,),
-    "mmgp_leave_plain": (c_void_p,),
-    "mmgp_set_limit": (c_void_p, c_uint64, c_double),
-    "mmgp_set_pressure_callback": (c_void_p, PressureCallback),
-    "mmgp_get_counters": (c_void_p, c_int32, POINTER(Counters)),
-    "mmgp_get_fraction": (c_void_p, c_int32, POINTER(c_double)),
-    "mmgp_set_fraction": (c_void_p, c_int32, c_double),
-    "mmgp_set_headroom": (c_void_p, c_uint64),
-    "mmgp_expect_hidden_captures": (c_void_p,),
-    "mmgp_is_capturing": (c_void_p, Stream, POINTER(c_int32)),
-    "mmgp_relax_thread": (c_void_p,),
-    "mmgp_reset_peaks": (c_void_p, c_int32),
-    "mmgp_reset_totals": (c_void_p, c_int32),
-    "mmgp_reset_mark": (c_void_p, c_int32),
-    "mmgp_get_memory": (c_void_p, c_int32, POINTER(Memory)),
-    "mmgp_find_block": (c_void_p, c_uint64, POINTER(Piece)),
-    "mmgp_begin_warmup": (c_void_p, Pool, Stream, POINTER(c_uint64)),
-    "mmgp_end_warmup": (c_void_p, c_int32, c_uint64),
-    "mmgp_suspend_warmups": (c_void_p, POINTER(c_uint64)),
-    "mmgp_resume_warmups": (c_void_p, c_uint64),
-    "mmgp_count_blocks": (c_void_p, c_int32, Pool, POINTER(c_uint64)),
-    "mmgp_has_other_streams": (c_void_p, c_int32, c_uint64, POINTER(c_int32)),
-    "mmgp_wait_for_other_streams": (c_void_p, c_uint64, Stream),
-    "mmgp_compare_memory": (c_void_p, c_int32, c_uint64, c_uint64, c_uint64, c_uint64, POINTER(c_int32)),
-    "mmgp_watch": (c_void_p, c_uint64, c_uint64, Stream, POINTER(c_uint64), POINTER(c_void_p)),
-    "mmgp_end_watch": (c_void_p, c_int32, c_uint64, POINTER(c_int32)),
-    "mmgp_open_plan": (c_void_p, c_int32, Pool, POINTER(c_uint64)),
-    "mmgp_pause_plan": (c_void_p, c_int32, c_uint64),
-    "mmgp_bind_output": (c_void_p, c_int32, c_uint64, c_uint64),
-    "mmgp_follow_plan": (c_void_p, c_int32, c_uint64),
-    "mmgp_finish_plan": (c_void_p, c_int32, c_uint64, POINTER(c_int32)),
-    "mmgp_close_plan": (c_void_p, c_int32, c_uint64),
-    "mmgp_open_ticket": (c_void_p, c_int32, c_char_p, c_uint64, POINTER(c_uint64)),
-    "mmgp_close_ticket": (c_void_p, c_int32, c_uint64),
-    "mmgp_grant_peer": (c_void_p, c_int32, c_int32),
-    "mmgp_set_spill": (c_void_p, c_int32),
-    "mmgp_set_listener": (c_void_p, Listener),
-    "mmgp_set_region": (c_void_p, c_uint64, POINTER(c_uint64)),
-    "mmgp_unspill": (c_void_p, c_int32, POINTER(c_uint64)),
-    "mmgp_sleep": (c_void_p, c_uint64, c_int32, POINTER(c_uint64)),
-    "mmgp_wake": (c_void_p, c_uint64, POINTER(c_uint64)),
-    "mmgp_pin": (c_void_p, c_int32, c_char_p, c_uint64, POINTER(Pinned)),
-    "mmgp_unpin": (c_void_p, c_uint64, c_int32),
-    "mmgp_collect_pinned": (c_void_p,),
-    "mmgp_set_ram_cap": (c_void_p, c_uint64),
-    "mmgp_set_ram_relief": (c_void_p, c_void_p),
-    "mmgp_list_owners": (c_void_p, OwnerVisitor),
-    "mmgp_get_ram_total": (c_void_p, POINTER(c_uint64)),
-    "mmgp_record_stream": (c_void_p, c_uint64, Stream),
-    "mmgp_open_route": (c_void_p, c_int32, Pool, Route),
-    "mmgp_close_route": (c_void_p, c_int32, Pool),
-    "mmgp_release_pool": (c_void_p, c_int32, Pool),
-    "mmgp_set_ledger": (c_void_p, c_void_p),
-    "mmgp_set_tracing": (c_void_p, c_int32),
-    "mmgp_take_trace": (c_void_p, POINTER(Bytes)),
-    "mmgp_map_pages": (c_void_p, c_int32, c_uint64, POINTER(c_uint64), POINTER(Bytes)),
-    "mmgp_simulated_stream": (c_void_p, POINTER(Stream)),
-    "mmgp_simulated_usage": (c_void_p, POINTER(DriverUsage)),
+# Every version of the library has these, so they can be called before its ABI is known to match.
+VERSION_FUNCTIONS: Signatures = {"mmgp_vmm_abi": (c_int32,), "mmgp_vmm_version": (c_char_p,)}
+
+FUNCTIONS: Signatures = {
+    "mmgp_last_error": (c_char_p,),
+    "mmgp_close": (None, c_void_p),
+    "mmgp_plugin_attach": (None, c_void_p, c_void_p),
+    "mmgp_open": (Result, POINTER(Policy), POINTER(c_void_p)),
+    "mmgp_open_simulated": (Result, POINTER(Policy), c_uint64, POINTER(c_void_p)),
+    "mmgp_allocate": (Result, c_void_p, c_uint64, Stream, POINTER(Receipt)),
+    "mmgp_free": (Result, c_void_p, c_uint64, POINTER(Receipt)),
+    "mmgp_enter_plain": (Result, c_void_p),
+    "mmgp_leave_plain": (Result, c_void_p),
+    "mmgp_set_limit": (Result, c_void_p, c_uint64, c_double),
+    "mmgp_set_pressure_callback": (Result, c_void_p, PressureCallback),
+    "mmgp_add_reclaim_hook": (Result, c_void_p, PressureCallback),
+    "mmgp_remove_reclaim_hook": (Result, c_void_p, PressureCallback),
+    "mmgp_get_counters": (Result, c_void_p, c_int32, POINTER(Counters)),
+    "mmgp_get_fraction": (Result, c_void_p, c_int32, POINTER(c_double)),
+    "mmgp_set_fraction": (Result, c_void_p, c_int32, c_double),
+    "mmgp_set_headroom": (Result, c_void_p, c_uint64),
+    "mmgp_expect_hidden_captures": (Result, c_void_p),
+    "mmgp_is_capturing": (Result, c_void_p, Stream, POINTER(c_int32)),
+    "mmgp_relax_thread": (Result, c_void_p),
+    "mmgp_reset_peaks": (Result, c_void_p, c_int32),
+    "mmgp_reset_totals": (Result, c_void_p, c_int32),
+    "mmgp_reset_mark": (Result, c_void_p, c_int32),
+    "mmgp_get_memory": (Result, c_void_p, c_int32, POINTER(Memory)),
+    "mmgp_find_block": (Result, c_void_p, c_uint64, POINTER(Piece)),
+    "mmgp_begin_warmup": (Result, c_void_p, Pool, Stream, POINTER(c_uint64)),
+    "mmgp_end_warmup": (Result, c_void_p, c_int32, c_uint64),
+    "mmgp_suspend_warmups": (Result, c_void_p, POINTER(c_uint64)),
+    "mmgp_resume_warmups": (Result, c_void_p, c_uint64),
+    "mmgp_count_blocks": (Result, c_void_p, c_int32, Pool, POINTER(c_uint64)),
+    "mmgp_has_other_streams": (Result, c_void_p, c_int32, c_uint64, POINTER(c_int32)),
+    "mmgp_wait_for_other_streams": (Result, c_void_p, c_uint64, Stream),
+    "mmgp_compare_memory": (Result, c_void_p, c_int32, c_uint64, c_uint64, c_uint64, c_uint64, POINTER(c_int32)),
+    "mmgp_watch": (Result, c_void_p, c_uint64, c_uint64, Stream, POINTER(c_uint64), POINTER(c_void_p)),
+    "mmgp_end_watch": (Result, c_void_p, c_int32, c_uint64, POINTER(c_int32)),
+    "mmgp_open_plan": (Result, c_void_p, c_int32, Pool, POINTER(c_uint64)),
+    "mmgp_pause_plan": (Result, c_void_p, c_int32, c_uint64),
+    "mmgp_bind_output": (Result, c_void_p, c_int32, c_uint64, c_uint64),
+    "mmgp_follow_plan": (Result, c_void_p, c_int32, c_uint64),
+    "mmgp_finish_plan": (Result, c_void_p, c_int32, c_uint64, POINTER(c_int32)),
+    "mmgp_close_plan": (Result, c_void_p, c_int32, c_uint64),
+    "mmgp_open_ticket": (Result, c_void_p, c_int32, c_char_p, c_uint64, POINTER(c_uint64)),
+    "mmgp_close_ticket": (Result, c_void_p, c_int32, c_uint64),
+    "mmgp_grant_peer": (Result, c_void_p, c_int32, c_int32),
+    "mmgp_set_spill": (Result, c_void_p, c_int32),
+    "mmgp_set_listener": (Result, c_void_p, Listener),
+    "mmgp_set_region": (Result, c_void_p, c_uint64, POINTER(c_uint64)),
+    "mmgp_unspill": (Result, c_void_p, c_int32, POINTER(c_uint64)),
+    "mmgp_sleep": (Result, c_void_p, c_uint64, c_int32, POINTER(c_uint64)),
+    "mmgp_wake": (Result, c_void_p, c_uint64, POINTER(c_uint64)),
+    "mmgp_pin": (Result, c_void_p, c_int32, c_char_p, c_uint64, POINTER(Pinned)),
+    "mmgp_unpin": (Result, c_void_p, c_uint64, c_int32),
+    "mmgp_collect_pinned": (Result, c_void_p),
+    "mmgp_set_ram_cap": (Result, c_void_p, c_uint64),
+    "mmgp_set_ram_relief": (Result, c_void_p, c_void_p),
+    "mmgp_list_owners": (Result, c_void_p, OwnerVisitor),
+    "mmgp_get_ram_total": (Result, c_void_p, POINTER(c_uint64)),
+    "mmgp_record_stream": (Result, c_void_p, c_uint64, Stream),
+    "mmgp_open_route": (Result, c_void_p, c_int32, Pool, Route),
+    "mmgp_close_route": (Result, c_void_p, c_int32, Pool),
+    "mmgp_release_pool": (Result, c_void_p, c_int32, Pool),
+    "mmgp_set_ledger": (Result, c_void_p, c_void_p),
+    "mmgp_set_tracing": (Result, c_void_p, c_int32),
+    "mmgp_take_trace": (Result, c_void_p, POINTER(Bytes)),
+    "mmgp_map_pages": (Result, c_void_p, c_int32, c_uint64, POINTER(c_uint64), POINTER(Bytes)),
+    "mmgp_simulated_stream": (Result, c_void_p, POINTER(Stream)),
+    "mmgp_simulated_usage": (Result, c_void_p, POINTER(DriverUsage)),
 }
 
-# The same for ledgers.
-LEDGER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "mmgp_open_ledger": (POINTER(c_void_p),),
-    "mmgp_set_python": (POINTER(Python),),
-    "mmgp_set_least": (c_void_p, c_uint64),
-    "mmgp_begin_phase": (c_void_p,),
-    "mmgp_reset_origin_totals": (c_void_p,),
-    "mmgp_take_peaks": (c_void_p, c_int32, POINTER(c_uint64), POINTER(c_uint64)),
-    "mmgp_list_devices": (c_void_p, POINTER(Bytes)),
-    "mmgp_list_groups": (c_void_p, c_int32, c_int32, c_uint64, POINTER(c_uint64), POINTER(c_double), POINTER(Bytes)),
-    "mmgp_list_largest": (c_void_p, c_int32, c_uint64, c_uint64, POINTER(Bytes)),
-    "mmgp_list_totals": (c_void_p, POINTER(Bytes)),
-    "mmgp_describe_origin": (c_void_p, c_uint32, POINTER(Bytes)),
+LEDGER_FUNCTIONS: Signatures = {
+    "mmgp_swap_tag": (c_uint64, c_uint64),
+    "mmgp_note_deaths": (c_uint32, POINTER(c_uint64), c_uint64),
+    "mmgp_open_ledger": (Result, POINTER(c_void_p)),
+    "mmgp_set_python": (Result, POINTER(Python)),
+    "mmgp_set_least": (Result, c_void_p, c_uint64),
+    "mmgp_begin_phase": (Result, c_void_p),
+    "mmgp_reset_origin_totals": (Result, c_void_p),
+    "mmgp_take_peaks": (Result, c_void_p, c_int32, POINTER(c_uint64), POINTER(c_uint64)),
+    "mmgp_list_devices": (Result, c_void_p, POINTER(Bytes)),
+    "mmgp_list_groups": (
+        Result,
+        c_void_p,
+        c_int32,
+        c_int32,
+        c_uint64,
+        POINTER(c_uint64),
+        POINTER(c_double),
+        POINTER(Bytes),
+    ),
+    "mmgp_list_largest": (Result, c_void_p, c_int32, c_uint64, c_uint64, POINTER(Bytes)),
+    "mmgp_list_totals": (Result, c_void_p, POINTER(Bytes)),
+    "mmgp_describe_origin": (Result, c_void_p, c_uint32, POINTER(Bytes)),
 }

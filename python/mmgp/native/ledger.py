@@ -4,10 +4,10 @@ import ctypes
 import struct
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mmgp.native import abi, python_layout
-from mmgp.native.vmm_alloc import Library
+from mmgp.native.vmm_alloc import Library, raise_on_error
 
 _GROUP, _TOTALS = struct.Struct("4Q2d"), struct.Struct("4Qd")
 
@@ -57,79 +57,71 @@ class Origin(NamedTuple):
 
 
 class Ledger:
-    """It is never closed, as tensors die during the exit. Its calls keep the GIL, so that none spans a fork."""
+    """It is never closed, because tensors are freed during the exit. Its calls keep the GIL, so none spans a fork."""
 
     def __init__(self, library: Library) -> None:
-        self._library = library
-        self._functions = ctypes.PyDLL(str(library.path))
-        for name, parameters in abi.LEDGER_FUNCTIONS.items():
-            getattr(self._functions, name).argtypes = parameters
-        self._functions.mmgp_swap_tag.argtypes = (ctypes.c_uint64,)
-        self._functions.mmgp_swap_tag.restype = ctypes.c_uint64
-        self.watcher = self._functions.mmgp_note_in_ledger
+        self._c = ctypes.PyDLL(str(library.path))
+        abi.declare(self._c, abi.LEDGER_FUNCTIONS, raise_on_error)
+        self.watcher: abi.FunctionPointer = self._c.mmgp_note_in_ledger  # Another allocator reports through this.
         self.handle = ctypes.c_void_p()
-        library.check(self._functions.mmgp_open_ledger(self.handle))
+        self._c.mmgp_open_ledger(self.handle)
 
     def read_stacks(self, module_type: type | None) -> bool:
-        """For all ledgers. False if this Python's cannot be read."""
+        """Makes all ledgers record Python stacks. Returns False if this interpreter's cannot be read."""
         layout = python_layout.find(module_type)
-        self._library.check(self._functions.mmgp_set_python(layout))
+        self._c.mmgp_set_python(layout)
         return layout is not None
 
     def stop_reading_stacks(self) -> None:
-        self._functions.mmgp_set_python(None)
+        self._c.mmgp_set_python(None)
 
     def swap_tag(self, tag: int) -> int:
-        return int(self._functions.mmgp_swap_tag(tag))
+        """Sets this thread's tag, and returns the previous one."""
+        return int(self._c.mmgp_swap_tag(tag))
 
-    def note_deaths(self, modules: Sequence[int]) -> int:
-        addresses = (ctypes.c_uint64 * len(modules))(*modules)
-        return int(self._functions.mmgp_note_deaths(addresses, ctypes.c_uint64(len(modules))))
+    def forget_modules(self, addresses: Sequence[int]) -> int:
+        """Reports that the modules at these addresses were destroyed, and returns the epoch that this begins."""
+        return int(self._c.mmgp_note_deaths((ctypes.c_uint64 * len(addresses))(*addresses), len(addresses)))
 
-    def set_least(self, nbytes: int) -> None:
-        self._call("mmgp_set_least", nbytes)
+    def set_min_bytes(self, nbytes: int) -> None:
+        self._c.mmgp_set_least(self.handle, nbytes)
 
     def begin_phase(self) -> None:
-        self._call("mmgp_begin_phase")
+        self._c.mmgp_begin_phase(self.handle)
 
     def reset_totals(self) -> None:
-        self._call("mmgp_reset_origin_totals")
+        self._c.mmgp_reset_origin_totals(self.handle)
 
     def take_peaks(self, device: int) -> tuple[int, int]:
-        """Of the allocated and of the reserved bytes, since the last call."""
-        allocated, reserved = ctypes.c_uint64(), ctypes.c_uint64()
-        self._call("mmgp_take_peaks", device, allocated, reserved)
+        """Returns the peaks of the allocated and of the reserved bytes since the last call."""
+        self._c.mmgp_take_peaks(self.handle, device, allocated := ctypes.c_uint64(), reserved := ctypes.c_uint64())
         return allocated.value, reserved.value
 
     def devices(self) -> list[int]:
-        return list(memoryview(self._ask("mmgp_list_devices")).cast("i"))
+        self._c.mmgp_list_devices(self.handle, devices := abi.Bytes())
+        return list(memoryview(devices.read()).cast("i"))
 
-    def moment(self, device: int, at_peak: bool, least: int) -> Moment:
-        total, age = ctypes.c_uint64(), ctypes.c_double()
-        packed = self._ask("mmgp_list_groups", device, at_peak, least, total, age)
-        return Moment(device, time.perf_counter() - age.value, total.value, packed)
+    def moment(self, device: int, at_peak: bool, min_bytes: int) -> Moment:
+        total, age, groups = ctypes.c_uint64(), ctypes.c_double(), abi.Bytes()
+        self._c.mmgp_list_groups(self.handle, device, at_peak, min_bytes, total, age, groups)
+        return Moment(device, time.perf_counter() - age.value, total.value, groups.read())
 
-    def largest(self, device: int, least: int, most: int) -> list[Group]:
-        return _groups(self._ask("mmgp_list_largest", device, least, most))
+    def largest(self, device: int, min_bytes: int, most: int) -> list[Group]:
+        self._c.mmgp_list_largest(self.handle, device, min_bytes, most, groups := abi.Bytes())
+        return _groups(groups.read())
 
     def totals(self) -> list[Totals]:
-        return list(map(Totals._make, _TOTALS.iter_unpack(self._ask("mmgp_list_totals"))))
+        self._c.mmgp_list_totals(self.handle, totals := abi.Bytes())
+        return list(map(Totals._make, _TOTALS.iter_unpack(totals.read())))
 
     def origin(self, number: int) -> Origin:
-        tag, epoch, *fields = self._ask("mmgp_describe_origin", number).decode(errors="replace").split("\0")[:-1]
+        self._c.mmgp_describe_origin(self.handle, number, packed := abi.Bytes())
+        tag, epoch, *fields = packed.read().decode(errors="replace").split("\0")[:-1]
         inner, outer, *frames = zip(fields[::3], fields[1::3], fields[2::3], strict=True)
         modules = [Module(int(address), int(kind), name) for address, kind, name in (inner, outer)]
         return Origin(
             int(tag), int(epoch), modules[0], modules[1], [(file, name, int(line)) for file, name, line in frames]
         )
-
-    def _call(self, name: str, *arguments: Any) -> None:
-        self._library.check(getattr(self._functions, name)(self.handle, *arguments))
-
-    def _ask(self, name: str, *arguments: Any) -> bytes:
-        answer = abi.Bytes()
-        self._call(name, *arguments, answer)
-        return answer.read()
 
 
 def _groups(packed: bytes) -> list[Group]:

@@ -25,7 +25,7 @@ _REBUILD = "Reinstall mmgp from its repository, or run `python -m mmgp.allocator
 
 
 @dataclass(frozen=True)
-class Wanted:
+class NativeLibrary:
     """One of the spec's libraries. All but vmm_alloc are for one PyTorch."""
 
     name: str

@@ -2,16 +2,27 @@
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
+from enum import IntEnum
+from pathlib import Path
 
-from mmgp.native.libraries import Wanted, require_built_for
+from mmgp.errors import UnavailableError
+from mmgp.native import abi
+from mmgp.native.libraries import NativeLibrary, require_built_for
 from mmgp.native.pytorch import Torch
 
 ABI = 2
-CAP, PRESSURE, PINNING, DISABLED, FALLBACK = range(5)
 STATS = (
     *("enabled", "live", "cached", "peak", "released_bytes", "reserved", "cache_cap"),
     *("allocations", "hits", "fresh", "remaps", "trims", "releases", "fallbacks"),
 )
+
+
+class RamCause(IntEnum):
+    CAP = 0
+    PRESSURE = 1
+    PINNING = 2
+    DISABLED = 3
+    FALLBACK = 4
 
 
 class RamStats(ctypes.Structure):
@@ -22,7 +33,7 @@ class RamNotice(ctypes.Structure):
     _fields_ = (("bytes", c_uint64), ("count", c_uint64), ("seconds_ago", c_double), ("cause", c_int32))
 
 
-_FUNCTIONS = {  # The result, and then the parameters.
+FUNCTIONS: abi.Signatures = {
     "mmgp_ram_version": (c_char_p,),
     "mmgp_ram_install": (c_char_p, c_uint64, c_int64, c_int64),
     "mmgp_ram_set_enabled": (None, c_int32),
@@ -34,14 +45,47 @@ _FUNCTIONS = {  # The result, and then the parameters.
 }
 
 
-def load_ram_alloc(torch: Torch) -> ctypes.CDLL:
-    """Its calls keep the GIL, so that no thread of Python's is allocating while the allocator is swapped."""
-    return declare(Wanted("ram_alloc", torch).load(ctypes.PyDLL), torch)
-
-
-def declare(library: ctypes.CDLL, torch: Torch) -> ctypes.CDLL:
+def load_ram_alloc(torch: Torch, loaded: ctypes.PyDLL | None = None) -> ctypes.CDLL:
+    """Its calls keep the GIL, so that no Python thread is allocating while the allocator is swapped."""
+    library = loaded or NativeLibrary("ram_alloc", torch).load(ctypes.PyDLL)
     require_built_for(torch, library, "mmgp_ram", ABI)
-    for name, (result, *parameters) in _FUNCTIONS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, parameters
+    abi.declare(library, FUNCTIONS)
     return library
+
+
+class RamAllocator:
+    """Creating it only loads the library. `install` must succeed before any other method is called."""
+
+    def __init__(self, torch: Torch, loaded: ctypes.PyDLL | None = None) -> None:
+        self._c = load_ram_alloc(torch, loaded)
+        self.path = Path(self._c._name)
+        self.version: str = self._c.mmgp_ram_version().decode()
+        self.release_for_pinning: abi.FunctionPointer = self._c.mmgp_ram_release_for_pinning
+
+    def install(self, min_bytes: int, cache_bytes: int | None = None, pressure_bytes: int | None = None) -> None:
+        """None selects a setting's default. A later call changes the settings."""
+        settings = (-1 if each is None else each for each in (cache_bytes, pressure_bytes))
+        if reason := self._c.mmgp_ram_install(min_bytes, *settings):
+            raise UnavailableError(f"mmgp could not become PyTorch's CPU allocator: {reason.decode()}.")
+
+    def set_enabled(self, enabled: bool) -> None:
+        self._c.mmgp_ram_set_enabled(enabled)
+
+    def release(self) -> int:
+        """Gives the cache back to the system, and returns its bytes."""
+        return int(self._c.mmgp_ram_release())
+
+    def reset_peak(self) -> None:
+        self._c.mmgp_ram_reset_peak()
+
+    def stats(self) -> RamStats:
+        self._c.mmgp_ram_get_stats(stats := RamStats())
+        return stats
+
+    def set_watcher(self, watcher: abi.FunctionPointer, context: c_void_p) -> None:
+        self._c.mmgp_ram_set_watcher(watcher, context)
+
+    def take_notice(self) -> RamNotice | None:
+        """Returns the oldest notice that has not been taken yet."""
+        notice = RamNotice()
+        return notice if self._c.mmgp_ram_take_notice(notice) else None

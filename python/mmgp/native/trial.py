@@ -5,11 +5,11 @@ import sys
 
 import torch
 
-from mmgp.native import ram_alloc
 from mmgp.native.backend import Backend
-from mmgp.native.libraries import Wanted
+from mmgp.native.libraries import NativeLibrary
 from mmgp.native.oom_error import load_oom_error
 from mmgp.native.pytorch import Torch
+from mmgp.native.ram_alloc import RamAllocator
 from mmgp.native.vmm_alloc import Core, Library
 
 _SIZE = 4 << 20
@@ -45,15 +45,13 @@ def _try_backend(path: str) -> None:
 
 
 def _try_ram_alloc(path: str) -> None:
-    library, stats = ram_alloc.declare(ctypes.PyDLL(path), Torch.installed()), ram_alloc.RamStats()
-    _require(library.mmgp_ram_install(_SIZE // 2, -1, -1) is None, "it becomes the CPU allocator")
+    allocator = RamAllocator(Torch.installed(), ctypes.PyDLL(path))
+    allocator.install(_SIZE // 2)
     tensor = torch.ones(_SIZE, dtype=torch.uint8)
     _require(tensor.min() == 1, "a tensor keeps its values")
-    library.mmgp_ram_get_stats(stats)
-    _require(stats.live >= _SIZE, "a tensor comes from mmgp")
+    _require(allocator.stats().live >= _SIZE, "a tensor comes from mmgp")
     del tensor
-    library.mmgp_ram_get_stats(stats)
-    _require(stats.live == 0, "a tensor is freed")
+    _require(allocator.stats().live == 0, "a tensor is freed")
 
 
 def _try_oom_error(path: str) -> None:
@@ -63,4 +61,4 @@ def _try_oom_error(path: str) -> None:
 
 if __name__ == "__main__":
     trial = {"vmm_backend": _try_backend, "ram_alloc": _try_ram_alloc, "oom_error": _try_oom_error}[sys.argv[1]]
-    trial(sys.argv[2] if sys.argv[2:] else str(Wanted(sys.argv[1], Torch.installed()).path()))
+    trial(sys.argv[2] if sys.argv[2:] else str(NativeLibrary(sys.argv[1], Torch.installed()).path()))

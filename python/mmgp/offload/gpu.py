@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from mmgp import mapped, pinned
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._install.installation import INSTALLATION
 from mmgp.errors import UnavailableError
 
@@ -74,4 +75,4 @@ class Gpu:
         return tensor.is_pinned()
 
     def total_ram(self) -> int:
-        return int(INSTALLATION.any_core().ask("mmgp_get_ram_total"))
+        return HOST_MEMORY.total_ram()

@@ -107,7 +107,7 @@ class Manager:
         for hook in self._hooks:
             hook.install()
         if any(each.preloads for each in settings.models.values()):
-            INSTALLATION.pressure.add_cache(scheduler.make_room)
+            INSTALLATION.pressure.add_reclaim_hook(scheduler.make_room)
         gpu.synchronize()  # The small buffers may next be read on any stream.
         gpu.empty_cache()  # A model may have come from the GPU.
         lines = [offloaded.describe() for offloaded in scheduler.models]  # It also warns of a model that is too large.
@@ -122,7 +122,7 @@ class Manager:
         events.record("release", ", ".join(names), models=names)
         holdings.note_release(self.models)
         self._scheduler.unload(self._scheduler.models)
-        INSTALLATION.pressure.remove_cache(self._scheduler.make_room)
+        INSTALLATION.pressure.remove_reclaim_hook(self._scheduler.make_room)
         self._uploader.staging = None
         for offloaded in self._scheduler.models:
             pinning.unpin(offloaded.name, offloaded.weights, self._options.is_verbose)

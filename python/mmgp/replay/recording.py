@@ -10,8 +10,7 @@ import zlib
 from multiprocessing import util
 from pathlib import Path
 
-from mmgp import notes, protocol
-from mmgp.native import abi
+from mmgp import notes, protocol, variables
 from mmgp.native.vmm_alloc import Core
 from mmgp.replay.trace import HEADER, VERSION
 
@@ -22,8 +21,8 @@ _SECONDS_TO_FINISH = 10
 
 def path_for_this_rank(path: Path) -> Path:
     """`job.trace.gz` becomes `job.rank1.trace.gz` where there are several."""
-    rank = os.environ.get("RANK", "")
-    if not rank.isdecimal() or os.environ.get("WORLD_SIZE", "1") == "1":
+    rank = variables.rank()
+    if rank is None or os.environ.get("WORLD_SIZE", "1") == "1":
         return path
     return _marked(path, f"rank{rank}")
 
@@ -42,7 +41,7 @@ def ask_of_all_processes(path: Path) -> None:
 def prepare(core: Core) -> None:
     """If a recording is asked for, the core notes its requests from now on."""
     if os.environ.get(_REQUEST):
-        core.call("mmgp_set_tracing", 1)
+        core.telemetry.set_tracing(True)
 
 
 def begin(core: Core) -> None:
@@ -59,7 +58,7 @@ def begin(core: Core) -> None:
             path = _marked(path, f"pid{os.getpid()}")
         Recording(core, path)
     except OSError as error:
-        core.call("mmgp_set_tracing", 0)
+        core.telemetry.set_tracing(False)
         notes.tell(f"mmgp cannot record this process in {path}: {error}.")
 
 
@@ -79,7 +78,7 @@ class Recording:
         self._file = path.open("wb", buffering=0)
         self._write(f"{HEADER} {VERSION}\n".encode())
         self._is_over = threading.Event()
-        core.call("mmgp_set_tracing", 1)
+        core.telemetry.set_tracing(True)
         self._thread = threading.Thread(target=self._run, name="mmgp recording", daemon=True)
         self._thread.start()
         atexit.register(self.close)
@@ -97,19 +96,18 @@ class Recording:
             os.write(2, f"mmgp: the trace in {self._path} ends early: {reason}\n".encode(errors="replace"))
 
     def _run(self) -> None:
-        lines, is_last = abi.Bytes(), False
+        is_last = False
         try:
             while not is_last:
                 is_last = self._is_over.wait(_SECONDS_BETWEEN_WRITES)
                 self._core.relax_thread()
-                self._core.call("mmgp_take_trace", lines)
-                self._write(data := lines.read())
+                self._write(data := self._core.telemetry.take_trace())
                 if data.endswith(b"cut\n"):
                     raise OSError("the file could not keep up with the job")
         except OSError as error:
             self._complain(error)
         finally:
-            self._core.call("mmgp_set_tracing", 0)
+            self._core.telemetry.set_tracing(False)
             self._file.close()
 
     def _write(self, data: bytes) -> None:

@@ -43,9 +43,9 @@ class Player:
         """False if an allocation does not fit."""
         if isinstance(step, PoolRelease):
             if step.pool in self._pools:
-                self._core.call("mmgp_release_pool", 0, self._pools.pop(step.pool))
+                self._core.pools.release(0, self._pools.pop(step.pool))
         elif isinstance(step, StreamUse):
-            self._core.call("mmgp_record_stream", self._addresses.get(step.id, 0), self._streams[step.stream])
+            self._core.record_stream(self._addresses.get(step.id, 0), self._streams[step.stream])
         elif step.size is None:
             self._core.free(self._addresses.pop(step.id, 0))
         elif self._trace.devices.get(step.stream, 0) == self._device:
@@ -66,14 +66,14 @@ class Player:
             yield
             return
         pool = abi.Pool(self._pool_names[number], 0)
-        self._core.call("mmgp_open_route", 0, pool, self._route)
+        self._core.pools.open_route(0, pool, self._route)
         if number in self._pools:  # Each opening adds a user, and one is enough.
-            self._core.call("mmgp_release_pool", 0, pool)
+            self._core.pools.release(0, pool)
         self._pools[number] = pool
         try:
             yield
         finally:
-            self._core.call("mmgp_close_route", 0, pool)
+            self._core.pools.close_route(0, pool)
 
 
 def simulate(trace: Trace, vram: int | None = None) -> Outcome:
@@ -97,7 +97,7 @@ def _simulate(trace: Trace, device: int, vram: int | None) -> Outcome:
             fits=failed is None,
             vram=vram,
             peak_live=trace.peak_live,
-            peak_reserved=core.counters(0).reserved_bytes.all.peak,
+            peak_reserved=core.stats.counters(0).reserved_bytes.all.peak,
             driver_calls=usage.calls,
             driver_ms=round(usage.microseconds / 1000, 3),
             failed_line=failed.line if failed else None,

@@ -32,14 +32,13 @@ def lifetime_view(tensor: "torch.Tensor") -> tuple["torch.Tensor", Lifetime | No
     block, core = block_of(tensor), INSTALLATION.core
     if block is None or core is None or not _is_all_of_its_storage(tensor):
         return tensor, None
-    watch, managed = ctypes.c_uint64(), ctypes.c_void_p()
     stream = current_stream(block.stream.device)
-    core.call("mmgp_watch", block.address, tensor.untyped_storage().nbytes(), stream, watch, managed)
+    watch, managed = core.graphs.watch_input(block.address, tensor.untyped_storage().nbytes(), stream)
     if not managed:
         return tensor, None
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     capsule = prototype(("PyCapsule_New", ctypes.pythonapi))(managed, _CAPSULE_NAME, None)
-    token = Lifetime(stream.device, watch.value)
+    token = Lifetime(stream.device, watch)
     with torch.inference_mode(False):
         storage = torch.from_dlpack(capsule).untyped_storage()  # type: ignore[attr-defined]
         return view_of(storage, tensor), token
@@ -52,7 +51,7 @@ def end_lifetime(token: Lifetime | None) -> bool:
     if token is None or INSTALLATION.core is None:
         return False
     if token.lent is None:
-        token.lent = bool(INSTALLATION.core.ask("mmgp_end_watch", token.device, token.watch))
+        token.lent = INSTALLATION.core.graphs.end_watch(token.device, token.watch)
     return token.lent
 
 
@@ -61,7 +60,7 @@ def lifetime_available(tensor: "torch.Tensor") -> bool:
     block, core = block_of(tensor), INSTALLATION.core
     if block is None or core is None:
         return False
-    return not core.ask("mmgp_has_other_streams", block.stream.device, block.address)
+    return not core.graphs.has_other_streams(block.stream.device, block.address)
 
 
 def _is_all_of_its_storage(tensor: "torch.Tensor") -> bool:

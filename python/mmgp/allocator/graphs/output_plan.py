@@ -19,8 +19,8 @@ class OutputPlan:
         self._core = INSTALLATION.core if binding and binding.backend else None
         if self._core is not None:
             device = current_stream().device
-            self._plan = (device, self._core.ask("mmgp_open_plan", device, named))
-            self._close = weakref.finalize(self, self._core.call, "mmgp_close_plan", *self._plan)
+            self._plan = (device, self._core.output_plans.open(device, named))
+            self._close = weakref.finalize(self, self._core.output_plans.close, *self._plan)
 
     def __enter__(self) -> "OutputPlan":
         return self
@@ -31,7 +31,7 @@ class OutputPlan:
     def pause(self) -> None:
         """Stops noting."""
         if self._core is not None:
-            self._core.call("mmgp_pause_plan", *self._plan)
+            self._core.output_plans.pause(*self._plan)
 
     def bind(self, tensor: "torch.Tensor") -> None:
         """Marks an output of the warm-up. The plan keeps its storage until `close`."""
@@ -40,16 +40,16 @@ class OutputPlan:
             return
         if block is None:
             raise ValueError("this tensor was not allocated by mmgp")
-        self._core.call("mmgp_bind_output", *self._plan, block.address)
+        self._core.output_plans.bind_output(*self._plan, block.address)
 
     def capture(self) -> None:
         """From now on, the allocation at an output's place in the order gets that output's storage."""
         if self._core is not None:
-            self._core.call("mmgp_follow_plan", *self._plan)
+            self._core.output_plans.follow(*self._plan)
 
     def finish(self) -> bool:
         """Whether the capture repeated the warm-up's order. Outputs after a difference have storage of their own."""
-        return self._core is not None and bool(self._core.ask("mmgp_finish_plan", *self._plan))
+        return self._core is not None and self._core.output_plans.finish(*self._plan)
 
     def close(self) -> None:
         if self._core is not None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def pool_live(pool: PoolId, device: Device = None) -> int:
     """The count of the pool's blocks that have not been freed."""
     named, core = pool_of(pool), INSTALLATION.core
-    return 0 if core is None else core.ask("mmgp_count_blocks", index_of(device), named)
+    return 0 if core is None else core.pools.count_blocks(index_of(device), named)
 
 
 def in_pool(tensor: "torch.Tensor", pool: PoolId) -> bool:
@@ -32,7 +32,7 @@ def prepare_reuse(tensor: "torch.Tensor") -> None:
     block, core = block_of(tensor), INSTALLATION.core
     if block is None or core is None:
         raise RuntimeError("prepare_reuse needs a tensor that mmgp allocated")
-    core.call("mmgp_wait_for_other_streams", block.address, current_stream(block.stream.device))
+    core.graphs.wait_for_other_streams(block.address, current_stream(block.stream.device))
 
 
 def same_graph_storage(first: "torch.Tensor", second: "torch.Tensor") -> bool:
@@ -43,17 +43,17 @@ def same_graph_storage(first: "torch.Tensor", second: "torch.Tensor") -> bool:
     if len(layouts) > 1 or first.storage_offset() != 0:
         return False
     last = sum((length - 1) * stride for length, stride in zip(first.shape, first.stride(), strict=True))
-    return _compare(first, second, (last + 1) * first.element_size() if first.numel() else 0) == abi.SAME
+    return _compare(first, second, (last + 1) * first.element_size() if first.numel() else 0) == abi.Likeness.SAME
 
 
 def graph_storage_overlaps(first: "torch.Tensor", second: "torch.Tensor") -> bool:
     """Whether their storages share physical memory, lent pages included."""
-    return _compare(first, second) != abi.APART
+    return _compare(first, second) != abi.Likeness.APART
 
 
-def _compare(first: "torch.Tensor", second: "torch.Tensor", size: int | None = None) -> int:
+def _compare(first: "torch.Tensor", second: "torch.Tensor", size: int | None = None) -> abi.Likeness:
     one, other, core = cuda_storage(first), cuda_storage(second), INSTALLATION.core
     if one is None or other is None or core is None or one.device != other.device:
-        return abi.APART
-    ranges = [number for each in (one, other) for number in (each.data_ptr(), each.nbytes() if size is None else size)]
-    return core.ask("mmgp_compare_memory", one.device.index, *ranges)
+        return abi.Likeness.APART
+    ranges = [(each.data_ptr(), each.nbytes() if size is None else size) for each in (one, other)]
+    return core.graphs.compare_memory(one.device.index, *ranges)

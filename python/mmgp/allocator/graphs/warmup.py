@@ -21,13 +21,13 @@ def graph_warmup(pool: PoolId) -> Iterator[None]:
         yield
         return
     stream = current_stream()
-    warmup = core.ask("mmgp_begin_warmup", named, stream)
+    warmup = core.graphs.begin_warmup(named, stream)
     _threads[warmup] = threading.get_ident()
     try:
         yield
     finally:
         del _threads[warmup]
-        core.call("mmgp_end_warmup", stream.device, warmup)
+        core.graphs.end_warmup(stream.device, warmup)
 
 
 def in_graph_warmup() -> bool:
@@ -41,8 +41,8 @@ def normal_allocations() -> Iterator[None]:
     if core is None:
         yield
         return
-    before = core.ask("mmgp_suspend_warmups")
+    before = core.graphs.suspend_warmups()
     try:
         yield
     finally:
-        core.call("mmgp_resume_warmups", before)
+        core.graphs.resume_warmups(before)
