@@ -1,7 +1,5 @@
 """The helpers for graphs, in real captures."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -151,10 +149,23 @@ def test_prepare_reuse_joins_a_branch_of_a_capture():
 def test_a_failed_capture_ends_its_warmup_and_its_loan():
     mmgp.install()
     x, pool = torch.zeros(WORDS, device="cuda"), torch.cuda.graph_pool_handle()
-    with contextlib.suppress(RuntimeError), allocator.graph_warmup(pool):
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), pool=pool):
-            lending(x, lambda inputs: block(inputs).cpu())
-        pytest.fail("a copy to pageable RAM cannot be captured")
+    borrowed = []
+
+    def copy_to_pageable_ram(inputs):
+        output = block(inputs)
+        # With its free blocks taken, the pool must use the input's memory if it has not yet.
+        held = [output, *(torch.empty_like(x) for _ in range(8))]
+        borrowed.append(any(allocator.graph_storage_overlaps(each, x) for each in held))
+        return output.cpu()
+
+    with (
+        pytest.raises(RuntimeError, match="captur"),
+        allocator.graph_warmup(pool),
+        torch.cuda.graph(torch.cuda.CUDAGraph(), pool=pool),
+    ):
+        lending(x, copy_to_pageable_ram)
+    assert borrowed == [True]
+    assert not allocator.in_graph_warmup()
     later = torch.empty_like(x)
     assert not allocator.in_pool(later, pool)
     assert not allocator.graph_storage_overlaps(later, x)

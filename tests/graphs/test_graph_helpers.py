@@ -1,4 +1,4 @@
-"""The helpers for graphs, as far as they show without a capture. gpu/test_captures.py has the rest."""
+"""The helpers for graphs, as far as they show without a capture. test_captures.py has the rest."""
 
 import threading
 
@@ -191,3 +191,24 @@ def test_a_plan_gives_the_same_place_in_the_order_the_outputs_storage():
         assert allocator.pool_live(pool) == 0
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() == 0
+
+
+@in_child(both_bindings=True)
+def test_an_error_in_a_warmup_ends_its_loan():
+    mmgp.install()
+    x, pool, borrowed = empty(40.001), torch.cuda.graph_pool_handle(), []
+
+    def fail_with_a_loan():
+        view, _ = allocator.lifetime_view(x)
+        del view
+        held = [torch.empty_like(x) for _ in range(8)]
+        borrowed.append(any(allocator.graph_storage_overlaps(each, x) for each in held))
+        held.clear()
+        raise KeyError
+
+    with pytest.raises(KeyError), allocator.graph_warmup(pool):
+        fail_with_a_loan()
+    assert borrowed == [True]
+    later = torch.empty_like(x)
+    assert not allocator.in_pool(later, pool)
+    assert not allocator.graph_storage_overlaps(later, x)

@@ -143,6 +143,15 @@ def test_only_a_users_callback_turns_off_spilling_ahead(with_callback):
     assert cache.calls == (30 if with_callback else 10)
 
 
+@in_child("simulated")
+def test_offloads_preload_leaves_spilling_ahead_on():
+    mmgp.install(spill=True, vram_limit="96MiB")
+    manager = mmgp.offload.profile(torch.nn.Linear(8, 8), 2, verboseLevel=0, autoPreload=True)
+    assert [mib_spilled_by_temporaries() for _ in range(3)] == [160, 0, 0]
+    assert "pressure" in {event["kind"] for event in allocator.events.events}, "the preload was asked for memory"
+    manager.release()
+
+
 @in_child("simulated", both_bindings=True)
 def test_reclaim_hooks_come_before_the_callback_and_each_shortage_is_one_event():
     first, second, users = Cache(), Cache(), Cache()

@@ -167,17 +167,17 @@ def test_tags_belong_to_their_thread():
 @in_child("simulated")
 def test_a_notebooks_cells_appear_by_name():
     from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
 
     mmgp.install()
     with tempfile.TemporaryDirectory() as folder:
-        shell = InteractiveShell.instance(ipython_dir=folder)
+        # IPython would write its history at exit, when the folder is gone.
+        shell = InteractiveShell.instance(ipython_dir=folder, config=Config(HistoryManager={"enabled": False}))
         for name in "abc":
             cell = f"import torch\n{name} = torch.empty({ord(name)} << 20, dtype=torch.uint8, device='cuda')"
             shell.run_cell(cell, store_history=True).raise_error()
         lines = held(report := report_of(), report["live"][0], "line")
-        os._exit(
-            lines != [(96 + cell, f"Cell In[{cell}]:2 in <module>") for cell in (3, 2, 1)]
-        )  # IPython's exit needs its folder.
+    assert lines == [(96 + cell, f"Cell In[{cell}]:2 in <module>") for cell in (3, 2, 1)]
 
 
 @in_child("any")

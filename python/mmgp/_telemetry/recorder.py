@@ -52,6 +52,7 @@ class Recorder:
         self.core: Core | None = None
         self.is_simulated = False
         self.is_debugging = False
+        self.has_agent = False
         self.failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
         self.on_failure: Callable[[], None] | None = None
         self.phase = FIRST_PHASE
@@ -77,7 +78,7 @@ class Recorder:
     @property
     def has_readers(self) -> bool:
         """Whether the debug mode or the agent is running, so that an allocator installed now should be watched."""
-        return self.is_debugging or self.on_failure is not None
+        return self.is_debugging or self.has_agent
 
     def open(self, library: Library) -> Ledger:
         if self.ledger is None:

@@ -49,7 +49,7 @@ class Agent:
         self._due = {"sample": 0.0, "holders": 0.0}
         self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self._history)
         self._is_closing = False
-        VRAM.on_failure = self._post_mortem.note
+        VRAM.has_agent, VRAM.on_failure = True, self._post_mortem.note
         self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
         self._thread.start()
 
@@ -66,7 +66,7 @@ class Agent:
 
     def abandon(self) -> None:
         """For a forked child too, whose copies would keep the parent's connections open."""
-        VRAM.on_failure = None
+        VRAM.has_agent, VRAM.on_failure = False, None
         for each in (*self._door.sockets, self._bell, self._clapper, *(link.connection for link in self._links)):
             each.close()
 

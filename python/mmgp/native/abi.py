@@ -1,6 +1,7 @@
 """The part of components/vmm_alloc/api/vmm_alloc.h that Python uses. A test holds it against that header."""
 
 import ctypes
+from _ctypes import CFuncPtr
 from collections.abc import Callable, Mapping
 from ctypes import (
     CFUNCTYPE,
@@ -20,7 +21,7 @@ from typing import Any, TypeAlias
 
 NUMBER = 4
 
-FunctionPointer: TypeAlias = ctypes._CFuncPtr
+FunctionPointer: TypeAlias = CFuncPtr
 Signatures: TypeAlias = Mapping[str, tuple[Any, ...]]  # Each C function's result type, then its parameters' types.
 
 

@@ -9,6 +9,8 @@ from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core, Library
 
 FUNCTIONS: abi.Signatures = {
+    "mmgp_backend_abi": (ctypes.c_int32,),
+    "mmgp_backend_torch": (ctypes.c_int32,),
     "mmgp_backend_install": (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int32),
     "mmgp_backend_claim_pool": (None, ctypes.c_uint64, ctypes.c_uint64),
     "mmgp_backend_adopt": (None, ctypes.c_void_p),
@@ -26,7 +28,9 @@ class Backend:
     def __init__(self, torch: Torch, library: Library, loaded: ctypes.CDLL | None = None) -> None:
         self._c = loaded or backend_library(torch, library).load()
         self.path = Path(self._c._name)
-        require_built_for(torch, self._c, "mmgp_backend", abi.NUMBER)
+        require_built_for(
+            torch, self._c, abi.NUMBER, lambda: (self._c.mmgp_backend_abi(), self._c.mmgp_backend_torch())
+        )
         abi.declare(self._c, FUNCTIONS)
 
     def install(self, core: Core, leaves_pools: bool = False) -> None:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -128,10 +129,11 @@ class NativeLibrary:
         )
 
 
-def require_built_for(torch: "Torch", library: ctypes.CDLL, prefix: str, abi: int) -> None:
-    """Each library for one PyTorch has the functions `prefix`_abi and `prefix`_torch."""
-    with contextlib.suppress(AttributeError):
-        if (library[f"{prefix}_abi"](), divmod(library[f"{prefix}_torch"](), 100)) == (abi, torch.release):
+def require_built_for(torch: "Torch", library: ctypes.CDLL, abi: int, built_for: Callable[[], tuple[int, int]]) -> None:
+    """`built_for` asks the library for its ABI number, and for its torch release as 100 * major + minor."""
+    with contextlib.suppress(AttributeError):  # A foreign library has no such functions.
+        its_abi, its_torch = built_for()
+        if (its_abi, divmod(its_torch, 100)) == (abi, torch.release):
             return
     raise UnavailableError(f"{library._name} was built for another PyTorch or mmgp. {_REBUILD}")
 

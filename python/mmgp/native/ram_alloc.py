@@ -34,6 +34,8 @@ class RamNotice(ctypes.Structure):
 
 
 FUNCTIONS: abi.Signatures = {
+    "mmgp_ram_abi": (c_int32,),
+    "mmgp_ram_torch": (c_int32,),
     "mmgp_ram_version": (c_char_p,),
     "mmgp_ram_install": (c_char_p, c_uint64, c_int64, c_int64),
     "mmgp_ram_set_enabled": (None, c_int32),
@@ -48,7 +50,7 @@ FUNCTIONS: abi.Signatures = {
 def load_ram_alloc(torch: Torch, loaded: ctypes.PyDLL | None = None) -> ctypes.CDLL:
     """Its calls keep the GIL, so that no Python thread is allocating while the allocator is swapped."""
     library = loaded or NativeLibrary("ram_alloc", torch).load(ctypes.PyDLL)
-    require_built_for(torch, library, "mmgp_ram", ABI)
+    require_built_for(torch, library, ABI, lambda: (library.mmgp_ram_abi(), library.mmgp_ram_torch()))
     abi.declare(library, FUNCTIONS)
     return library
 
