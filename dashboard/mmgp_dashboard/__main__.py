@@ -1,4 +1,4 @@
-"""Runs on the sockets that `mmgp.dashboard` has opened."""
+"""Runs the server on the sockets that `mmgp.dashboard` has opened."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 from mmgp import protocol
 
 if __name__ == "__main__":
-    sockets = protocol.TRANSPORT.inherit(sys.argv[2:])  # The starter may be waiting, and the next import is slow.
+    # The parent process may be waiting for this, so it comes before the slow import.
+    sockets = protocol.TRANSPORT.inherit(sys.argv[2:])
 
     from mmgp_dashboard import server
 

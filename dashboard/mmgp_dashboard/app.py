@@ -1,4 +1,4 @@
-"""The routes."""
+"""The dashboard's HTTP routes."""
 
 import asyncio
 import contextlib
@@ -22,11 +22,11 @@ from mmgp_dashboard.metrics import Metrics
 from mmgp_dashboard.process import Process
 
 _EVENTS_SENT = 2000
-# In seconds.
-_FOR_HOLDERS, _FOR_A_REPORT = 0.3, 30
+# These durations are in seconds.
+_HOLDERS_TIMEOUT, _REPORT_TIMEOUT = 0.3, 30
 _BETWEEN_UPDATES, _HEARTBEAT = 0.02, 2
 _FOREVER = 1e12
-# Windows takes these from its registry, where a script may be plain text, which a browser refuses to run.
+# Windows reads media types from its registry, which may call a script plain text. A browser would not run it.
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".html": "text/html"}
 
 
@@ -48,7 +48,7 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
 
     @app.get("/api/processes")
     async def processes() -> list[models.Summary]:
-        """The user's processes that have an agent, and the latest ones that have ended."""
+        """Lists the user's processes that have an agent, and the latest ones that have ended."""
         return [each.summary() for each in hub.processes.values()]
 
     @app.get("/api/processes/{process_id}/series")
@@ -58,30 +58,30 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
         end: float = _FOREVER,
         points: Annotated[int, Query(ge=1, le=5000)] = 600,
     ) -> models.Series:
-        """Memory and events between two times."""
+        """Returns the memory samples and the events between two times."""
         return await asyncio.to_thread(process.series, start, end, points)
 
     @app.get("/api/processes/{process_id}/events")
     async def events(process: Process = one, most: Annotated[int, Query(ge=0, le=20_000)] = 1000) -> list[models.Event]:
-        """The latest events, oldest first."""
+        """Returns the latest events, oldest first."""
         return process.events_after(0, most)
 
     @app.get("/api/processes/{process_id}/holders")
     async def holders(process: Process = one) -> models.Holdings:
-        """Who holds memory now, at the peak and at the latest failure, and the map of the pages."""
-        await process.ask({"type": "holders"}, "pages", _FOR_HOLDERS)
+        """Returns what holds memory now, at the peak and at the latest failure, and the map of the pages."""
+        await process.ask({"type": "holders"}, "pages", _HOLDERS_TIMEOUT)
         return models.Holdings(views=[*process.views, *filter(None, [process.failure])], maps=process.maps)
 
     @app.put("/api/processes/{process_id}/debug", status_code=204)
-    async def debug(wish: models.Debugging, process: Process = one) -> None:
+    async def debug(setting: models.Debugging, process: Process = one) -> None:
         """Turns the debug modes on, for every allocation, or off."""
-        if not process.tell({"type": "debug", "on": wish.on}):
+        if not process.send({"type": "debug", "on": setting.on}):
             raise HTTPException(409, "The process has ended, or does not answer.")
 
     @app.get("/api/processes/{process_id}/report")
     async def report(process: Process = one, kind: Literal["vram", "ram"] = "vram") -> Response:
-        """A report, as `debug.report` writes it. Of a process that has ended, it is the last one that it left."""
-        is_fresh = await process.ask({"type": "report", "kind": kind}, f"{kind} report", _FOR_A_REPORT)
+        """Returns a report, as `debug.report` writes it. For a process that has ended, it is the last one it left."""
+        is_fresh = await process.ask({"type": "report", "kind": kind}, f"{kind} report", _REPORT_TIMEOUT)
         if not is_fresh and process.state == "running":
             raise HTTPException(504, "The process does not answer.")
         if kind not in process.reports:
@@ -91,12 +91,12 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
 
     @app.get("/api/stream")
     async def stream(process: str = "") -> StreamingResponse:
-        """Server-sent events. Each has the `processes`, one's new `events`, and when the server `ends_at`."""
+        """Streams server-sent events with the `processes`, the chosen one's new `events`, and the server's `ends_at`."""
         return StreamingResponse(_updates(hub, process, ends_at), media_type="text/event-stream")
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        """For Prometheus."""
+        """Returns the latest figures in Prometheus's format."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/plotly.min.js", include_in_schema=False)
@@ -109,10 +109,10 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
 
 
 async def _updates(hub: Hub, chosen: str, ends_at: Callable[[], float | None]) -> AsyncIterator[str]:
-    """It reads from a cursor, so nothing piles up for a browser that has stalled."""
+    """Yields the stream's updates. It reads from a cursor, so nothing piles up for a browser that has stalled."""
     sent = 0
     while True:
-        news, events = hub.news, []
+        changed, events = hub.changed, []
         if process := hub.processes.get(chosen):
             events, sent = process.events_after(sent, _EVENTS_SENT), process.event_count
         update = {
@@ -123,4 +123,4 @@ async def _updates(hub: Hub, chosen: str, ends_at: Callable[[], float | None]) -
         yield f"data: {json.dumps(update)}\n\n"
         await asyncio.sleep(_BETWEEN_UPDATES)
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(news.wait(), _HEARTBEAT)
+            await asyncio.wait_for(changed.wait(), _HEARTBEAT)

@@ -1,4 +1,4 @@
-"""Lets in only those who have the token, and only by a name of this machine."""
+"""Accepts only requests that carry the token and that address this machine by a loopback name."""
 
 import re
 import secrets
@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# Any port, as an SSH tunnel's may differ. Another name could be an attacker's that resolves to this machine.
+# Any port is allowed, for SSH tunnels. Other host names are refused, to prevent DNS rebinding.
 _HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
 _LONGEST_BODY = 4096
 _HEADERS = {

@@ -1,4 +1,4 @@
-"""Finds the user's agents and what dead processes have left, and listens to each."""
+"""Connects to the user's agents, and reads the post-mortem files of processes that have died."""
 
 import asyncio
 import contextlib
@@ -13,20 +13,21 @@ from mmgp_dashboard.process import Process
 
 _ENDED_KEPT = 32
 _MOST_CONNECTING = 64
-# In seconds.
-_BETWEEN_LOOKS = 0.25
+# These durations are in seconds.
+_POLL_INTERVAL = 0.25
 _BEFORE_RETRYING = 5
-_BETWEEN_HOLDERS = 10  # So that a job that is killed unwatched has a recent state too.
+_BETWEEN_HOLDERS = 10  # Regular requests leave a recent state even for a job that is killed while nobody watches.
 
 
 class Hub:
     def __init__(self, folder: Path) -> None:
         self.processes: dict[str, Process] = {}
-        self.news = asyncio.Event()  # It is set, and replaced, at each change.
+        self.changed = asyncio.Event()  # Each change sets this event and replaces it with a new one.
         self._folder = folder
         self._listening: dict[str, asyncio.Task[None]] = {}
-        self._exhumed: set[Path] = set()
-        self._connecting = ThreadPoolExecutor(_MOST_CONNECTING)  # Its own, as a silent peer holds a thread for long.
+        self._post_mortems_read: set[Path] = set()
+        # Connecting has its own threads, because a peer that does not answer blocks one for a long time.
+        self._connecting = ThreadPoolExecutor(_MOST_CONNECTING)
 
     async def run(self) -> None:
         protocol.tidy(self._folder)
@@ -36,18 +37,18 @@ class Hub:
             for path in self._folder.glob(f"*{protocol.AGENT}"):
                 if path.stem not in self._listening:
                     self._listening[path.stem] = asyncio.create_task(self._listen(path))
-            remains = set(self._folder.glob(f"*{protocol.POST_MORTEM}"))
-            self._exhumed &= remains
-            for path in remains - self._exhumed:
+            saved = set(self._folder.glob(f"*{protocol.POST_MORTEM}"))
+            self._post_mortems_read &= saved
+            for path in saved - self._post_mortems_read:
                 if not path.with_suffix(protocol.AGENT).exists():
-                    self._exhume(path)
+                    self._read_post_mortem(path)
             for name in [name for name, each in self.processes.items() if each.writer is None][:-_ENDED_KEPT]:
                 del self.processes[name]
             if time.monotonic() - asked > _BETWEEN_HOLDERS:
                 asked = time.monotonic()
                 for process in self.processes.values():
-                    process.tell({"type": "holders"})
-            await asyncio.sleep(_BETWEEN_LOOKS)
+                    process.send({"type": "holders"})
+            await asyncio.sleep(_POLL_INTERVAL)
 
     async def _listen(self, path: Path) -> None:
         connection = await asyncio.get_running_loop().run_in_executor(self._connecting, protocol.connect, path)
@@ -57,10 +58,10 @@ class Hub:
         reader, writer = await asyncio.open_connection(sock=connection, limit=protocol.LONGEST_MESSAGE)
         process = self.processes.setdefault(path.stem, Process(path.stem))
         process.writer, process.state, process.problem = writer, "running", ""
-        process.tell({"type": "holders"})
+        process.send({"type": "holders"})
         try:
             while True:
-                process.hear(await reader.readuntil())
+                process.receive(await reader.readuntil())
                 self._announce()
                 await asyncio.sleep(0)
         except (asyncio.IncompleteReadError, OSError):
@@ -75,24 +76,24 @@ class Hub:
         if process.state == "faulty":
             await asyncio.sleep(_BEFORE_RETRYING)
 
-    def _exhume(self, path: Path) -> None:
-        self._exhumed.add(path)
-        remains = Process(path.stem)
+    def _read_post_mortem(self, path: Path) -> None:
+        self._post_mortems_read.add(path)
+        saved = Process(path.stem)
         with contextlib.suppress(OSError), path.open("rb") as file:
             try:
                 for line in iter(lambda: file.readline(protocol.LONGEST_MESSAGE), b""):
-                    remains.hear(line)
+                    saved.receive(line)
             except ValueError as error:
-                remains.state, remains.problem = "faulty", _explain(error)
-        known = self.processes.setdefault(path.stem, remains)
-        if remains.failure and (known.failure is None or known.failure.time_s < remains.failure.time_s):
-            known.failure = remains.failure
-        known.reports = remains.reports | known.reports
+                saved.state, saved.problem = "faulty", _explain(error)
+        known = self.processes.setdefault(path.stem, saved)
+        if saved.failure and (known.failure is None or known.failure.time_s < saved.failure.time_s):
+            known.failure = saved.failure
+        known.reports = saved.reports | known.reports
         self._announce()
 
     def _announce(self) -> None:
-        news, self.news = self.news, asyncio.Event()
-        news.set()
+        changed, self.changed = self.changed, asyncio.Event()
+        changed.set()
 
 
 def _explain(error: Exception) -> str:

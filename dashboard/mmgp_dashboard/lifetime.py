@@ -9,22 +9,23 @@ import time
 from pathlib import Path
 
 from mmgp.protocol import files, leases
-from mmgp.protocol.transport import Door
+from mmgp.protocol.transport import Acceptor
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Lifetime:
-    def __init__(self, path: Path, door: Door, starter: socket.socket, url: str) -> None:
+    def __init__(self, path: Path, acceptor: Acceptor, starter: socket.socket, url: str) -> None:
         starter.setblocking(False)
-        self._path, self._door, self._starter, self._url = path, door, starter, url
+        self._path, self._acceptor, self._starter, self._url = path, acceptor, starter, url
         self._leases = [starter]
         self._stay_until = 0.0
-        self._left: list[socket.socket] = []  # The last ones close with the process.
+        # These leases have ended. The last ones are closed only by the process's exit.
+        self._left: list[socket.socket] = []
 
     @property
     def ends_at(self) -> float | None:
-        """None while it has a holder."""
+        """The time at which the server will end, or None while someone holds a lease."""
         return None if self._leases else self._stay_until
 
     async def run(self) -> None:
@@ -35,12 +36,12 @@ class Lifetime:
             if self._leases or time.time() < self._stay_until:
                 while self._left:
                     self._left.pop().close()
-            elif self._close_the_door():
+            elif self._stop_accepting():
                 return
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _admit(self) -> None:
-        for lease in self._door.admit():
+        for lease in self._acceptor.admit():
             lease.setblocking(False)
             self._leases.append(lease)
 
@@ -58,11 +59,16 @@ class Lifetime:
             with contextlib.suppress(OSError):
                 if not word:
                     print(leases.stay_notice(self._url), file=sys.stderr, flush=True)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # It is the starter's, and whoever reads it waits for its end.
+            # stderr is shared with the parent process, and a reader of that pipe waits until every writer has closed
+            # it.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         return True
 
-    def _close_the_door(self) -> bool:
-        """False if someone is coming in. Whoever holds the lock may be waiting to be admitted, so this cannot wait."""
+    def _stop_accepting(self) -> bool:
+        """Removes the server's files, unless a client is joining. Returns whether it did.
+
+        A client that holds the lock may be waiting to be accepted, so this must not wait for the lock.
+        """
         with contextlib.suppress(TimeoutError), leases.lock(self._path.parent, waits=False):
             self._admit()
             if not self._leases:

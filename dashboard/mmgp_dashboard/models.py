@@ -31,7 +31,7 @@ class Samples(BaseModel):
 
 
 class Event(BaseModel):
-    """It has the further values that were recorded with it."""
+    """An event of the timeline. It also carries any extra values that were recorded with it."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -47,7 +47,7 @@ class Events(BaseModel):
 
 
 class Group(BaseModel):
-    """The allocations of one origin."""
+    """The allocations that share an origin: one stack, module and set of tags."""
 
     model: str
     module: str

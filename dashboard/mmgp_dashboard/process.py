@@ -32,11 +32,12 @@ class Process:
         self.event_count = 0
         self._events: deque[models.Event] = deque(maxlen=_EVENTS_KEPT)
         self._skipped = 0
-        self._heard_until = -1.0  # A new connection repeats the events up to here.
+        # After a reconnection the agent repeats its events, so those up to this time are skipped.
+        self._received_until = -1.0
         self._waiting: dict[str, asyncio.Event] = {}
 
-    def hear(self, line: bytes) -> None:
-        """It raises ValueError for a malformed message."""
+    def receive(self, line: bytes) -> None:
+        """Applies one message from the agent. Raises ValueError if it is malformed."""
         message = models.MESSAGE.validate_json(line)
         answered: str = message.type
         match message:
@@ -44,7 +45,7 @@ class Process:
                 self.hello = message
                 if message.protocol != protocol.VERSION:
                     raise ValueError(f"it speaks protocol {message.protocol}, and this dashboard {protocol.VERSION}")
-                self._heard_until = self._events[-1].time_s if self._events else -1.0
+                self._received_until = self._events[-1].time_s if self._events else -1.0
             case models.Status():
                 self.status = message
             case models.Samples():
@@ -53,7 +54,7 @@ class Process:
                 for sample in message.samples:
                     self.history.add(sample)
             case models.Events():
-                fresh = [event for event in message.events if event.time_s > self._heard_until]
+                fresh = [event for event in message.events if event.time_s > self._received_until]
                 self._events += fresh
                 self.event_count += len(fresh)
                 self._skipped += message.skipped
@@ -73,8 +74,8 @@ class Process:
         if waiting := self._waiting.pop(answered, None):
             waiting.set()
 
-    def tell(self, request: protocol.Message) -> bool:
-        """False if it has ended, or is not reading."""
+    def send(self, request: protocol.Message) -> bool:
+        """Sends a request to the agent. Returns False if the process has ended or is not reading."""
         writer = self.writer
         if writer is None or writer.is_closing() or writer.transport.get_write_buffer_size() > _LONGEST_BACKLOG:
             return False
@@ -83,7 +84,7 @@ class Process:
 
     async def ask(self, request: protocol.Message, answer: str, seconds: float) -> bool:
         waiting = self._waiting.setdefault(answer, asyncio.Event())
-        if self.tell(request):
+        if self.send(request):
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(waiting.wait(), seconds)
         return waiting.is_set()
@@ -105,7 +106,10 @@ class Process:
         return list(itertools.islice(reversed(self._events), min(max(self.event_count - count, 0), most)))[::-1]
 
     def series(self, start: float, end: float, points: int) -> models.Series:
-        """It may run in another thread. Of many events it takes an even share, and the failures."""
+        """Returns the samples and events in a span of time. It may run in another thread.
+
+        If there are too many events, it returns an evenly spaced subset and all failures.
+        """
         events = [event for event in self._events.copy() if start <= event.time_s <= end]
         stride = len(events) // _EVENTS_ON_A_CHART + 1
         failures = [event for index, event in enumerate(events) if event.kind == "oom" and index % stride]

@@ -15,14 +15,14 @@ from mmgp_dashboard.lifetime import Lifetime
 
 
 def run(path: Path, web: socket.socket, listener: socket.socket, starter: socket.socket) -> None:
-    # The default loop of Windows closes a listener for good when accepting one visitor fails.
+    # Windows's default event loop closes a listener for good when one accept fails.
     loop = asyncio.SelectorEventLoop(protocol.TRANSPORT.selector())
     loop.run_until_complete(_serve(path, web, listener, starter))
 
 
 async def _serve(path: Path, web: socket.socket, listener: socket.socket, starter: socket.socket) -> None:
     url = path.with_suffix(leases.URL).read_text(encoding="ascii")
-    hub, lifetime = Hub(path.parent), Lifetime(path, protocol.TRANSPORT.door(listener, path), starter, url)
+    hub, lifetime = Hub(path.parent), Lifetime(path, protocol.TRANSPORT.acceptor(listener, path), starter, url)
     app = make_app(hub, url.partition("token=")[2], lambda: lifetime.ends_at)
     config = uvicorn.Config(
         app, log_level="error", lifespan="off", ws="none", proxy_headers=False, timeout_graceful_shutdown=1
@@ -30,5 +30,6 @@ async def _serve(path: Path, web: socket.socket, listener: socket.socket, starte
     jobs = [asyncio.create_task(each) for each in (uvicorn.Server(config).serve([web]), hub.run(), lifetime.run())]
     done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()
-    web.close()  # Before the last lease closes, which tells its holder that the port is free.
-    os._exit(0)  # Nothing is left to save, and a stalled browser must not hold it up.
+    # The port must close before the last lease does, because that tells the lease's holder that the port is free.
+    web.close()
+    os._exit(0)  # Nothing is left to save, and a stalled browser must not delay the exit.

@@ -1,4 +1,4 @@
-"""Starts the dashboard's server, a process of its own that ends when the last one who asked for it has left."""
+"""Starts the dashboard's server, a separate process that ends when its last user has left."""
 
 import atexit
 import contextlib
@@ -37,7 +37,7 @@ class Dashboard:
         _open.append(self)
 
     def stop(self) -> None:
-        """If nobody else uses the server, its port is free when this returns."""
+        """Gives up this claim. If nobody else uses the server, its port is free when this returns."""
         if self._leave(leases.BYE):
             with contextlib.suppress(OSError):
                 self._lease.settimeout(_SECONDS_TO_STOP)
@@ -80,7 +80,7 @@ def serve(port: int | None = None, open_browser: bool = False) -> Dashboard:
 
 
 def launch(port: int | None, open_browser: bool) -> Dashboard:
-    """The same without this process in it."""
+    """Works like `serve`, but does not show this process."""
     if port is not None and (isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535):
         raise ValueError(f"port must be a number from 0 to 65535, or None, not {port!r}")
     place = protocol.folder()
@@ -95,7 +95,7 @@ def launch(port: int | None, open_browser: bool) -> Dashboard:
 
 
 def find_server() -> Path:
-    """Its package's folder. It raises UnavailableError if that, or what it needs, is not installed."""
+    """Returns the folder of the server's package. Raises UnavailableError if it or a dependency is not installed."""
     if missing := [package for module, package in _NEEDS.items() if importlib.util.find_spec(module) is None]:
         raise UnavailableError(f"The dashboard needs more packages. Run: pip install {' '.join(missing)}")
     spec = importlib.util.find_spec("mmgp_dashboard")
@@ -105,7 +105,7 @@ def find_server() -> Path:
 
 
 def _join(place: Path, port: int | None) -> Dashboard | None:
-    """The newest comes first, so that only one rank waits for a server that has fallen silent."""
+    """Joins a running server. The newest is tried first, so only one rank waits for one that no longer answers."""
     for path in sorted(place.glob(f"{'*' if port is None else port}{leases.SOCKET}"), key=_made_at, reverse=True):
         if lease := protocol.connect(path):
             return Dashboard(path.with_suffix(leases.URL).read_text(encoding="ascii"), lease)
@@ -122,7 +122,7 @@ def _made_at(path: Path) -> float:
 
 
 def _start(place: Path, port: int | None) -> Dashboard:
-    """The sockets are opened here, so the URL is known at once, and early visitors wait in their queues."""
+    """Starts a server. Its sockets are opened here, so the URL is known at once and early requests are queued."""
     server_folder = find_server()
     with _bind(port) as web:
         path = place / f"{web.getsockname()[1]}{leases.SOCKET}"
@@ -132,7 +132,8 @@ def _start(place: Path, port: int | None) -> Dashboard:
         folders: list[str | Path] = [server_folder.parent, Path(__file__).parents[1], *filter(None, sys.path)]
         env = {**os.environ, "OTEL_SDK_DISABLED": "true", "PYTHONPATH": os.pathsep.join(_packages_only(folders))}
         command = [sys.executable, "-m", "mmgp_dashboard", str(path)]
-        lease, servers_end = socket.socketpair()  # `connect` may wait for the server.
+        # A socket pair is used because `connect` might block until the server runs.
+        lease, servers_end = socket.socketpair()
         try:
             with servers_end, protocol.listen(path) as listener:
                 protocol.TRANSPORT.start(command, (web, listener, servers_end), place, env)
@@ -145,7 +146,7 @@ def _start(place: Path, port: int | None) -> Dashboard:
 
 
 def _packages_only(folders: list[str | Path]) -> list[str]:
-    """The script's own folder is left out, where a file may have the name of something that the server imports."""
+    """Leaves out the script's own folder, where a file might shadow a module that the server imports."""
     ours = ("mmgp", "mmgp_dashboard", *_NEEDS)
     useful = (
         os.path.abspath(each) for each in folders if any(Path(each, name, "__init__.py").exists() for name in ours)

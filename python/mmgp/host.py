@@ -5,5 +5,5 @@ import sys
 
 
 def is_under_windows() -> bool:
-    """Also under WSL, which reaches the GPU through this device."""
+    """Returns whether Windows's driver runs the GPU. That includes WSL, which reaches it through /dev/dxg."""
     return sys.platform == "win32" or os.access("/dev/dxg", os.F_OK)

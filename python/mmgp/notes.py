@@ -1,4 +1,4 @@
-"""Warnings about the set-up. One cause can hit several parts, so those of one call are told as one."""
+"""Warnings about the set-up. One cause can affect several parts, so the warnings of one call are merged."""
 
 import re
 import warnings
@@ -18,7 +18,7 @@ def tell(text: str) -> None:
 
 @contextmanager
 def gathered() -> Iterator[None]:
-    """The warning comes at the end of the outermost, names the caller of its function, and says no sentence twice."""
+    """Merges warnings into one without repeats, issued as the outermost scope ends, at its function's caller."""
     if _gathered.get() is not None:
         yield
         return
@@ -34,7 +34,7 @@ def gathered() -> Iterator[None]:
 
 @contextmanager
 def held(texts: list[str]) -> Iterator[None]:
-    """Nothing is told. The texts are added to the list instead."""
+    """Adds the warnings' texts to the list instead of issuing them."""
     token = _gathered.set(texts)
     try:
         yield

@@ -22,7 +22,7 @@ from mmgp.sizes import parse_size
 if TYPE_CHECKING:
     import torch
 
-_on_device: dict[int, int] = {}  # Each live block's address for the GPUs, by that for the CPU.
+_on_device: dict[int, int] = {}  # This maps each live block's CPU address to its GPU address.
 
 
 class Holding(NamedTuple):
@@ -31,14 +31,14 @@ class Holding(NamedTuple):
 
 
 def empty(shape: int | Sequence[int], dtype: "torch.dtype | None" = None, *, owner: str = "user") -> "torch.Tensor":
-    """A CPU tensor in pinned RAM. It raises `mmgp.errors.RamShortError` over the cap, or if RAM is short."""
+    """Returns a CPU tensor in pinned RAM. Raises `mmgp.errors.RamShortError` over the cap, or if RAM is short."""
     import torch
 
     return _like(torch.empty(shape, dtype=dtype, device="meta"), owner)
 
 
 def pin(tensor: "torch.Tensor", *, owner: str = "user") -> "torch.Tensor":
-    """A copy in pinned RAM, detached from autograd. A dense tensor keeps its strides."""
+    """Returns a copy in pinned RAM, detached from autograd. A dense tensor keeps its strides."""
     import torch
 
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
@@ -48,7 +48,10 @@ def pin(tensor: "torch.Tensor", *, owner: str = "user") -> "torch.Tensor":
 
 
 def on_device(tensor: "torch.Tensor", device: Device = None) -> "torch.Tensor":
-    """A CUDA tensor in the very RAM of one of this module's. Kernels read it across the bus, and it takes no VRAM."""
+    """Returns a CUDA tensor over the RAM of a tensor from this module.
+
+    Kernels read it across the bus, not from VRAM.
+    """
     import torch
 
     storage, gpu = tensor.untyped_storage(), torch.device("cuda", index_of(device))
@@ -63,12 +66,12 @@ def on_device(tensor: "torch.Tensor", device: Device = None) -> "torch.Tensor":
 
 
 def is_on_device(tensor: "torch.Tensor") -> bool:
-    """Whether the tensor's storage is that of one from `on_device`."""
+    """Returns whether the tensor's storage comes from `on_device`."""
     return tensor.is_cuda and tensor.untyped_storage().data_ptr() in list(_on_device.values())
 
 
 def by_owner() -> dict[str, Holding]:
-    """What is pinned now. mmgp's own owners are "spill", "regions" and "mapped"."""
+    """Returns what each owner has pinned now. mmgp's own owners are "spill", "regions" and "mapped"."""
     return {owner: Holding(*figures) for owner, figures in HOST_MEMORY.pinned_by_owner().items()}
 
 
@@ -110,7 +113,10 @@ def _unpin(core: Core, on_host: int, process: int) -> None:
 
 
 def _may_wait() -> bool:
-    """An installed core knows of every capture. Any other knows of none, and a wait would wreck one."""
+    """Returns whether a free may synchronize the GPUs, which would invalidate a capture.
+
+    An installed allocator knows of every capture and checks for itself. Without one, PyTorch is asked.
+    """
     import torch
 
     return INSTALLATION.core is not None or not torch.cuda.is_current_stream_capturing()

@@ -15,7 +15,7 @@ from mmgp.sizes import Size
 
 @dataclass(frozen=True)
 class Settings:
-    """Those of the VRAM allocator. None leaves one as it is."""
+    """The VRAM allocator's settings. None leaves a setting as it is."""
 
     spill: bool | None = None
     vram_limit: Size | None = None
@@ -101,7 +101,7 @@ def _apply(settings: Settings) -> None:
 
 
 def set_ram(wanted: bool) -> Part:
-    """It keeps the settings of an earlier `ram.install`."""
+    """Turns the RAM allocator on or off, and keeps the settings of an earlier `ram.install`."""
     if allocator.ram.active:
         allocator.ram.set_enabled(wanted)
     elif wanted:
@@ -115,7 +115,7 @@ def set_ram(wanted: bool) -> Part:
 def start_agent() -> Part:
     try:
         agent.start()
-    except Exception as reason:  # The job can do without it.
+    except Exception as reason:  # The job can run without this part.
         return _skip("Agent", reason)
     return Part("Agent", True, "`mmgp dashboard` or mmgp.dashboard.serve() shows this process.")
 

@@ -21,13 +21,13 @@ _own_install: Callable[[], None] | None = None
 
 
 def is_installed() -> bool:
-    """Whether a new Python of this environment would read the variable."""
+    """Returns whether a new Python of this environment would read MMGP_INSTALL."""
     folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
     return any(Path(folder, "mmgp.pth").is_file() for folder in folders)
 
 
 def is_on() -> bool:
-    """It raises ValueError for any of mmgp's variables that is wrong."""
+    """Returns whether MMGP_INSTALL is on. Raises ValueError if any of mmgp's variables is invalid."""
     if not variables.read(variables.INSTALL, variables.parse_flag):
         return False
     startup.Settings.from_environment()
@@ -45,7 +45,7 @@ def call_after_import(install: Callable[[], None]) -> None:
 
 
 def turn_on() -> None:
-    """torch has just been imported."""
+    """Installs mmgp. It is called just after torch has been imported."""
     if _own_install is not None:
         _own_install()
         return
@@ -62,7 +62,7 @@ def _try_to_install(failure: list[str]) -> bool:
     with notes.held(texts):
         try:
             is_in_place = startup.set_vram(startup.Settings()).installed
-        except RuntimeError as error:  # The job can do without it.
+        except RuntimeError as error:  # The job can run without mmgp's allocator.
             texts.append(f"mmgp's VRAM allocator is skipped. {error}")
             is_in_place = False
     (_held_notes if is_in_place else failure).extend(texts)

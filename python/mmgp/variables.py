@@ -13,7 +13,7 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 
 
 def read(name: str, parse: Callable[[str], T]) -> T | None:
-    """None if it is unset. A ValueError of `parse` gets the variable's name."""
+    """Parses a variable, or returns None if it is unset. A ValueError from `parse` gets the variable's name."""
     text = os.environ.get(name, "").strip()
     try:
         return parse(text) if text else None

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class _Finder:
-    """Libraries also look torch up without importing it, so this stays until torch has really run."""
+    """An import hook that stays until torch has really run, because libraries also look it up without importing it."""
 
     def __init__(self) -> None:
         self._is_asking_others = False  # Python holds its import lock around each finder.

@@ -106,7 +106,7 @@ def test_a_job_from_its_start_to_its_death(page, monkeypatch):
         page.fill("#filter", "")
 
         page.check("#debug")
-        eventually(lambda: job.run("print(mmgp._telemetry.recorder.VRAM.notes_all)") == "True")
+        eventually(lambda: job.run("print(mmgp._telemetry.recorder.VRAM.records_all)") == "True")
         job.run("exec('with debug.tag(\"tiny\"): small = empty(0.25)')")
         expect(page.locator("#groups")).to_contain_text("tiny")
         with page.expect_download() as download:

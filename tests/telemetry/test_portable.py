@@ -107,7 +107,7 @@ def heard_by(caller):
 
 def test_an_agent_on_tcp_is_read_by_the_owner_of_its_secret_alone(start_job, tmp_path):
     job = start_job()
-    job.run("from mmgp.protocol import tcp; protocol.listen, protocol.TRANSPORT.door = tcp.listen, tcp.door")
+    job.run("from mmgp.protocol import tcp; protocol.listen, protocol.TRANSPORT.acceptor = tcp.listen, tcp.acceptor")
     job.run("tcp._SECONDS_FOR_A_CALL = 3; agent.start()")
     (path,) = protocol.folder().glob("*.agent")
     silent = [call(path, b"." * (number % 2)) for number in range(tcp._MOST_CALLERS + 10)]
@@ -128,15 +128,15 @@ def test_an_agent_on_tcp_is_read_by_the_owner_of_its_secret_alone(start_job, tmp
 
 def test_silent_callers_are_bounded_and_a_slow_one_gets_in(tmp_path):
     with tcp.listen(path := tmp_path / "a.agent") as listener, contextlib.ExitStack() as stack:
-        door, number = tcp.door(listener, path), b"n" * 32
+        acceptor, number = tcp.acceptor(listener, path), b"n" * 32
         for _ in range(tcp._MOST_CALLERS + 10):
             slow = stack.enter_context(call(path, number))
-            assert list(door.admit()) == []
-        assert len(door.sockets) == 1 + tcp._MOST_CALLERS
+            assert list(acceptor.admit()) == []
+        assert len(acceptor.sockets) == 1 + tcp._MOST_CALLERS
         slow.sendall(tcp._sign(tcp._read(path)[1], b"call", number) + b"word")
-        (admitted,) = eventually(lambda: list(door.admit()))
+        (admitted,) = eventually(lambda: list(acceptor.admit()))
         assert heard_by(admitted) == b"word"
-        for each in door.sockets:
+        for each in acceptor.sockets:
             each.close()
 
 
@@ -281,5 +281,5 @@ def test_frames_are_told_apart_however_a_path_is_spelled():
     spell = str.swapcase if IS_WINDOWS else str
     own = names._frame(spell(str(Path.cwd() / "job.py")), "main", 1)
     assert own == (f"{spell('job.py')}:1 in main", False, False)
-    assert [names._frame(spell(each.__file__), "f", 1).is_plumbing for each in (json, mmgp)] == [True, True]
+    assert [names._frame(spell(each.__file__), "f", 1).is_framework for each in (json, mmgp)] == [True, True]
     assert names._frame(httpx.__file__, "f", 1) == (f"{Path('httpx', '__init__.py')}:1 in f", False, True)

@@ -1,4 +1,4 @@
-"""Chooses the way into PyTorch: the backend if it can be had, and otherwise the plug-in."""
+"""Chooses how mmgp attaches to PyTorch: as a full allocator backend if possible, and otherwise as a plug-in."""
 
 from dataclasses import dataclass
 
@@ -13,12 +13,12 @@ from mmgp.native.vmm_alloc import Library
 
 @dataclass(frozen=True)
 class Binding:
-    """Its libraries are loaded, but nothing is installed yet."""
+    """The chosen way to attach to PyTorch. Its libraries are loaded, but nothing is installed yet."""
 
     backend: Backend | None
     oom_error: OomErrorLibrary | None
     reason: str
-    shortfall: str = ""  # What the user loses by it.
+    limitations: str = ""  # This tells the user what does not work with this binding.
 
     @property
     def name(self) -> str:

@@ -25,7 +25,7 @@ Mode = Literal["vmm", "expandable"]
 
 
 class Installation:
-    """The limit and the pressure callback may be set first: they take effect with the install."""
+    """The VRAM allocator's state. A limit or a pressure callback that is set early takes effect with the install."""
 
     def __init__(self) -> None:
         self.mode: Mode | None = None
@@ -34,13 +34,13 @@ class Installation:
         self.limit = Size()
         self.spills = False
         self.pressure = Pressure()
-        self.on_first_request: Callable[[], None] | None = None  # Ahead of the first allocation.
+        self.on_first_request: Callable[[], None] | None = None  # This is called just before the first allocation.
         self._notices: Notices | None = None
         self._nvml = Nvml()
         self._lock = threading.RLock()
 
     def install(self, mode: Mode, policy: abi.Policy) -> None:
-        Torch.installed()  # With MMGP_INSTALL, importing it is what installs mmgp.
+        Torch.installed()  # With MMGP_INSTALL, the import of torch that this causes installs mmgp.
         with self._lock:
             if self.mode not in (None, mode):
                 raise RuntimeError(f'The "{self.mode}" allocator is already installed, and a process has only one.')
@@ -52,9 +52,9 @@ class Installation:
             else:
                 self._install_vmm(policy, driver)
             self.mode = mode
-            if self.binding and self.binding.shortfall:
+            if self.binding and self.binding.limitations:
                 notes.tell(
-                    f"mmgp is PyTorch's plug-in, not its backend, so {self.binding.shortfall} {self.binding.reason}"
+                    f"mmgp is PyTorch's plug-in, not its backend, so {self.binding.limitations} {self.binding.reason}"
                 )
 
     def set_limit(self, limit: Size) -> None:
@@ -68,7 +68,7 @@ class Installation:
             self.core.limits.set_headroom(nbytes)
 
     def set_spill(self, spill: bool) -> None:
-        """What is in RAM stays there."""
+        """Turns spilling on or off. Tensors that are in RAM already stay there."""
         with self._lock:
             if self.core is not None:
                 self.core.pressure.set_spill(abi.Spill.AHEAD if spill else abi.Spill.OFF)
@@ -78,7 +78,7 @@ class Installation:
         return self._nvml.free(index)
 
     def memory(self, device: Device) -> tuple[int, int]:
-        """The room on a GPU, and its size. This starts CUDA."""
+        """Returns the VRAM that the allocator may still take on a GPU, and the GPU's size. This starts CUDA."""
         import torch
 
         torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -123,11 +123,11 @@ class Installation:
         if VRAM.has_readers:
             VRAM.watch(core)
         self._wrap_mem_get_info()
-        with contextlib.suppress(RuntimeError):  # Inside use_mem_pool, some releases refuse.
-            cuda.empty_cache()  # That of the earlier allocator, if CUDA has started.
+        with contextlib.suppress(RuntimeError):  # Some PyTorch releases refuse this call inside use_mem_pool.
+            cuda.empty_cache()  # This empties the previous allocator's cache, if CUDA has started.
 
     def _wrap_mem_get_info(self) -> None:
-        """It asks the driver and not the allocator, so it would not know of the limit."""
+        """Makes torch.cuda.mem_get_info respect the VRAM limit. The original asks the driver, not the allocator."""
         cuda = sys.modules["torch"].cuda
 
         @functools.wraps(cuda.mem_get_info)

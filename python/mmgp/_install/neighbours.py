@@ -8,7 +8,10 @@ from mmgp import notes, variables
 
 
 def leaves_pools_to_pytorch() -> bool:
-    """torch_memory_saver, when it is preloaded, pauses what it has seen cudaMalloc allocate for a pool."""
+    """Returns whether PyTorch's allocator must go on serving CUDA graphs and MemPools.
+
+    A preloaded torch_memory_saver can pause only the pool memory that it has seen cudaMalloc allocate.
+    """
     chosen = variables.read(variables.POOLS, parse_pools)
     has_saver = sys.platform != "win32" and hasattr(ctypes.CDLL(None), "tms_get_interesting_region")
     if has_saver and (chosen == "mmgp" or os.environ.get("TMS_INIT_ENABLE", "0").lower() in ("1", "true")):
@@ -26,5 +29,5 @@ def parse_pools(text: str) -> str:
 
 
 def have_captures() -> bool:
-    """Whether the user says that another library captures CUDA graphs on streams that PyTorch does not know."""
+    """Returns whether the user has said that another library captures CUDA graphs on streams unknown to PyTorch."""
     return bool(variables.read(variables.FOREIGN_CAPTURES, variables.parse_flag))

@@ -1,4 +1,4 @@
-"""The way into PyTorch where the backend cannot be had: its hook for pluggable allocators."""
+"""Attaches mmgp through PyTorch's CUDAPluggableAllocator, for when the backend is not available."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +52,7 @@ def install(core: Core, oom_error: OomErrorLibrary | None, memory: Callable[[int
     torch_settings.parse_now()
     native._cuda_changeCurrentAllocator(hook)
 
-    # The hook refuses these, so the functions behind torch.cuda's and torch.accelerator's are replaced.
+    # A pluggable allocator does not support these calls, so the functions behind them are replaced.
     replacements: dict[str, Callable[..., object]] = {
         "_cuda_memoryStats": statistics,
         "_cuda_resetPeakMemoryStats": core.stats.reset_peaks,

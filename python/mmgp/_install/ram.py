@@ -1,4 +1,4 @@
-"""Installs and controls the RAM allocator. mmgp.allocator.ram is its public face."""
+"""Installs and controls the RAM allocator. mmgp.allocator.ram exports the public functions."""
 
 import sys
 import threading
@@ -50,15 +50,18 @@ def is_installed() -> bool:
     return _allocator is not None
 
 
-def keep_ledger() -> None:
-    """From now on its tensors have origins."""
+def record_origins() -> None:
+    """Starts recording the origin of each large CPU tensor."""
     if _allocator is not None and RAM.ledger is None:
         ledger = RAM.open(Library())
         _allocator.set_watcher(ledger.watcher, ledger.handle)
 
 
 def set_enabled(flag: bool) -> None:
-    """While it is disabled, new tensors come from PyTorch's allocator, and nothing is cached. Live ones stay."""
+    """Turns the RAM allocator on or off. Live tensors are not affected.
+
+    While it is off, new tensors come from PyTorch's allocator, and nothing is cached.
+    """
     if flag not in (True, False):
         raise ValueError(f"flag must be True or False, not {flag!r}")
     if _allocator is not None:
@@ -84,13 +87,13 @@ def reset_peak() -> None:
 
 
 def stats() -> dict[str, int]:
-    """The figures named in STATS. All are 0 before the install."""
+    """Returns the figures named in STATS. All are 0 before the install."""
     figures = RamStats() if _allocator is None else _allocator.stats()
     return {name: getattr(figures, name) for name in STATS} | {"enabled": bool(figures.enabled)}
 
 
 def describe() -> str:
-    """One line on where CPU tensors come from."""
+    """Returns one line that says where CPU tensors come from."""
     now = stats()
     if _allocator is None or not now["enabled"]:
         return "CPU tensors come from PyTorch's own allocator."

@@ -17,7 +17,7 @@ def parse_policy(large_mb: object, chunk_mb: object) -> abi.Policy:
 
 
 def parse_limit(value: object) -> Size:
-    """Any limit of nothing, "0%" included, is no limit."""
+    """Parses a VRAM limit. Any form of zero, including "0%", means no limit."""
     limit = parse_size(value)
     if limit.share is not None and limit.share > 1:
         raise ValueError(f"a VRAM limit cannot be more than 100%, as {value!r} is")

@@ -13,7 +13,7 @@ from mmgp.native.backend import Backend
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core
 
-# The bound of a memory history that was on already. PyTorch does not say what the user chose.
+# PyTorch does not reveal the size of a memory history that is on already, so it is restarted with this size.
 _HISTORY_ENTRIES = 1_000_000
 
 
@@ -25,7 +25,7 @@ def refusal(reason: str) -> RuntimeError:
 
 
 def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
-    """CUDA must have started. If it raises, PyTorch keeps its allocator."""
+    """Replaces PyTorch's allocator after CUDA has started. If this raises, PyTorch keeps its allocator."""
     torch: Any = sys.modules["torch"]
     devices = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
     _refuse_a_capture(torch, core, devices)
@@ -54,7 +54,11 @@ def install(backend: Backend, core: Core, leaves_pools: bool) -> None:
 
 
 def _refuse_a_capture(torch: Any, core: Core, devices: list[int]) -> None:
-    """Another thread's capture is found through its Stream object. An external stream may be gone, so none is asked."""
+    """Raises an error if a CUDA graph is being captured.
+
+    Another thread's capture is found through its Stream object. External streams are not queried, because they may have
+    been destroyed.
+    """
     if not devices:
         return
     others = [each for each in _instances(torch.cuda.Stream) if each.stream_id % 2 and each.device_index in devices]
@@ -67,7 +71,7 @@ def _fraction(torch: Any, device: int) -> float:
     current = torch.cuda.current_device()
     try:
         return min(float(torch.cuda.get_per_process_memory_fraction(device)), 1) or 1
-    except RuntimeError:  # A pluggable allocator has none.
+    except RuntimeError:  # A pluggable allocator has no memory fraction.
         return 1
     finally:
         if torch.cuda.current_device() != current:  # Older releases switch to the device, and stay there.
@@ -77,7 +81,7 @@ def _fraction(torch: Any, device: int) -> float:
 def _pools_of_graphs(torch: Any) -> list[tuple[int, int]]:
     pools = []
     for graph in _instances(torch.cuda.CUDAGraph):
-        with contextlib.suppress(RuntimeError):  # It has not been captured.
+        with contextlib.suppress(RuntimeError):  # A graph that has not been captured has no pool.
             pools.append(graph.pool())
     return pools
 
@@ -87,7 +91,7 @@ def _instances(kind: type) -> list[Any]:
 
 
 def _adopting(backend: Backend, function: Callable[[int], object]) -> Callable[[int], object]:
-    """inductor's graph trees know the tensors that they own by the present allocator's deleter."""
+    """Wraps a storage function of inductor's graph trees, which recognize their tensors by the allocator's deleter."""
 
     @functools.wraps(function)
     def wrapper(storage_address: int) -> object:

@@ -7,11 +7,12 @@ from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._telemetry import events
 
 _SPILL = "spill"
-_MADE_BY_THE_DRIVER = (_SPILL, "regions")  # Their pages are not in the process's resident size.
+# The driver allocates these owners' pages, so they are not part of the process's resident size.
+_MADE_BY_THE_DRIVER = (_SPILL, "regions")
 
 
 def ram_split() -> dict[str, Any]:
-    """Bytes. `tensors` are the RAM allocator's: smaller ones are in the rest."""
+    """Splits the process's RAM by use, in bytes. Tensors too small for the RAM allocator count under `rest`."""
     process, tensors = events.process_ram(), ram.stats()
     pinned = {owner: nbytes for owner, (_, nbytes) in HOST_MEMORY.pinned_by_owner().items()}
     known = (
@@ -29,7 +30,7 @@ def ram_split() -> dict[str, Any]:
 
 
 def alive_after_release(t0: float) -> list[dict[str, Any]]:
-    """Each model once, with its latest release."""
+    """Lists the models that are still alive after a release, each with its latest release."""
     alive = {}
     for release in events.releases:
         for name, entry in release["models"].items():

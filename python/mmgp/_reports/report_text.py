@@ -93,7 +93,7 @@ def _moment(report: Report, title: str, moment: Mapping[str, Any], rows: int) ->
 
 
 def _changes(title: str, *sides: tuple[Report, Sequence[Mapping[str, Any]]]) -> list[str]:
-    """Origins are matched by their names, as their numbers differ from run to run."""
+    """Lists what has changed. Origins are matched by name, because their numbers differ from run to run."""
     totals = [sum(moment["total"] for moment in moments) for _, moments in sides]
     held: list[Counter[tuple[str, ...]]] = [Counter(), Counter()]
     for counter, (report, moments) in zip(held, sides, strict=True):

@@ -13,11 +13,11 @@ from mmgp._telemetry import events
 from mmgp._telemetry.recorder import STARTED, Failure, Recorder
 from mmgp.native.ledger import Moment
 
-_cursors: dict[str, int] = {}  # Where each kind's last report ended in the timeline.
+_cursors: dict[str, int] = {}  # For each kind of report, this is the event cursor at which the last one ended.
 
 
 def write(recorder: Recorder, path: str | os.PathLike[str]) -> Report:
-    """If the files cannot be written, the next report has this one's events too."""
+    """Writes a report and returns it. If the files cannot be written, the next report includes these events."""
     target = Path(path)
     if target.suffix.lower() == ".md":
         raise ValueError(f"{target} is the name for the Markdown. Give that of the JSON, such as {target.stem}.json.")
@@ -37,7 +37,7 @@ def skip_events(recorder: Recorder) -> None:
 
 
 def build(recorder: Recorder, entries: Iterable[events.Event], dropped: int, most: int | None = None) -> Report:
-    """With `most`, it is for a dashboard: of the present, and with only so many of the largest in each list."""
+    """Builds a report. With `most`, it describes the present for a dashboard, and each list is cut to that length."""
     found = recorder.findings(as_at_stop=most is None)
     phases = [{"name": name, **moment_as_json(moment, most)} for name, moment in found.phases]
     failures = [failure_as_json(each, most) for each in found.failures]
@@ -59,7 +59,7 @@ def build(recorder: Recorder, entries: Iterable[events.Event], dropped: int, mos
         "kind": recorder.kind,
         "simulated": recorder.is_simulated,
         "created": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "min_bytes": found.least,
+        "min_bytes": found.min_bytes,
         "phases": phases,
         "failures": failures,
         "live": live,

@@ -13,7 +13,7 @@ _LONGEST_TEXT = 2000
 
 
 def as_json(entries: Iterable[Mapping[str, Any]], t0: float) -> list[dict[str, Any]]:
-    """`time_s` counts from `t0`. `size` becomes `gb`, and the process's sizes become GiB, as `NAME_gb`."""
+    """Converts events for JSON. `time_s` counts from `t0`, `size` becomes `gb`, and other sizes become `NAME_gb`."""
     rows = []
     for entry in entries:
         row: dict[str, Any] = {"time_s": round(entry["t"] - t0, 4)}
@@ -27,7 +27,10 @@ def as_json(entries: Iterable[Mapping[str, Any]], t0: float) -> list[dict[str, A
 
 
 def timeline_json(entries: Sequence[Mapping[str, Any]], top: int = 150) -> str:
-    """What `as_json` gives, as a Markdown table of at most `top` rows. One owner's consecutive unpins are one row."""
+    """Renders the result of `as_json` as a Markdown table of at most `top` rows.
+
+    Consecutive unpins by one owner share a row.
+    """
     rows: list[dict[str, Any]] = []
     for entry in entries:
         last = rows[-1] if rows else {}
@@ -53,18 +56,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def escape(value: object) -> str:
-    """It stays text in Markdown, on one line, and in a terminal."""
+    """Returns the value as one line that neither Markdown nor a terminal will interpret."""
     text = "".join(each if each.isprintable() else " " for each in str(value))
     return _MARKUP.sub(lambda found: found[0] if _is_inert(text, found.start()) else "\\" + found[0], text)
 
 
 def clean(text: str) -> str:
-    """Short enough, and valid UTF-8, which a file's name need not be."""
+    """Shortens the text and makes it valid UTF-8, which a file's name need not be."""
     return text[:_LONGEST_TEXT].encode(errors="replace").decode()
 
 
 def _is_inert(text: str, index: int) -> bool:
-    """An underscore inside a word is no emphasis, and names are full of them."""
+    """Returns whether Markdown ignores this character, as it does an underscore inside a word."""
     return text[index] == "_" and 0 < index < len(text) - 1 and text[index - 1].isalnum() and text[index + 1].isalnum()
 
 
@@ -79,7 +82,7 @@ def _gib(value: float | None) -> str:
 
 
 def _plain(value: object, depth: int = 2) -> Any:
-    """A caller can record anything."""
+    """Converts any value that a caller has recorded into one that JSON can hold."""
     if value is None or isinstance(value, bool | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if depth and isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The sink that every layer reports to. It keeps the latest events, and only between `start` and `stop`."""
+"""The event log that every layer writes to. It keeps the latest events, and only between `start` and `stop`."""
 
 import itertools
 import os
@@ -43,7 +43,7 @@ Feed = Callable[[], Iterable[Event]]
 
 
 class _Log(Sequence[Event]):
-    """Reads as a sequence, oldest first, of copies."""
+    """A sequence of copies of the events, oldest first."""
 
     def __init__(self) -> None:
         self._users = 0
@@ -110,7 +110,7 @@ events = _Log()
 
 
 def start() -> None:
-    """Calls are counted, so that users can nest: recording goes on until each has called `stop`."""
+    """Starts recording. Calls nest, so recording goes on until each has been matched by a `stop`."""
     events._count_user(1)
 
 
@@ -125,7 +125,7 @@ def record(kind: str, text: str, **values: object) -> None:
 
 
 def add_feed(feed: Feed) -> None:
-    """For a part that cannot call Python when something happens. `feed()` gives its events since the last call.
+    """Adds a source of events that cannot call Python as they happen. `feed()` returns those since its last call.
 
     Each has its `t`, `kind` and `text`, and gets the memory figures of the moment at which it is fetched.
     """
@@ -133,18 +133,18 @@ def add_feed(feed: Feed) -> None:
 
 
 def since(cursor: int = 0) -> tuple[list[Event], int]:
-    """The events that followed `cursor` and are still kept, and the cursor for the next call. The first is 0."""
+    """Returns the events after `cursor` that are still kept, and the cursor for the next call. Start with 0."""
     return events._since(cursor)
 
 
 def cursor() -> int:
-    """The one that `since` would return now."""
+    """Returns the cursor that `since` would return now."""
     events._catch_up()
     return events._recorded
 
 
 def dropped() -> int:
-    """How many old events have made room for new ones."""
+    """Returns how many old events were discarded to make room for new ones."""
     return max(cursor() - CAPACITY, 0)
 
 
@@ -163,5 +163,5 @@ def _vram() -> dict[str, int]:
             if not stats["reserved_bytes"]["all"]["peak"]:
                 stats = cuda.memory_stats_as_nested_dict(device)
         return {f"vram_{name}": stats[f"{name}_bytes"]["all"]["current"] for name in ("allocated", "reserved")}
-    except Exception:  # No torch, half-imported torch, or an allocator without figures.
+    except Exception:  # torch may be missing or half imported, or its allocator may have no statistics.
         return {}

@@ -1,4 +1,4 @@
-"""The timeline's memory of what is pinned, which models were released, and which files they came from."""
+"""Records what is pinned, which models were released, and which files they came from."""
 
 import time
 import weakref
@@ -13,7 +13,8 @@ RING = "ring"
 _RELEASES_KEPT = 100
 
 _registrations: dict[int, Mapping[str, Any]] = {}
-_batches: deque[list[Any]] = deque(maxlen=10_000)  # Not yet events: the kind, owner, time, blocks and bytes.
+# Each batch will become an event, and holds its kind, owner, time, blocks and bytes.
+_batches: deque[list[Any]] = deque(maxlen=10_000)
 _releases: deque[Mapping[str, Any]] = deque(maxlen=_RELEASES_KEPT)
 _owner_files: dict[str, tuple[str, ...]] = {}
 _files: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakref.WeakKeyDictionary()
@@ -33,7 +34,10 @@ owner_files = MappingProxyType(_owner_files)
 
 
 def pinned_by_owner(owners: Collection[str] | None = None) -> dict[str, list[int]]:
-    """`{owner: [blocks, bytes]}` of the tensors from `mmgp.pinned`, for these owners or for all."""
+    """Returns `{owner: [blocks, bytes]}` for the live tensors from `mmgp.pinned`, for these owners or for all.
+
+    Unlike `mmgp.pinned.by_owner`, it leaves out spilled pages, sleeping regions and blocks that wait to be freed.
+    """
     found: dict[str, list[int]] = {}
     for block in _registrations.copy().values():
         if owners is None or block["owner"] in ([owners] if isinstance(owners, str) else owners):
@@ -43,13 +47,13 @@ def pinned_by_owner(owners: Collection[str] | None = None) -> dict[str, list[int
 
 
 def pooled_by_owner() -> dict[str, int]:
-    """`{owner: blocks}` of the chunks in which offload keeps models' weights."""
+    """Returns `{owner: blocks}` for the pinned chunks in which offload keeps models' weights."""
     owners = [block["owner"] for block in _registrations.copy().values() if block["pool"]]
     return {owner: owners.count(owner) for owner in dict.fromkeys(owners)}
 
 
 def sources(model: Any) -> list[str]:
-    """The names of the files that `load_model_data` has read into this module, a part of it, or one that it is in."""
+    """Returns the names of the files that `load_model_data` has read into this module, a child or a parent."""
     return list(dict.fromkeys(name for module in model.modules() for name in _files.get(module, ())))
 
 
@@ -95,7 +99,7 @@ def note_release(models: Mapping[str, Any]) -> None:
 
 
 def take_batches() -> Iterator[dict[str, Any]]:
-    """A feed. What one owner has pinned or unpinned in a row, since the log was last used, is one event."""
+    """Yields one event for each run of pins or unpins by one owner since the log was last used."""
     while _batches:
         kind, owner, t, blocks, size = _batches.popleft()
         yield {
@@ -109,7 +113,7 @@ def take_batches() -> Iterator[dict[str, Any]]:
 
 
 def _add_to_batch(kind: str, owner: str, size: int) -> None:
-    """The last batch is taken out while it changes, so that a reader in another thread gets it whole or not at all."""
+    """Counts a pin or an unpin. The last batch is removed while it changes, so no other thread reads half of it."""
     batch = [kind, owner, time.perf_counter(), 1, size]
     try:
         last = _batches.pop()

@@ -32,7 +32,7 @@ _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 class _Model:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.until = math.inf  # The epoch that its death began.
+        self.until = math.inf  # This becomes the ledger's epoch when the model is destroyed.
 
 
 class _Place(NamedTuple):
@@ -43,21 +43,22 @@ class _Place(NamedTuple):
 
 class Names:
     def __init__(self) -> None:
-        self.edition = 0  # It rises when a name may have changed.
+        self.version = 0  # This number rises whenever a name may have changed.
         self.searches = 0
         self.forget_modules: Callable[[Sequence[int]], int] = lambda modules: 0
-        self._places: dict[int, tuple[_Place, ...]] = {}  # The modules that have had an address, in their order.
+        # For each address, this lists the modules that have lived there, oldest first.
+        self._places: dict[int, tuple[_Place, ...]] = {}
         self._place_count = 0
-        self._last_search = (-math.inf, 0.0)  # Its end and its length.
+        self._last_search = (-math.inf, 0.0)  # This holds the last search's end time and its duration.
         self._tags: list[tuple[str, ...]] = [()]
         self._tag_numbers: dict[tuple[str, ...], int] = {}
         self._lock = threading.Lock()
 
     def name_models(self, models: Mapping[str, Any]) -> None:
-        """A model inside another keeps its own name."""
+        """Gives the models their names. A model inside another keeps its own name."""
         for name, model in sorted(models.items(), key=lambda each: -_size_of(each[1])):
             self._learn(name, model, overrules=True)
-        self.edition += 1
+        self.version += 1
 
     def tag_within(self, outer: int, name: str) -> int:
         tags = (*self._tags[outer], clean(name))
@@ -70,9 +71,10 @@ class Names:
         return self._tag_numbers[tags]
 
     def discover(self, origins: Iterable[Origin], patience: float) -> bool:
-        """Finds the models that nobody has named. An address alone is not safe to follow, so the collector is asked.
+        """Finds the models that nobody has named, and returns whether it has done so.
 
-        That halts every thread, so it gives False instead if the last search was recent, and within `patience` seconds.
+        An address is not safe to dereference, so the garbage collector is asked for the objects. That halts every
+        thread, so the search is skipped if the last one was recent, but for at most `patience` seconds.
         """
         unknown = {each.outer for each in origins if each.outer.address and not self._place_of(each.outer, each.epoch)}
         base = getattr(sys.modules.get("torch.nn"), "Module", None)
@@ -82,10 +84,11 @@ class Names:
                 return False
             wanted = {each.class_address for each in unknown}
             addresses = {each.address for each in unknown}
-            classes = [each for each in _family_of(base) if id(each) in wanted]
+            classes = [each for each in _subclasses_of(base) if id(each) in wanted]
             found = [each for each in gc.get_referrers(*classes) if id(each) in addresses and type(each) in classes]
             for model in sorted(found, key=lambda each: -_size_of(each)):
-                with contextlib.suppress(RuntimeError, AttributeError):  # Another thread is building it.
+                # Another thread may still be building the model.
+                with contextlib.suppress(RuntimeError, AttributeError):
                     self._learn(type(model).__name__, model, overrules=False)
             self._last_search = (time.monotonic(), time.monotonic() - start)
             self.searches += 1
@@ -94,13 +97,13 @@ class Names:
     def describe(self, origin: Origin) -> dict[str, Any]:
         place = self._place_of(origin.inner, origin.epoch)
         frames = [_frame(*frame) for frame in origin.frames]
-        line = min(frames, key=lambda frame: frame.is_plumbing).text if frames else _NO_STACK
+        line = min(frames, key=lambda frame: frame.is_framework).text if frames else _NO_STACK
         return {
             "model": place.model.name if place else origin.outer.class_name,
             "module": place.path if place else origin.inner.class_name * (origin.inner != origin.outer),
             "class": origin.inner.class_name,
             "line": line,
-            "caller": next((frame.text for frame in frames if not frame.is_plumbing and not frame.is_installed), ""),
+            "caller": next((frame.text for frame in frames if not frame.is_framework and not frame.is_installed), ""),
             "tags": list(self._tags[origin.tag]),
             "stack": [frame.text for frame in frames],
         }
@@ -123,21 +126,21 @@ class Names:
                 addresses.append(id(module))
         if addresses:
             self._place_count += len(addresses)
-            weakref.finalize(root, self._bury, model, addresses).atexit = False
+            weakref.finalize(root, self._on_model_destroyed, model, addresses).atexit = False
 
-    def _bury(self, model: _Model, addresses: Sequence[int]) -> None:
+    def _on_model_destroyed(self, model: _Model, addresses: Sequence[int]) -> None:
         model.until = self.forget_modules(addresses)
 
 
 class _Frame(NamedTuple):
     text: str
-    is_plumbing: bool
+    is_framework: bool
     is_installed: bool
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _frame(file: str, function: str, line: int) -> _Frame:
-    return _Frame(clean(f"{_short(file)}:{line} in {function}"), _is_plumbing(file), bool(_PACKAGES.match(file)))
+    return _Frame(clean(f"{_short(file)}:{line} in {function}"), _is_framework(file), bool(_PACKAGES.match(file)))
 
 
 def _size_of(model: Any) -> int:
@@ -147,14 +150,14 @@ def _size_of(model: Any) -> int:
         return 0
 
 
-def _family_of(base: type) -> list[type]:
+def _subclasses_of(base: type) -> list[type]:
     family = [base]
     for member in family:
         family += type.__subclasses__(member)
     return family
 
 
-def _is_plumbing(file: str) -> bool:
+def _is_framework(file: str) -> bool:
     file = os.path.normcase(file)
     torch_file = os.path.normcase(getattr(sys.modules.get("torch"), "__file__", None) or _OWN_FOLDER)
     torch_folder = os.path.dirname(torch_file) + os.sep
@@ -163,11 +166,11 @@ def _is_plumbing(file: str) -> bool:
 
 
 def _short(file: str) -> str:
-    """A notebook's cell has a made-up file, of which only IPython knows the number."""
+    """Shortens a file's path. A notebook's cell gets its number, which only IPython knows."""
     with contextlib.suppress(KeyError, AttributeError, TypeError):
         return " ".join(sys.modules["IPython"].get_ipython().compile.format_code_name(file))
     short = _PACKAGES.sub("", file)
-    with contextlib.suppress(OSError):  # The working folder is gone.
+    with contextlib.suppress(OSError):  # The working directory may have been deleted.
         here = os.getcwd() + os.sep
         if os.path.normcase(short[: len(here)]) == os.path.normcase(here):
             return short[len(here) :]

@@ -18,17 +18,17 @@ class Notices:
         self._core = core
         self._on_first_request = on_first_request
         self._spills = itertools.count()
-        self._entry = abi.Listener(self._hear)
-        callbacks.guard_entry(self._hear)
+        self._entry = abi.Listener(self._on_notice)
+        callbacks.guard_entry(self._on_notice)
         core.telemetry.set_listener(self._entry)
         atexit.register(self._detach)
 
     def _detach(self) -> None:
-        """Native threads may allocate after the interpreter has gone."""
-        with contextlib.suppress(RuntimeError):  # In a forked child, which cannot allocate.
+        """Runs at exit, because native threads may allocate after the interpreter has gone."""
+        with contextlib.suppress(RuntimeError):  # A forked child cannot allocate.
             self._core.telemetry.set_listener(None)
 
-    def _hear(self, notice: int, device: int, size: int) -> None:
+    def _on_notice(self, notice: int, device: int, size: int) -> None:
         with callbacks.contained("Recording an event"):
             if notice == abi.Notice.FIRST_REQUEST:
                 self._on_first_request()

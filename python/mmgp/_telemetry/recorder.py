@@ -1,4 +1,4 @@
-"""One kind of memory's ledger, with the peaks of the phases that are over and the latest failures."""
+"""Keeps the allocation ledger of VRAM or of RAM, the peaks of finished phases, and the latest failures."""
 
 import atexit
 import os
@@ -17,7 +17,7 @@ from mmgp.native.ledger import Group, Ledger, Moment, Origin, Totals
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.sizes import MIB, bytes_of
 
-ALWAYS_NOTED = 2 * MIB
+DEFAULT_MIN_BYTES = 2 * MIB
 FIRST_PHASE = "start"
 _SPECIAL_ORIGINS = {0: "the table of origins was full", 1: "made before mmgp.install()"}
 _MOST_PHASES = 64
@@ -35,16 +35,16 @@ class Failure:
 
 @dataclass(frozen=True)
 class Findings:
-    least: int
+    min_bytes: int
     phases: Sequence[tuple[str, Moment]]
     failures: Sequence[Failure]
     live: Sequence[Moment]
-    largest: Sequence[tuple[int, Group]]  # With their devices.
+    largest: Sequence[tuple[int, Group]]  # Each group is paired with its device.
     totals: Sequence[Totals]
 
 
 class Recorder:
-    """Until it has a ledger, it knows nothing and does nothing."""
+    """Records who holds one kind of memory. It does nothing until `open` or `watch` gives it a ledger."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -56,19 +56,24 @@ class Recorder:
         self.failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
         self.on_failure: Callable[[], None] | None = None
         self.phase = FIRST_PHASE
-        self.notes_all = False  # For a dashboard, whatever the program has asked for.
-        self._own_least = ALWAYS_NOTED
+        # A dashboard sets this to record every allocation, whatever size the program has asked for.
+        self.records_all = False
+        self._requested_min_bytes = DEFAULT_MIN_BYTES
         self._peaks: dict[tuple[str, int], Moment] = {}
         self._at_stop: Findings | None = None
         self._described: dict[int, dict[str, Any]] = {}
-        self._unnamed: dict[int, tuple[Origin, dict[str, Any]]] = {}  # Good until the next search for models.
-        self._edition = self._searches = 0
+        # These descriptions are valid until the next search for models.
+        self._unnamed: dict[int, tuple[Origin, dict[str, Any]]] = {}
+        self._names_version = self._searches = 0
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        """A GPU's ledger may have been locked by another thread. The RAM allocator guards its own against a fork."""
+        """Drops the VRAM ledger, which another thread may have had locked.
+
+        The RAM allocator's is safe across a fork.
+        """
         self._lock = threading.RLock()
         if self.core is not None:
             self.ledger = self.core = None
@@ -83,7 +88,7 @@ class Recorder:
     def open(self, library: Library) -> Ledger:
         if self.ledger is None:
             ledger = Ledger(library)
-            ledger.set_min_bytes(self._least)
+            ledger.set_min_bytes(self._min_bytes)
             if not ledger.read_stacks(getattr(sys.modules.get("torch.nn"), "Module", None)):
                 callbacks.warn(
                     "mmgp cannot read the stacks of this build of Python, so allocations have only their tags."
@@ -98,10 +103,10 @@ class Recorder:
             self.core, self.is_simulated = core, is_simulated
 
     def start(self, min_mb: float) -> None:
-        """A second call changes only the size."""
-        least = bytes_of("min_mb", min_mb, MIB)
+        """Turns the debug mode on. A second call changes only the smallest size that is recorded."""
+        min_bytes = bytes_of("min_mb", min_mb, MIB)
         with self._lock:
-            self._set_least(least)
+            self._set_min_bytes(min_bytes)
             if not self.is_debugging:
                 self.reset()
             self.is_debugging = True
@@ -110,15 +115,15 @@ class Recorder:
         with self._lock:
             if self.is_debugging:
                 self._at_stop, self.is_debugging = self.findings(), False
-                self._set_least(ALWAYS_NOTED)
+                self._set_min_bytes(DEFAULT_MIN_BYTES)
 
-    def note_all(self, is_wanted: bool) -> None:
+    def set_records_all(self, is_wanted: bool) -> None:
         with self._lock:
-            self.notes_all = is_wanted
-            self._set_least(self._own_least)
+            self.records_all = is_wanted
+            self._set_min_bytes(self._requested_min_bytes)
 
     def reset(self) -> None:
-        """What is live stays known."""
+        """Forgets the peaks, failures and totals. Live allocations stay known."""
         with self._lock:
             self._peaks, self._at_stop = {}, None
             self.failures.clear()
@@ -127,7 +132,7 @@ class Recorder:
                 self.ledger.begin_phase()
 
     def begin_phase(self, name: str) -> None:
-        """A name that comes again keeps the higher of its peaks."""
+        """Begins a phase. If a name is used again, the higher of its peaks is kept."""
         with self._lock:
             if self.ledger is not None:
                 self._peaks = self.peaks()
@@ -138,16 +143,17 @@ class Recorder:
 
     def note_failure(self, device: int, requested: int) -> None:
         if self.ledger is not None:
-            self.failures.append(Failure(requested, self.phase, self.ledger.moment(device, False, self._least)))
+            self.failures.append(Failure(requested, self.phase, self.ledger.moment(device, False, self._min_bytes)))
             if (tell := self.on_failure) is not None:
                 tell()
 
     @property
     def latest_failure(self) -> Failure | None:
-        return next(reversed(self.failures.copy()), None)  # Another thread may add one, or reset them.
+        # The copy is needed because another thread may add a failure or reset them.
+        return next(reversed(self.failures.copy()), None)
 
     def peaks(self) -> dict[tuple[str, int], Moment]:
-        """By phase and device."""
+        """Returns the peaks by phase and device."""
         with self._lock:
             peaks = dict(self._peaks)
             for moment in self._moments(at_peak=True):
@@ -166,22 +172,22 @@ class Recorder:
             ledger, live = self.ledger, self.live()
             devices = [moment.device for moment in live]
             return Findings(
-                self._least,
+                self._min_bytes,
                 [(name, moment) for (name, _), moment in self.peaks().items()],
                 list(self.failures),
                 live,
-                [(at, each) for at in devices for each in ledger.largest(at, self._least, _MOST_LISTED)]
+                [(at, each) for at in devices for each in ledger.largest(at, self._min_bytes, _MOST_LISTED)]
                 if ledger
                 else [],
                 ledger.totals() if ledger else [],
             )
 
     def describe(self, origins: Iterable[int], patience: float = 0) -> dict[int, dict[str, Any]]:
-        """For up to `patience` seconds, a model that has no name may be known by its classes alone."""
+        """Describes these origins. For up to `patience` seconds, an unnamed model may be shown by its class alone."""
         if self.ledger is None:
             return {}
-        if self._edition != NAMES.edition or len(self._described) + len(self._unnamed) > _MOST_DESCRIBED:
-            self._edition, self._described, self._unnamed = NAMES.edition, {}, {}
+        if self._names_version != NAMES.version or len(self._described) + len(self._unnamed) > _MOST_DESCRIBED:
+            self._names_version, self._described, self._unnamed = NAMES.version, {}, {}
         if self._searches != NAMES.searches:
             self._searches, self._unnamed = NAMES.searches, {}
         described, unnamed, wanted = self._described, self._unnamed, list(origins)
@@ -197,16 +203,16 @@ class Recorder:
 
     def _moments(self, at_peak: bool) -> list[Moment]:
         ledger = self.ledger
-        return [ledger.moment(device, at_peak, self._least) for device in ledger.devices()] if ledger else []
+        return [ledger.moment(device, at_peak, self._min_bytes) for device in ledger.devices()] if ledger else []
 
     @property
-    def _least(self) -> int:
-        return 0 if self.notes_all else self._own_least
+    def _min_bytes(self) -> int:
+        return 0 if self.records_all else self._requested_min_bytes
 
-    def _set_least(self, nbytes: int) -> None:
-        self._own_least = nbytes
+    def _set_min_bytes(self, nbytes: int) -> None:
+        self._requested_min_bytes = nbytes
         if self.ledger is not None:
-            self.ledger.set_min_bytes(self._least)
+            self.ledger.set_min_bytes(self._min_bytes)
 
 
 VRAM, RAM = Recorder("vram"), Recorder("ram")

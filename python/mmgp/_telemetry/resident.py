@@ -1,4 +1,4 @@
-"""What the system says of the process's RAM."""
+"""Asks the operating system how much RAM the process uses."""
 
 import ctypes
 import mmap
@@ -27,7 +27,7 @@ if sys.platform == "win32":
     _THIS_PROCESS = ctypes.c_void_p(-1)
 
     def private_and_resident() -> tuple[int, int]:
-        """Committed memory need not be resident, so it is only a bound on the private part."""
+        """Returns both sizes. An older Windows gives only committed memory, which is an upper bound on the first."""
         counters = _Counters()
         for size in (ctypes.sizeof(_Counters), _Counters.private_working_set.offset):
             counters.size = size
@@ -39,7 +39,8 @@ else:
 
     def private_and_resident() -> tuple[int, int]:
         try:
-            file = os.open("/proc/self/statm", os.O_RDONLY)  # `open` makes more calls, and each gives up the GIL.
+            # The built-in `open` makes more system calls, and each releases the GIL.
+            file = os.open("/proc/self/statm", os.O_RDONLY)
             try:
                 resident, shared = map(int, os.read(file, 256).split()[1:3])
             finally:

@@ -1,4 +1,4 @@
-"""Storages and tensors over memory that is there already."""
+"""Makes storages and tensors over existing memory."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,10 @@ class _Bytes:
 
 
 def storage_at(address: int, size: int, device: "torch.device", owner: object) -> "torch.UntypedStorage | None":
-    """It keeps `owner` alive. None if PyTorch takes the memory for another GPU's, and so would give a copy."""
+    """Returns a storage over this memory, which keeps `owner` alive.
+
+    Returns None if PyTorch assigns the memory to another GPU, because it would then make a copy.
+    """
     import torch
 
     storage = torch.as_tensor(_Bytes(address, size, owner), device=device).untyped_storage()
@@ -21,7 +24,7 @@ def storage_at(address: int, size: int, device: "torch.device", owner: object) -
 
 
 def view_of(storage: "torch.UntypedStorage", like: "torch.Tensor", shift: int = 0) -> "torch.Tensor":
-    """A tensor on `storage` with the type, shape and strides of `like`, and its offset plus `shift` bytes."""
+    """Returns a tensor on `storage` with the type, shape and strides of `like`, at its offset plus `shift` bytes."""
     import torch
 
     view = torch.empty(0, dtype=like.dtype, device=storage.device)

@@ -1,4 +1,4 @@
-"""What Python must see to when the allocator calls it. No exception can pass through there, and none may be lost."""
+"""Handles exceptions in the Python functions that the allocator calls. None can cross C, and none may be lost."""
 
 import ctypes
 import functools
@@ -17,7 +17,7 @@ _POSTPONED = "_mmgp_postponed"
 
 @contextmanager
 def contained(what: str) -> Iterator[None]:
-    """What a signal has caused is raised again once the thread has left the allocator. Other errors become warnings."""
+    """Turns an error into a warning. An exception from a signal is instead raised after the allocator has returned."""
     try:
         yield
     except BaseException as error:
@@ -28,9 +28,10 @@ def contained(what: str) -> Iterator[None]:
 
 
 def guard_entry(function: Callable[..., object]) -> None:
-    """A signal that came during the allocation is handled as `function` starts, before any `try` in it.
+    """Keeps the exception of a signal handler that runs as `function` starts, before any `try` in it.
 
-    ctypes then hands the handler's exception to this hook, and would otherwise drop it.
+    That happens when a signal arrives during the allocation. ctypes passes the exception to sys.unraisablehook, which
+    would otherwise drop it.
     """
     previous = sys.unraisablehook
 
@@ -59,8 +60,8 @@ def _comes_from_a_handler(error: BaseException) -> bool:
 
 
 def _raise_later(error: BaseException) -> None:
-    """In the main thread. Python takes only a class for that, so this is one that yields the very error."""
-    vars(error)[_POSTPONED] = True  # It may land in the next callback.
+    """Raises the error in the main thread shortly. Python accepts only a class, so it gets one that returns `error`."""
+    vars(error)[_POSTPONED] = True  # The mark is needed because the error may be raised inside the next callback.
     carrier = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
     arguments = (ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(carrier))
     threading.Timer(_SECONDS_TO_RETURN, ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments).start()

@@ -13,7 +13,7 @@ Device: TypeAlias = "int | str | torch.device | None"
 
 
 def index_of(device: Device) -> int:
-    """None, and a device with no index, mean the current one. This does not start CUDA."""
+    """Returns a device's index, without starting CUDA. None, or a device with no index, means the current one."""
     import torch
 
     index: int | None = None
@@ -41,7 +41,7 @@ class Nvml:
         self._handles: dict[int, Any] = {}
 
     def free(self, index: int) -> int | None:
-        """None if NVML is missing, or does not know the device."""
+        """Returns the GPU's free bytes, or None if NVML is missing or does not know the device."""
         try:
             import pynvml
         except ImportError:
@@ -50,7 +50,7 @@ class Nvml:
             if index not in self._handles:
                 self._handles[index] = None  # A failure is not tried again.
                 pynvml.nvmlInit()
-                # By UUID, because NVML numbers the devices in its own way and ignores CUDA_VISIBLE_DEVICES.
+                # The lookup is by UUID, because NVML numbers devices in its own way and ignores CUDA_VISIBLE_DEVICES.
                 for kind in ("MIG", "GPU"):
                     with contextlib.suppress(pynvml.NVMLError):
                         self._handles[index] = pynvml.nvmlDeviceGetHandleByUUID(f"{kind}-{driver_probe.uuid_of(index)}")

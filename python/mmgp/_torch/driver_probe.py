@@ -17,15 +17,18 @@ _SECONDS_TO_START = 120
 @dataclass
 class Driver:
     load_error: str | None = None
-    version: int = 0  # As 11020 for CUDA 11.2.
+    version: int = 0  # CUDA 11.2 is 11020.
     start_status: int = 0
     names: list[str] = field(default_factory=list)
     virtual_memory: list[bool] = field(default_factory=list)
-    all_are_peers: bool = True  # Each device can reach the memory of every other.
+    all_are_peers: bool = True  # This is true if each device can access the memory of every other.
 
 
 def probe() -> Driver:
-    """Starting the driver would fix CUDA_VISIBLE_DEVICES and keep forked children off the GPU, so a child does it."""
+    """Queries the driver in a child process.
+
+    Starting the driver here would freeze CUDA_VISIBLE_DEVICES and keep forked children off the GPU.
+    """
     try:
         cuda = _load()
     except OSError as error:
@@ -47,7 +50,7 @@ def probe() -> Driver:
 
 
 def uuid_of(device: int) -> uuid.UUID | None:
-    """The driver must have started. Only the call's second version names a MIG instance rather than its card."""
+    """Returns a device's UUID once the driver has started. Only the call's second version identifies a MIG instance."""
     cuda, found = _load(), ctypes.create_string_buffer(16)
     ask = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
     return None if ask(found, device) else uuid.UUID(bytes=found.raw)

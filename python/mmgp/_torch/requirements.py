@@ -15,7 +15,7 @@ def cuda_version(number: int) -> str:
 
 
 def check_machine() -> Driver:
-    """A missing driver is reported before a PyTorch without CUDA, because it is the first thing to mend."""
+    """Checks the driver and then PyTorch, because a missing driver is the first thing to fix."""
     torch = Torch.installed()
     check_torch(torch)
     check_not_forked()

@@ -10,7 +10,7 @@ VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads t
 
 
 def enable_expandable_segments() -> None:
-    """Keeps the user's other settings. Child processes inherit the result through the environment."""
+    """Turns on expandable segments and keeps the user's other settings. Child processes inherit the result."""
     import torch
 
     if sys.platform != "linux":
@@ -26,7 +26,7 @@ def enable_expandable_segments() -> None:
 
 
 def parse_now() -> None:
-    """Parsing a `backend:` setting asserts that it names the allocator in place, so it has to come before a swap.
+    """Makes PyTorch parse its settings before the swap, because a `backend:` setting must name the current allocator.
 
     PyTorch reads the environment once, so a setting that the application adds later is then never parsed.
     """

@@ -1,4 +1,4 @@
-"""A thread that keeps the process's history of memory, and tells it to dashboards over a socket of the user's own."""
+"""The agent is a thread that records the process's memory and sends it to dashboards over a private socket."""
 
 import atexit
 import contextlib
@@ -17,14 +17,15 @@ _starting = threading.Lock()
 
 
 def start() -> Agent:
-    """Starts it if need be, and has it watch whatever is installed by now. With no socket, it raises OSError."""
+    """Starts the agent if needed, and has it watch the installed allocators. Raises OSError if it cannot listen."""
     global _agent
     with _starting:
         if INSTALLATION.core is not None:
-            with contextlib.suppress(RuntimeError):  # In a forked child, which cannot use CUDA.
+            with contextlib.suppress(RuntimeError):  # A forked child cannot use CUDA.
                 VRAM.watch(INSTALLATION.core)
-        if ram.is_installed() and library_path().is_file():  # In a checkout with no GPU, it is not worth compiling.
-            ram.keep_ledger()
+        # The ledger is part of vmm_alloc, which is not worth compiling for this alone in a checkout with no GPU.
+        if ram.is_installed() and library_path().is_file():
+            ram.record_origins()
         if _agent is None or not _agent.is_running:
             is_first, _agent = _agent is None, Agent()
             if is_first:

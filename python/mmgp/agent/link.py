@@ -12,12 +12,12 @@ _MOST_DISCARDED = 1 << 17
 
 
 class Link:
-    """Its methods raise OSError or ValueError when it is to be closed."""
+    """A dashboard's connection. Its methods raise OSError or ValueError when it should be closed."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.connection = connection
-        self.cursor = 0  # In the timeline.
+        self.cursor = 0  # This is the dashboard's position in the event log.
         self.unsent = bytearray()
         self._unread = b""
         self._last_progress = time.monotonic()
@@ -39,7 +39,7 @@ class Link:
             return
 
     def close(self) -> None:
-        """Unread requests would make TCP reset the connection, which can cost the reader the last messages."""
+        """Discards unread requests and closes. They would make TCP reset the connection, and lose the last messages."""
         with contextlib.suppress(OSError):
             self.connection.recv(_MOST_DISCARDED)
         self.connection.close()

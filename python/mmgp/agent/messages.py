@@ -1,4 +1,4 @@
-"""What the agent says."""
+"""Builds the messages that the agent sends."""
 
 import os
 import shlex
@@ -40,21 +40,21 @@ def status() -> Message:
     return {
         "type": "status",
         "allocator": "simulated" if VRAM.is_simulated else "mmgp" if INSTALLATION.core else "pytorch",
-        "debugging": VRAM.notes_all or VRAM.is_debugging or RAM.is_debugging,
+        "debugging": VRAM.records_all or VRAM.is_debugging or RAM.is_debugging,
         "phase": VRAM.phase,
         "events_dropped": events.dropped(),
     }
 
 
 def events_since(cursor: int) -> tuple[Message, int]:
-    """A flood is cut to its latest events."""
+    """Returns a message with the events after `cursor`, and the next cursor. Too many are cut to the latest ones."""
     start = max(cursor, events.cursor() - _MOST_EVENTS)
     entries, end = events.since(start)
     return {"type": "events", "events": events.as_json(entries, STARTED), "skipped": end - cursor - len(entries)}, end
 
 
 def holders() -> Message:
-    """For each device, what is live now and what was at the highest peak."""
+    """Describes what is live now on each device, and what was live at its highest peak."""
     views: list[dict[str, Any]] = []
     for recorder in (VRAM, RAM):
         peaks, moments = recorder.peaks(), []
@@ -83,14 +83,14 @@ def pages() -> Message:
 
 
 def report(recorder: Recorder) -> Message:
-    """It leaves the user's own reports their events."""
+    """Builds a report without consuming the events that the user's own next report will list."""
     entries, end = events.since(max(events.cursor() - _MOST_EVENTS, 0))
     return {"type": "report", "report": reports.build(recorder, entries, end - len(entries), _MOST_GROUPS)}
 
 
 def set_debugging(on: bool) -> None:
     for recorder in (VRAM, RAM):
-        recorder.note_all(on)
+        recorder.set_records_all(on)
 
 
 def _with_names(recorder: Recorder, moments: Sequence[dict[str, Any]], purpose: str) -> Iterable[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Leaves an out-of-memory error in a file, as the messages that a dashboard would have heard."""
+"""Saves an out-of-memory error in a file, as the messages that a dashboard would have received."""
 
 import contextlib
 import threading
@@ -23,28 +23,31 @@ class PostMortem:
         self._due = 0.0
 
     def note(self) -> None:
-        """For the failing thread, as the process may be dead a moment later. A job may also go on, so it is brief."""
+        """Appends the failure from the failing thread, because the process may die at once.
+
+        It is quick in case it goes on.
+        """
         with self._writing, contextlib.suppress(OSError):
-            story = [] if self._path.exists() else self._beginning()
+            contents = [] if self._path.exists() else self._preamble()
             with self._path.open("ab") as file:
-                file.write(_encoded([*story, messages.failure(VRAM.failures[-1])]))
+                file.write(_encoded([*contents, messages.failure(VRAM.failures[-1])]))
 
     def complete(self, is_urgent: bool) -> None:
-        """For the agent's thread: writes it anew, with a report."""
+        """Rewrites the file with a full report. The agent's thread calls this."""
         latest = VRAM.latest_failure
         if latest is None or latest is self._completed or (time.monotonic() < self._due and not is_urgent):
             return
         self._completed, self._due = latest, time.monotonic() + _SECONDS_BETWEEN_REWRITES
-        story = _encoded([*self._beginning(), messages.holders(), messages.report(VRAM)])
+        contents = _encoded([*self._preamble(), messages.holders(), messages.report(VRAM)])
         draft = self._path.with_suffix(".draft")
         with self._writing, contextlib.suppress(OSError):
-            draft.write_bytes(story + _encoded([messages.failure(VRAM.latest_failure or latest)]))
+            draft.write_bytes(contents + _encoded([messages.failure(VRAM.latest_failure or latest)]))
             files.replace(draft, self._path)
 
-    def _beginning(self) -> list[Message]:
+    def _preamble(self) -> list[Message]:
         samples = {"type": "samples", "samples": list(self._history.samples)}
         return [self._hello, messages.status(), samples, messages.events_since(0)[0], messages.pages()]
 
 
-def _encoded(story: Iterable[Message]) -> bytes:
-    return b"".join(map(protocol.encode, story))
+def _encoded(contents: Iterable[Message]) -> bytes:
+    return b"".join(map(protocol.encode, contents))

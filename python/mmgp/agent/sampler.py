@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_ASKING_THE_DRIVER = 3
 class Sampler:
     def __init__(self) -> None:
         self._cards: dict[int, tuple[float, dict[str, int]]] = {}
-        self._earlier: dict[int, dict[str, Any]] = {}  # PyTorch's own statistics at the last sample.
+        self._earlier: dict[int, dict[str, Any]] = {}  # These are PyTorch's own statistics at the last sample.
 
     def sample(self) -> Sample:
         split = process.ram_split()
@@ -27,12 +27,12 @@ class Sampler:
         ram["pinned"] = sum(split["pinned"].values())
         ram["peak"] = max(RAM.ledger.take_peaks(0)[0] if RAM.ledger else 0, split["tensors"])
         sample: Sample = {f"ram.{name}": value for name, value in ram.items()}
-        gpus = self._ours(VRAM.core, VRAM.ledger) if VRAM.core and VRAM.ledger else self._pytorchs()
+        gpus = self._sample_mmgp(VRAM.core, VRAM.ledger) if VRAM.core and VRAM.ledger else self._sample_pytorch()
         for device, figures in gpus:
             sample |= {f"gpu{device}.{name}": value for name, value in figures.items()}
         return {"t": round(time.perf_counter() - STARTED, 3), **sample}
 
-    def _ours(self, core: Core, ledger: Ledger) -> Iterator[tuple[int, dict[str, int]]]:
+    def _sample_mmgp(self, core: Core, ledger: Ledger) -> Iterator[tuple[int, dict[str, int]]]:
         for device in sorted({*ledger.devices(), *(each.moment.device for each in list(VRAM.failures))}):
             peak, peak_reserved = ledger.take_peaks(device)
             counters = core.stats.counters(device)
@@ -43,8 +43,11 @@ class Sampler:
             peaks = {"peak": max(peak, allocated), "peak_reserved": max(peak_reserved, reserved)}
             yield device, {**figures, **peaks, **self._card(device, reserved, core)}
 
-    def _pytorchs(self) -> Iterator[tuple[int, dict[str, int]]]:
-        """Its peaks are the user's to reset, so one between two samples is seen only if it is a record."""
+    def _sample_pytorch(self) -> Iterator[tuple[int, dict[str, int]]]:
+        """Samples PyTorch's allocator.
+
+        Only the user may reset its peaks, so a peak is seen only if it is a new high.
+        """
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         if INSTALLATION.core is not None or not hasattr(cuda, "memory_stats") or not cuda or not cuda.is_initialized():
             return
@@ -66,7 +69,7 @@ class Sampler:
             yield device, {**figures, **self._card(device, figures["reserved"], None)}
 
     def _card(self, device: int, reserved: int, core: Core | None) -> dict[str, int]:
-        """The GPU's size, the limit, and what others hold: other processes, and this one's CUDA context."""
+        """Returns the GPU's size, the limit, and the VRAM that other processes and this one's CUDA context hold."""
         asked, figures = self._cards.get(device, (-1e9, {}))
         if time.monotonic() - asked >= _SECONDS_BETWEEN_ASKING_THE_DRIVER:
             free = None if VRAM.is_simulated else INSTALLATION.free_by_nvml(device)

@@ -121,7 +121,7 @@ def install(
 
 
 def describe() -> str:
-    """One line on where CUDA tensors come from."""
+    """Returns one line that says where CUDA tensors come from."""
     if INSTALLATION.core is None or INSTALLATION.binding is None:
         return "PyTorch's own allocator" + (", with expandable segments." if INSTALLATION.mode else ".")
     limit = INSTALLATION.limit
@@ -133,7 +133,7 @@ def describe() -> str:
 
 
 def stats(device: Device = None) -> dict[str, int]:
-    """The figures named in STATS. All are 0 unless the "vmm" mode is installed."""
+    """Returns the figures named in STATS. All are 0 unless the "vmm" mode is installed."""
     counters = _counters(device)
     return {name: read(counters) for name, read in _READERS.items()}
 
@@ -150,7 +150,10 @@ def set_vram_limit(nbytes: int | str) -> None:
 
 
 def set_pressure_callback(fn: Callback | None) -> None:
-    """A thread that is short of VRAM calls `fn(size, device)`, and tries again if it answers with a count of bytes."""
+    """Sets the function that a thread calls, as `fn(size, device)`, when it is short of VRAM.
+
+    If the function returns a positive count of freed bytes, the allocation is tried again. None removes it.
+    """
     if fn is not None and not callable(fn):
         raise ValueError(f"the pressure callback must be callable or None, not {fn!r}")
     INSTALLATION.pressure.set_callback(fn)
@@ -180,12 +183,12 @@ def mark_reset(device: Device = None) -> None:
 
 
 def mark_peak(device: Device = None) -> int:
-    """The peak of allocated bytes since `mark_reset`."""
+    """Returns the peak of allocated bytes since `mark_reset`."""
     return int(_counters(device).peak_since_mark)
 
 
 def room(device: Device = None) -> int:
-    """The bytes of VRAM that the allocator may still take from the driver. This starts CUDA."""
+    """Returns the bytes of VRAM that the allocator may still take from the driver. This starts CUDA."""
     return INSTALLATION.memory(device)[0]
 
 

@@ -91,7 +91,10 @@ def unspill(device: Device = None) -> int:
 
 
 def _make_workspaces() -> None:
-    """cuBLAS and cuBLASLt get theirs at a stream's first product, and keep them. They must not sleep with a region."""
+    """Makes cuBLAS and cuBLASLt allocate their workspaces now, so that those do not sleep with a region.
+
+    They allocate them at a stream's first matrix product, and keep them.
+    """
     import torch
 
     with suppress(RuntimeError), normal_allocations():  # Whatever fails here fails again where it is needed.

@@ -15,12 +15,12 @@ __all__ = ["counters", "mark", "report", "reset", "start", "stop"]
 
 
 def start(min_mb: float = 16) -> None:
-    """As `debug.start`. It sees the tensors of the RAM allocator, which it installs if need be."""
+    """Works like `debug.start`, for the tensors of the RAM allocator, which it installs if needed."""
     modes.start(RAM, min_mb)
     try:
         if not ram.is_installed():
             ram.install()
-        ram.keep_ledger()
+        ram.record_origins()
     except UnavailableError as reason:
         warnings.warn(f"The RAM debug mode sees no tensor. {reason}", RuntimeWarning, stacklevel=2)
 
@@ -39,12 +39,12 @@ def mark(name: str) -> None:
 
 
 def report(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """As `debug.report`, with the process's RAM and the models that are still alive after a release."""
+    """Works like `debug.report`, and adds the process's RAM and the models that are still alive after a release."""
     if events.releases:
         gc.collect()  # A model that only waits for the collector is no leak.
     return reports.write(RAM, path)
 
 
 def counters() -> dict[str, int]:
-    """The process's `private` and `resident` bytes."""
+    """Returns the process's `private` and `resident` bytes."""
     return {name.removeprefix("ram_"): nbytes for name, nbytes in events.process_ram().items()}

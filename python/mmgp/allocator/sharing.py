@@ -1,7 +1,7 @@
 """Lets a process that never installed mmgp receive its tensors.
 
-PyTorch's allocator cannot open a ticket, mmgp's handle to a tensor in pages. So unpickling one imports this module,
-which opens it in that allocator's stead.
+A ticket is mmgp's IPC handle, which PyTorch's allocator cannot open. Unpickling one imports this module, which opens it
+instead. Pickles name `receive_ticket` by its path, so that function must stay here.
 """
 
 import functools
@@ -80,7 +80,10 @@ def _open(
 
 @functools.cache
 def _core_for(device: int) -> Core:
-    """The plug-in's, or one that only maps. Neither is told of peer access, so every possible peer gets that."""
+    """Returns the core that maps tickets.
+
+    PyTorch does not tell it of peer access, so every possible peer gets access.
+    """
     import torch
 
     core = HOST_MEMORY.core()
@@ -91,7 +94,7 @@ def _core_for(device: int) -> Core:
 
 
 class _Received:
-    """The received storage keeps it alive. The sender may reuse the memory after `release`."""
+    """Unmaps a received block when its storage is freed, and then lets the sender reuse the memory."""
 
     def __init__(self, core: Core, device: int, address: int, release: Callable[[], object]) -> None:
         self._close = functools.partial(core.sharing.close_ticket, device, address)

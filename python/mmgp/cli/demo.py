@@ -84,7 +84,7 @@ def _replay_instead() -> int:
 
 
 def _show_run(name: str) -> bool:
-    """A process has one allocator for good, so each gets its own."""
+    """Runs the job in a new process, because a process cannot change its allocator back."""
     environment = {key: value for key, value in os.environ.items() if not key.endswith("ALLOC_CONF")}
     environment["PYTORCH_CUDA_ALLOC_CONF"] = _SETTINGS[name]
     environment["MMGP_INSTALL"] = "0"

@@ -19,7 +19,7 @@ def train(steps: int) -> tuple[float, int]:
     lengths = random.Random(0)
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config())
-    model.loss_type = "ForCausalLM"  # It is the default, which transformers would warn of.
+    model.loss_type = "ForCausalLM"  # This is the default, but transformers warns if it is not set.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     least_free = driver_free()
     for _ in range(steps):
@@ -39,7 +39,7 @@ def driver_free() -> int:
 def main() -> None:
     if sys.argv[1] == "mmgp":
         mmgp.allocator.install()
-    train(_STEPS)  # Loads the kernels, which take VRAM that is no allocator's.
+    train(_STEPS)  # This run loads the kernels, whose VRAM belongs to no allocator.
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

@@ -53,7 +53,7 @@ def simulate() -> NoReturn:
 
 
 def _size_class(nbytes: int) -> str:
-    """A trace has no modules or lines, so sizes stand in for them."""
+    """Names an allocation by its size, because a trace has no modules or lines."""
     return f"up to {in_words(1 << max(nbytes - 1, 0).bit_length())}"
 
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    os.environ[variables.INSTALL] = "0"  # It must see PyTorch as it is without mmgp.
+    os.environ[variables.INSTALL] = "0"  # The checks must see PyTorch as it is without mmgp.
     _show("mmgp", f"{mmgp.__version__}, in {os.path.dirname(mmgp.__file__)}")
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     _show("Compiler", _compiler())
@@ -46,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if all(passed):
         chosen = _choice()
         print(f"\nWay into PyTorch: the {chosen.name}. {chosen.reason}")
-        if chosen.shortfall:
+        if chosen.limitations:
             print(f"With it, {chosen.shortfall}")
         print("Call mmgp.install(), set MMGP_INSTALL=1, or use `mmgp run COMMAND`.")
     else:
@@ -94,7 +94,8 @@ def _dashboard() -> str:
     try:
         version = importlib.import_module(mmgp.dashboard.find_server().name).__version__
         return f"{version}, with its sockets in {protocol.folder()}"
-    except (UnavailableError, OSError) as error:  # It is optional, so this is no problem of the allocator's.
+    except (UnavailableError, OSError) as error:
+        # The dashboard is optional, so its absence does not count as a problem.
         return str(error)
 
 

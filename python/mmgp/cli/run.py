@@ -16,7 +16,7 @@ from mmgp.cli import run_program, run_python
 from mmgp.errors import UnavailableError
 from mmgp.replay import recording
 
-# They only start the job's processes, so they are run as commands, and stay out of the dashboard.
+# These launchers only start the job's processes, so they run as commands and stay out of the dashboard.
 _LAUNCHERS = ("accelerate.commands.", "torch.distributed.launch", "torch.distributed.run")
 
 
@@ -47,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
             return _run_program(program, arguments.dashboard)
         sys.argv = command
         if arguments.dashboard:
-            with contextlib.redirect_stdout(sys.stderr):  # The other belongs to the program.
+            with contextlib.redirect_stdout(sys.stderr):  # stdout belongs to the user's program.
                 mmgp.dashboard.serve()
     except (ValueError, OSError, UnavailableError) as error:
         parser.error(str(error))
@@ -61,7 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _program(command: list[str], is_module: bool) -> list[str] | None:
-    """None for what runs in this process."""
+    """Returns the command line to run as another program, or None for a script or module that runs in this process."""
     target = command[0]
     if is_module:
         return [sys.executable, "-m", *command] if target.startswith(_LAUNCHERS) else None

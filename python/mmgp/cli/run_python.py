@@ -12,7 +12,7 @@ from types import CodeType, ModuleType
 
 
 def is_script(path: str) -> bool:
-    """A file that says nothing of its kind is a script, unless it is a program."""
+    """Returns whether to run the file as Python. A file of no evident kind is a script, unless it is a program."""
     if not os.path.isfile(path):
         return False
     if Path(path).suffix.lower() in (".py", ".pyw"):
@@ -58,7 +58,7 @@ def _find_module(name: str) -> ModuleSpec | None:
     try:
         spec = importlib.util.find_spec(name) if name.partition(".")[0] else None
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # One of its own imports failed.
+        if not f"{name}.".startswith(f"{error.name}."):  # The module exists, but one of its own imports failed.
             raise
         return None
     return _find_module(f"{name}.__main__") if spec and spec.submodule_search_locations is not None else spec

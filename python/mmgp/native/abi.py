@@ -22,7 +22,8 @@ from typing import Any, TypeAlias
 NUMBER = 4
 
 FunctionPointer: TypeAlias = CFuncPtr
-Signatures: TypeAlias = Mapping[str, tuple[Any, ...]]  # Each C function's result type, then its parameters' types.
+# Each value is a C function's result type, followed by its parameters' types.
+Signatures: TypeAlias = Mapping[str, tuple[Any, ...]]
 
 
 class Result(IntEnum):

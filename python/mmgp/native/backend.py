@@ -23,7 +23,7 @@ def backend_library(torch: Torch, library: Library) -> NativeLibrary:
 
 
 class Backend:
-    """Loading it changes nothing yet. It finds c10 and vmm_alloc because they are loaded already."""
+    """The loaded backend, which changes nothing until `install`. c10 and vmm_alloc must be loaded first."""
 
     def __init__(self, torch: Torch, library: Library, loaded: ctypes.CDLL | None = None) -> None:
         self._c = loaded or backend_library(torch, library).load()
@@ -34,14 +34,14 @@ class Backend:
         abi.declare(self._c, FUNCTIONS)
 
     def install(self, core: Core, leaves_pools: bool = False) -> None:
-        """With `leaves_pools`, the earlier allocator goes on serving every graph and MemPool."""
+        """Becomes PyTorch's allocator. With `leaves_pools`, the previous one goes on serving graphs and MemPools."""
         if reason := self._c.mmgp_backend_install(core.handle, leaves_pools):
             raise RuntimeError(f"mmgp could not become PyTorch's allocator: {reason.decode(errors='replace')}")
 
     def claim_pool(self, pool: tuple[int, int]) -> None:
-        """Names one of the earlier allocator's pools."""
+        """Declares that this pool belongs to the previous allocator."""
         self._c.mmgp_backend_claim_pool(*pool)
 
     def adopt(self, storage_address: int) -> None:
-        """Gives a storage of the earlier allocator's the deleter of the present one, which passes its free on."""
+        """Gives a storage from the previous allocator mmgp's deleter, which forwards the free."""
         self._c.mmgp_backend_adopt(storage_address)

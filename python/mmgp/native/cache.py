@@ -17,25 +17,26 @@ from mmgp import notes, private_folder
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler, sources
 
-_private: list[Path] = []  # The last resort, which ends with the process.
+_private: list[Path] = []  # This temporary folder is the last resort, and is removed when the process ends.
 
 
 def path_of(name: str, variant: str = "any", root: Path | None = None) -> Path:
-    """Where the library is, or will be. The sources, the platform and `variant` each select another folder."""
+    """Returns where the library is, or will be. The sources, the platform and `variant` all select the folder."""
     return (root or _home()) / f"{_platform()}-{variant}-{sources.digest()}" / compiler.file_name(name)
 
 
 def find(name: str, variant: str) -> list[Path]:
-    """Only whole ones: loading a library that was cut short would crash the process."""
+    """Returns the copies whose checksums match, because loading a truncated library would crash the process."""
     return list(filter(_is_sound, _copies(name, variant)))
 
 
 def discard_damaged(name: str, variant: str) -> bool:
-    """Whether there was one."""
+    """Removes the copies whose checksums do not match, and returns whether there were any."""
     found = False
     for path in _copies(name, variant):
         if os.path.lexists(path) and not _is_sound(path):
-            with contextlib.suppress(OSError, NotImplementedError), _lock(path):  # Its maker may still be at work.
+            # The lock is needed because another process may still be writing the library.
+            with contextlib.suppress(OSError, NotImplementedError), _lock(path):
                 if os.path.lexists(path) and not _is_sound(path):
                     _remove(path)
                     found = True
@@ -43,7 +44,7 @@ def discard_damaged(name: str, variant: str) -> bool:
 
 
 def make(name: str, variant: str, build: Callable[[Path], None], force: bool = False) -> Path:
-    """Of several processes that start together, one builds and the others wait."""
+    """Builds the library and returns its path. Of several processes, one builds and the others wait."""
     refusal = None
     for root in _places_to_write():
         target = path_of(name, variant, root)
@@ -58,7 +59,7 @@ def make(name: str, variant: str, build: Callable[[Path], None], force: bool = F
                             "Set XDG_CACHE_HOME to a folder of yours that lasts."
                         )
             return target
-        except (OSError, NotImplementedError) as error:  # The second comes from a file system with no locks.
+        except (OSError, NotImplementedError) as error:  # A file system without locks raises NotImplementedError.
             refusal = refusal or error
     raise UnavailableError(
         f"The library {compiler.file_name(name)} could not be built in {_home()} ({refusal}). "
@@ -108,7 +109,7 @@ def _home() -> Path:
 
 
 def _trusted_home() -> Path | None:
-    """None for a user who has no home, and if a stranger has made it, or a folder above it, in one such as /tmp."""
+    """Returns the cache's folder, or None if the user has no home or someone else made it in a place such as /tmp."""
     root = _home()
     if sys.platform != "win32":
         for folder in (root, *root.parents):
@@ -119,7 +120,7 @@ def _trusted_home() -> Path | None:
 
 
 def _in_temporary_folder(create: bool) -> Path | None:
-    """None unless it is this user's alone, since what it holds gets run."""
+    """Returns a temporary cache folder, or None unless it is private, because the libraries in it get run."""
     name = "mmgp-cache"
     if sys.platform != "win32":
         name += f"-{os.geteuid()}"
@@ -138,7 +139,7 @@ def _platform() -> str:
 
 
 def _lock(path: Path) -> contextlib.AbstractContextManager[object]:
-    from filelock import FileLock  # It imports asyncio, which most starts can do without.
+    from filelock import FileLock  # The import is late because filelock imports asyncio, which most starts do not need.
 
     return FileLock(path.with_suffix(".lock"))
 

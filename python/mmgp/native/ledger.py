@@ -30,7 +30,7 @@ class Totals(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """What was live on a device. It stays packed, as most are never looked at."""
+    """What was live on a device at one time. The groups stay packed, because most are never read."""
 
     device: int
     t: float
@@ -38,26 +38,29 @@ class Moment(NamedTuple):
     packed: bytes
 
     def groups(self, most: int | None = None) -> list[Group]:
-        """The largest first."""
+        """Returns the groups, largest first."""
         return _groups(self.packed if most is None else self.packed[: most * _GROUP.size])
 
 
 class Module(NamedTuple):
-    address: int  # 0 if no module was running.
+    address: int  # The address is 0 if no module was running.
     class_address: int
     class_name: str
 
 
 class Origin(NamedTuple):
     tag: int
-    epoch: int  # It rises with each known model's death.
+    epoch: int  # The epoch rises each time that a known model is destroyed.
     inner: Module
     outer: Module
-    frames: list[tuple[str, str, int]]  # The file, function and line, from the innermost.
+    frames: list[tuple[str, str, int]]  # Each frame is a file, a function and a line. The innermost comes first.
 
 
 class Ledger:
-    """It is never closed, because tensors are freed during the exit. Its calls keep the GIL, so none spans a fork."""
+    """A native table of live allocations and their origins.
+
+    It is never closed, because tensors are freed during the exit. Its calls keep the GIL, so none spans a fork.
+    """
 
     def __init__(self, library: Library) -> None:
         self._c = ctypes.PyDLL(str(library.path))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PREBUILT = sources.PACKAGE / "prebuilt"
 _SECONDS_FOR_A_TRIAL = 600
 _SECONDS_A_FAILURE_IS_KEPT = 24 * 3600
-_ON_TRIAL = "_MMGP_ON_TRIAL"  # Set while a trial's interpreter starts, when a sitecustomize may install mmgp.
+_ON_TRIAL = "_MMGP_ON_TRIAL"  # This is set while a trial's interpreter starts, when a sitecustomize might install mmgp.
 _REBUILD = "Reinstall mmgp from its repository, or run `python -m mmgp.allocator.build`."
 
 
@@ -31,23 +31,24 @@ class NativeLibrary:
 
     name: str
     torch: "Torch | None" = None
-    core: Path | None = None  # The vmm_alloc that it links.
+    core: Path | None = None  # This is the path of the vmm_alloc that the library links.
 
     def __post_init__(self) -> None:
         if self.torch and self.torch.release < sources.known_releases(self.name)[0]:
             raise UnavailableError(f"{self._written_for()} Upgrade PyTorch to get it.")
 
     def path(self) -> Path:
-        """Where it is, or will be."""
+        """Returns where the library is, or will be."""
         cached = cache.find(self.name, self._variant)
         return cached[0] if cached else self._prebuilt() or cache.path_of(self.name, self._variant)
 
     def load(self, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
-        """What it links must be loaded already."""
+        """Loads the library, and compiles it first if needed. The libraries that it links must be loaded already."""
         if sys.platform not in ("linux", "win32"):
             raise UnavailableError("mmgp's libraries run on Linux and Windows only.")
-        if _ON_TRIAL in os.environ:  # Its parent holds the cache's lock, and it must find PyTorch untouched.
-            raise UnavailableError("This process only tries out a library.")
+        # The parent process holds the cache's lock, and the trial must find PyTorch untouched.
+        if _ON_TRIAL in os.environ:
+            raise UnavailableError("This process is testing a newly compiled library, and cannot install mmgp.")
         cached = cache.find(self.name, self._variant)
         for path in cached:
             try:
@@ -60,7 +61,7 @@ class NativeLibrary:
         if prebuilt := self._prebuilt():
             try:
                 return _open(prebuilt, kind)
-            except UnavailableError as unfit:  # As with a libstdc++ that is too old for it.
+            except UnavailableError as unfit:  # The system's libstdc++ may be too old for the prebuilt library.
                 with contextlib.suppress(UnavailableError):
                     return _open(self.compile(), kind)
                 raise unfit
@@ -103,7 +104,7 @@ class NativeLibrary:
         compiler.compile_library(sources.components(), self.name, target, inputs, tool)
 
     def _build_for_unknown_torch(self, target: Path, tool: compiler.Compiler, force: bool) -> None:
-        """A failure is kept, so that not every start waits for it again. Not for good, as its cause may pass."""
+        """Compiles and tests the library. A failure is remembered for a day, so that not every start waits for it."""
         verdict, tried_with = target.with_suffix(".failed"), f"{tool.command}\n"
         is_recent = verdict.is_file() and time.time() - verdict.stat().st_mtime < _SECONDS_A_FAILURE_IS_KEPT
         earlier = verdict.read_text(encoding="utf-8", errors="replace") if is_recent else ""
@@ -146,7 +147,7 @@ def _open(path: Path, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
 
 
 def _put_on_trial(name: str, path: Path) -> None:
-    """In another process, which it may crash."""
+    """Tests the library in another process, because it might crash."""
     folders = [*map(os.path.abspath, sys.path), str(sources.PACKAGE.parent.parent)]
     script = (
         f"import os, runpy, sys; del os.environ[{_ON_TRIAL!r}]; sys.path[:] = {folders!r}; "

@@ -30,7 +30,7 @@ _TAG_BITS = 3
 
 
 def find(module_type: type | None) -> abi.Python | None:
-    """None for an interpreter whose frames are not known to be readable."""
+    """Returns this interpreter's frame layout, or None if its frames are not known to be readable."""
     offsets = _OFFSETS.get(sys.version_info[:2])
     is_special = any(map(sysconfig.get_config_var, ("Py_GIL_DISABLED", "Py_TRACE_REFS")))
     if offsets is None or is_special or sys.implementation.name != "cpython" or sys.maxsize < 1 << 32:
@@ -67,10 +67,11 @@ def _fits(layout: abi.Python) -> bool:
         return False
     thread = ctypes.PYFUNCTYPE(ctypes.c_size_t)(layout.this_thread)()
     innermost = ctypes.c_size_t.from_address(thread + layout.thread_frame).value
-    if layout.inner_frame >= 0:  # The only pointer that is followed unchecked, once all else has matched.
+    # This is the only pointer that is followed unchecked, so it comes after all else has matched.
+    if layout.inner_frame >= 0:
         innermost = ctypes.c_size_t.from_address(innermost + layout.inner_frame).value
     is_own = innermost == _address_of(own)
-    del own  # A frame that holds itself would wait for the collector.
+    del own  # A frame that refers to itself would stay alive until the next garbage collection.
     return is_own
 
 

@@ -44,12 +44,12 @@ class Torch:
 
     @property
     def variant(self) -> str:
-        """Names what is compiled against this very PyTorch."""
+        """The cache's name for the libraries that are compiled against exactly this PyTorch."""
         return f"torch{self.version}-{self.commit[:8]}-cuda{self.cuda}-abi{int(self.cxx11_abi)}"
 
     @property
     def abi(self) -> str | None:
-        """Names the prebuilt libraries that suit it. None does if its version is a nightly's or a vendor's."""
+        """The folder of the prebuilt libraries that suit this PyTorch, or None for a nightly or a vendor's build."""
         if not _OFFICIAL.fullmatch(self.version):
             return None
         return "torch{}.{}".format(*self.release) + ("" if self.cxx11_abi else "-old-abi")
@@ -59,7 +59,7 @@ class Torch:
             raise UnavailableError(f"PyTorch {self.version} was built without CUDA. Install a CUDA build of it.")
 
     def cuda_includes(self) -> list[Path]:
-        """The CUDA runtime's headers, which c10's include. On Linux, the wheels that come with torch have them."""
+        """Finds the CUDA runtime's headers, which c10 needs. On Linux, the wheels that come with torch have them."""
         major = (self.cuda or "").split(".")[0]
         in_wheels = (f"nvidia/cu{major}", "nvidia/cuda_runtime", "nvidia/cuda_nvcc", "triton/backends/nvidia")
         roots = [Path(site, part) for site in (str(self.root.parent), *filter(None, sys.path)) for part in in_wheels]
@@ -78,7 +78,7 @@ class Torch:
         return found
 
     def inputs(self, links: Sequence[str], core: Path | None = None) -> compiler.Inputs:
-        """For a library that links these of the spec's names. `core` is vmm_alloc."""
+        """Returns the compiler's inputs for a library with these `links` in spec.bzl. `core` is vmm_alloc's path."""
         return compiler.Inputs(
             includes=[self.root / "include", *(self.cuda_includes() if "c10_cuda" in links else [])],
             defines=[f"_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}"],

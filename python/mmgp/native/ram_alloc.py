@@ -48,7 +48,7 @@ FUNCTIONS: abi.Signatures = {
 
 
 def load_ram_alloc(torch: Torch, loaded: ctypes.PyDLL | None = None) -> ctypes.CDLL:
-    """Its calls keep the GIL, so that no Python thread is allocating while the allocator is swapped."""
+    """Loads the library. Its calls keep the GIL, so no Python thread allocates while the allocator is swapped."""
     library = loaded or NativeLibrary("ram_alloc", torch).load(ctypes.PyDLL)
     require_built_for(torch, library, ABI, lambda: (library.mmgp_ram_abi(), library.mmgp_ram_torch()))
     abi.declare(library, FUNCTIONS)
@@ -56,7 +56,7 @@ def load_ram_alloc(torch: Torch, loaded: ctypes.PyDLL | None = None) -> ctypes.C
 
 
 class RamAllocator:
-    """Creating it only loads the library. `install` must succeed before any other method is called."""
+    """The RAM allocator's library. `install` must succeed before any other method is called."""
 
     def __init__(self, torch: Torch, loaded: ctypes.PyDLL | None = None) -> None:
         self._c = load_ram_alloc(torch, loaded)
@@ -65,7 +65,7 @@ class RamAllocator:
         self.release_for_pinning: abi.FunctionPointer = self._c.mmgp_ram_release_for_pinning
 
     def install(self, min_bytes: int, cache_bytes: int | None = None, pressure_bytes: int | None = None) -> None:
-        """None selects a setting's default. A later call changes the settings."""
+        """Becomes PyTorch's CPU allocator, or changes the settings. None selects a setting's default."""
         settings = (-1 if each is None else each for each in (cache_bytes, pressure_bytes))
         if reason := self._c.mmgp_ram_install(min_bytes, *settings):
             raise UnavailableError(f"mmgp could not become PyTorch's CPU allocator: {reason.decode()}.")

@@ -34,7 +34,7 @@ def digest() -> str:
 
 
 def known_releases(library: str) -> tuple[Release, Release]:
-    """The oldest and the newest of PyTorch's that it is written for."""
+    """Returns the oldest and the newest PyTorch release that the library is written for."""
     return _release(spec()["LIBRARIES"][library]["oldest_torch"]), max(map(_release, spec()["TORCH_RELEASES"]))
 
 

@@ -21,7 +21,7 @@ def _require(condition: object, claim: str) -> None:
 
 
 def _try_backend(path: str) -> None:
-    """Without a GPU, or room on it, only the swap can be tried."""
+    """Tests the backend. Without a GPU, or free VRAM, only the swap of allocators is tested."""
     library = Library()
     has_gpu = torch.cuda.device_count() > 0 or torch.cuda.is_available()
     core = Core(library, simulated_vram=None if has_gpu else 0)
@@ -55,7 +55,7 @@ def _try_ram_alloc(path: str) -> None:
 
 
 def _try_oom_error(path: str) -> None:
-    """Its one job is to throw. Loading it shows that c10 has what that needs."""
+    """Loads the library, which shows that c10 has the symbols that it needs to throw."""
     load_oom_error(Torch.installed(), ctypes.CDLL(path))
 
 

@@ -11,7 +11,7 @@ if sys.platform == "win32":
 
 
 def make(path: Path) -> None:
-    """Whatever is there already is left as it is, so ask `is_private` afterwards."""
+    """Creates a private folder. An existing one is left as it is, so check `is_private` afterwards."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         if sys.platform == "win32":
@@ -21,7 +21,7 @@ def make(path: Path) -> None:
 
 
 def is_private(path: Path) -> bool:
-    """A link or a junction is not, wherever it leads. It raises OSError if nothing is there."""
+    """Returns whether only this user has access. A link or a junction never counts. Raises OSError if it is missing."""
     status = path.lstat()
     if not stat.S_ISDIR(status.st_mode):
         return False

@@ -10,7 +10,8 @@ from pathlib import Path
 assert sys.platform == "win32"
 
 _SYSTEM = "S-1-5-18"
-_TRUSTED = {_SYSTEM, "S-1-5-32-544", "S-1-3-0", "S-1-3-4"}  # With the administrators, and two names for the owner.
+# The other SIDs are the administrators' group and two aliases for the owner.
+_TRUSTED = {_SYSTEM, "S-1-5-32-544", "S-1-3-0", "S-1-3-4"}
 _OWN_TOKEN, _TOKEN_USER = c_void_p(-4), 1
 _FILE_OBJECT, _OWNER_AND_LIST = 1, 0x1 | 0x4
 _SDDL_REVISION = 1
@@ -34,12 +35,12 @@ class _Entry(ctypes.Structure):
         ("flags", ctypes.c_ubyte),
         ("size", wintypes.WORD),
         ("rights", wintypes.DWORD),
-        ("holder", wintypes.DWORD),  # The start of its SID.
+        ("holder", wintypes.DWORD),  # The holder's SID starts here.
     )
 
 
 def make_private_folder(path: Path) -> None:
-    """It inherits no rights, and its files inherit its own."""
+    """Creates a folder that inherits no rights, and whose files inherit its rights."""
     user = _user()
     rules = f"O:{user}D:P(A;OICI;FA;;;{user})(A;OICI;FA;;;{_SYSTEM})"
     with _freed() as descriptor:
@@ -50,7 +51,7 @@ def make_private_folder(path: Path) -> None:
 
 
 def is_private(path: Path) -> bool:
-    """Rights that only its files would inherit count too, as Windows lets anyone pass through a folder."""
+    """Checks the folder's rights and those that its files would inherit, as Windows lets anyone traverse a folder."""
     trusted = {_user(), *_TRUSTED}
     owner, entries = c_void_p(), ctypes.POINTER(_List)()
     with _freed() as descriptor:
@@ -70,7 +71,8 @@ def is_private(path: Path) -> bool:
 
 
 def _user() -> str:
-    found, size = (c_void_p * 32)(), wintypes.DWORD()  # A pointer to the SID, with room for the longest after it.
+    # The buffer holds a pointer to the SID, followed by room for the longest SID.
+    found, size = (c_void_p * 32)(), wintypes.DWORD()
     _check(_security.GetTokenInformation(_OWN_TOKEN, _TOKEN_USER, found, ctypes.sizeof(found), byref(size)))
     return _name(c_void_p(found[0]))
 

@@ -20,8 +20,9 @@ VERSION = 1
 LONGEST_REQUEST = 4096
 LONGEST_MESSAGE = 64 << 20
 AGENT, POST_MORTEM = ".agent", ".post-mortem"
-CLAIM = ".claim"  # An empty file, which says that a process of some job has taken the name of a recording.
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # For `send`: a job may have SIGPIPE set to end it.
+CLAIM = ".claim"  # An empty file with this suffix says that a process has taken the name of a recording.
+# `send` needs this flag, because a job may have set SIGPIPE to end the process.
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _POST_MORTEMS_KEPT = 32
 _SECONDS_A_POST_MORTEM_IS_KEPT = 24 * 3600
 _SECONDS_A_CLAIM_IS_KEPT = 30 * 24 * 3600
@@ -49,7 +50,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(line: bytes) -> Message:
-    """It raises ValueError for anything but an object with a `type`."""
+    """Parses a message. Raises ValueError for anything but a JSON object with a `type`."""
     try:
         message = json.loads(line)
     except RecursionError:

@@ -1,15 +1,15 @@
-"""Windows neither removes nor replaces a file that is open. A reader, or a virus scanner, holds one only briefly."""
+"""Removes and replaces files with retries, as Windows refuses while a reader or a virus scanner has one open."""
 
 import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-_PAUSES = (0.002, 0.01, 0.05, 0.2)  # In seconds.
+_PAUSES = (0.002, 0.01, 0.05, 0.2)  # The pauses are in seconds.
 
 
 def remove(path: Path) -> None:
-    """One that stays open is left for whoever tidies next."""
+    """Removes a file. One that stays open is left for the next clean-up."""
     with contextlib.suppress(PermissionError):
         _patiently(lambda: path.unlink(missing_ok=True))
 

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterable
 
-Sample = dict[str, float]  # Figures by name. `t` is the time, in seconds.
+Sample = dict[str, float]  # A sample maps names to figures. `t` is its time, in seconds.
 
 
 class History:
@@ -24,7 +24,7 @@ class History:
             self._next_merge = len(self.samples) + self._detail
 
     def between(self, start: float, end: float, points: int) -> list[Sample]:
-        """About so many at most, with the neighbour on each side."""
+        """Returns at most about `points` samples between two times, and the nearest one on each side."""
         samples = self.samples
         first, last = (bisect.bisect(samples, t, key=lambda each: each["t"]) for t in (start, end))
         inside = samples[first:last]
@@ -33,7 +33,7 @@ class History:
 
 
 def _merged(samples: Iterable[Sample], width_at: Callable[[float], float]) -> list[Sample]:
-    """A merged sample has the time of its last part, and says when its first was."""
+    """Merges neighbouring samples. The result has the time of its last part, and also notes that of its first."""
     merged: list[Sample] = []
     for sample in samples:
         last = merged[-1] if merged else None

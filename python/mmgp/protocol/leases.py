@@ -9,7 +9,7 @@ BYE, CRASH = b"b", b"c"  # A connection that ends with neither was killed.
 
 
 def lock(place: Path, waits: bool = True) -> Any:
-    """A context manager, held to join, to start and to end a server. Unless it waits, it may raise TimeoutError."""
+    """Returns the lock for joining, starting or ending a server. Without `waits`, it may raise TimeoutError."""
     from filelock import FileLock
 
     return FileLock(place / "dashboard.lock", timeout=-1 if waits else 0)

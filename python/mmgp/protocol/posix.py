@@ -16,7 +16,8 @@ assert sys.platform != "win32"
 
 
 def folder() -> Path:
-    return runtime_folder(Path("/tmp", f"mmgp-{os.getuid()}"))  # A job's own TMPDIR would hide it.
+    # TMPDIR is ignored, because a job with its own would be hidden from the dashboard.
+    return runtime_folder(Path("/tmp", f"mmgp-{os.getuid()}"))
 
 
 def listen(path: Path) -> socket.socket:
@@ -44,7 +45,7 @@ class _OpenDoor:
                 yield self.sockets[0].accept()[0]
 
 
-def door(listener: socket.socket, path: Path) -> _OpenDoor:
+def acceptor(listener: socket.socket, path: Path) -> _OpenDoor:
     return _OpenDoor(listener)
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from mmgp.protocol import files
 
 _HOST = "127.0.0.1"
-_SIZE = 32  # In bytes: a secret, a random number, a signature.
+_SIZE = 32  # This is the size in bytes of a secret, of a random number and of a signature.
 _MOST_CALLERS = 64
 _CALLERS_AT_ONCE = 16
 _SECONDS_FOR_A_CALL = 10
@@ -51,8 +51,8 @@ class _Call:
     heard: bytes = b""
 
 
-class _LockedDoor:
-    """Callers wait here until they are proven. The oldest makes room, so silent ones cannot keep out one who speaks."""
+class _AuthenticatingAcceptor:
+    """Holds connections until they authenticate. The oldest is dropped first, so silent ones cannot block others."""
 
     def __init__(self, listener: socket.socket, secret: bytes) -> None:
         listener.setblocking(False)
@@ -70,7 +70,7 @@ class _LockedDoor:
                 caller = self._listener.accept()[0]
             except BlockingIOError:
                 return
-            except ConnectionError:  # It has left the queue.
+            except ConnectionError:  # The client has given up.
                 continue
             if len(self._calls) >= _MOST_CALLERS:
                 self._turn_away(next(iter(self._calls)))
@@ -102,12 +102,12 @@ class _LockedDoor:
         caller.close()
 
 
-def door(listener: socket.socket, path: Path) -> _LockedDoor:
-    return _LockedDoor(listener, _read(path)[1])
+def acceptor(listener: socket.socket, path: Path) -> _AuthenticatingAcceptor:
+    return _AuthenticatingAcceptor(listener, _read(path)[1])
 
 
 def connect(path: Path) -> socket.socket | None:
-    """Silence, or a hang-up, leaves the file alone: its owner may be busy."""
+    """Connects and authenticates. If there is no answer, the file is left in place, because its owner may be busy."""
     if (address := _address_in_use(path)) is None:
         return None
     (port, secret), number = address, secrets.token_bytes(_SIZE)
@@ -139,12 +139,16 @@ def remove_if_stale(path: Path) -> None:
 
 
 def _address_in_use(path: Path) -> tuple[int, bytes] | None:
-    """A port that can be bound has no listener. That is known at once, while Windows takes 2 s to refuse a call."""
+    """Returns the file's port and secret, or None if the port has no listener.
+
+    It tries to bind the port, which tells at once, whereas Windows takes 2 s to refuse a connection.
+    """
     try:
         port, secret = _read(path)
     except OSError:
         return None
-    except (ValueError, KeyError, TypeError):  # A file is whole before it has its name, so this is nobody's.
+    except (ValueError, KeyError, TypeError):
+        # A file is complete before it gets its name, so a malformed one has no owner.
         files.remove(path)
         return None
     with contextlib.suppress(OSError), _bound(port):

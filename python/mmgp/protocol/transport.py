@@ -10,44 +10,44 @@ from typing import Protocol
 from mmgp import private_folder
 
 
-class Door(Protocol):
-    """Takes the user's own connections from a listener. It never blocks."""
+class Acceptor(Protocol):
+    """Accepts the user's own connections from a listener. It never blocks."""
 
     @property
     def sockets(self) -> list[socket.socket]:
-        """All that it holds open. When one is readable, `admit` has work."""
+        """The sockets that it holds open. When one is readable, `admit` has work."""
 
     def admit(self) -> Iterator[socket.socket]:
-        """Those who have come since the last call. It raises OSError if the process can open no more sockets."""
+        """Yields the new connections. Raises OSError if the process can open no more sockets."""
 
 
 class Transport(Protocol):
     def folder(self) -> Path:
-        """Where this user's sockets are. It raises OSError if anyone else could reach it."""
+        """Returns the folder for this user's sockets. Raises OSError if anyone else could reach it."""
 
     def listen(self, path: Path) -> socket.socket:
-        """It gets its name only once it answers, so that nobody takes it for a stale one."""
+        """Opens a listener. Its file appears only once it is listening, so that nobody takes it for a stale one."""
 
-    def door(self, listener: socket.socket, path: Path) -> Door:
-        """For what `listen(path)` has returned, in this process or in the one that started it."""
+    def acceptor(self, listener: socket.socket, path: Path) -> Acceptor:
+        """Wraps the result of `listen(path)`, which was called in this process or in its parent."""
 
     def connect(self, path: Path) -> socket.socket | None:
-        """None if its owner does not answer, for which it may wait. A socket whose process has gone is removed."""
+        """Connects, which may block. Returns None if the owner does not answer, and removes a dead process's socket."""
 
     def remove_if_stale(self, path: Path) -> None:
-        """For an agent's socket. It does not wait for a living agent."""
+        """Removes an agent's socket if its process has gone. It does not wait for a living agent."""
 
     def listen_on_port(self, port: int) -> socket.socket:
-        """On 127.0.0.1, for anyone. No other socket can take its connections."""
+        """Listens on 127.0.0.1 for any user. No other socket can take its connections."""
 
     def selector(self) -> selectors.BaseSelector:
-        """For any number of sockets. It has no descriptor for a fork to share."""
+        """Returns a selector for any number of sockets, with no descriptor that a fork would share."""
 
     def start(self, command: list[str], sockets: Sequence[socket.socket], place: Path, env: Mapping[str, str]) -> None:
         """Starts a process that outlives this one and its Ctrl-C. The caller may then close the sockets."""
 
     def inherit(self, arguments: Sequence[str]) -> list[socket.socket]:
-        """That process calls it first of all, with the arguments that follow those of `command`."""
+        """Returns the sockets in the process that `start` began. Call it first, with the arguments after `command`."""
 
 
 def runtime_folder(default: Path) -> Path:

@@ -9,7 +9,10 @@ _SECONDS_BETWEEN_ROUNDS = 0.02
 
 class WideSelector(selectors.SelectSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        """With too many to wait on together, it looks at them in turn, and may return early with none."""
+        """Waits like `select`.
+
+        With too many sockets for one call it polls them in batches, and may return none early.
+        """
         keys = list(self.get_map().values())
         if len(keys) <= _MOST_AT_ONCE:
             return super().select(timeout)

@@ -11,15 +11,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from mmgp.protocol.tcp import connect, door, listen, listen_on_port, remove_if_stale
+from mmgp.protocol.tcp import acceptor, connect, listen, listen_on_port, remove_if_stale
 from mmgp.protocol.transport import runtime_folder
 from mmgp.protocol.wide_selector import WideSelector
 
 assert sys.platform == "win32"
 
-__all__ = ["connect", "door", "folder", "inherit", "listen", "listen_on_port", "remove_if_stale", "selector", "start"]
+__all__ = [
+    "acceptor",
+    "connect",
+    "folder",
+    "inherit",
+    "listen",
+    "listen_on_port",
+    "remove_if_stale",
+    "selector",
+    "start",
+]
 
-_MARK = b"mmgp-handover:"  # Python's start-up may print too.
+_MARK = b"mmgp-handover:"  # This marks the child's own lines, because Python's start-up may print too.
 
 
 def folder() -> Path:
@@ -44,7 +54,7 @@ def start(command: list[str], sockets: Sequence[socket.socket], place: Path, env
         with child.stdin:
             pid = int(_next_word(child.stdout))
             child.stdin.write(b" ".join(each.share(pid).hex().encode() for each in sockets) + b"\n")
-            _next_word(child.stdout)  # The sockets must stay open until it has them.
+            _next_word(child.stdout)  # The sockets must stay open until the child has received them.
     finally:
         threading.Thread(target=_relay, args=(child, child.stdout), name="mmgp dashboard", daemon=True).start()
 
@@ -59,7 +69,7 @@ def inherit(arguments: Sequence[str]) -> list[socket.socket]:
 
 
 def _detached(command: list[str], place: Path, env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """It has a hidden console. With none, a virtual environment's second process would open a visible one."""
+    """Starts the server with a hidden console. Without one, a virtual environment's Python would open a visible one."""
 
     def with_flags(flags: int) -> "subprocess.Popen[bytes]":
         flags |= subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
@@ -70,7 +80,7 @@ def _detached(command: list[str], place: Path, env: Mapping[str, str]) -> "subpr
 
     try:
         return with_flags(subprocess.CREATE_BREAKAWAY_FROM_JOB)
-    except PermissionError:  # This process's job object lets none leave.
+    except PermissionError:  # This process's job object does not let children break away.
         return with_flags(0)
 
 

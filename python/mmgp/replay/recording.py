@@ -14,13 +14,13 @@ from mmgp import notes, protocol, variables
 from mmgp.native.vmm_alloc import Core
 from mmgp.replay.trace import HEADER, VERSION
 
-_REQUEST = "_MMGP_RECORD"  # An environment variable: a name for the job, a colon and the path.
+_REQUEST = "_MMGP_RECORD"  # This environment variable holds a name for the job, a colon and the path.
 _SECONDS_BETWEEN_WRITES = 0.2
 _SECONDS_TO_FINISH = 10
 
 
 def path_for_this_rank(path: Path) -> Path:
-    """`job.trace.gz` becomes `job.rank1.trace.gz` where there are several."""
+    """Returns the trace's path. With several ranks, `job.trace.gz` becomes `job.rank1.trace.gz`."""
     rank = variables.rank()
     if rank is None or os.environ.get("WORLD_SIZE", "1") == "1":
         return path
@@ -28,7 +28,7 @@ def path_for_this_rank(path: Path) -> Path:
 
 
 def ask_of_all_processes(path: Path) -> None:
-    """This process and its descendants will each record. It raises OSError if the file cannot be written."""
+    """Makes this process and its descendants record traces. Raises OSError if the file cannot be written."""
     own = path_for_this_rank(path)
     is_new = not os.path.lexists(own)
     if not own.exists() or own.is_file() or own.is_dir():  # Opening a pipe would end its reader.
@@ -45,7 +45,7 @@ def prepare(core: Core) -> None:
 
 
 def begin(core: Core) -> None:
-    """If a recording is asked for, this process gets its file. The first to want a name has it."""
+    """Starts writing this process's trace, if one was requested. The first process to claim a file name gets it."""
     job, _, name = os.environ.get(_REQUEST, "").partition(":")
     if not name:
         return
@@ -68,7 +68,7 @@ def _marked(path: Path, mark: str) -> Path:
 
 
 class Recording:
-    """It must begin before the first allocation, and lasts until `close` or the process's end.
+    """Writes a trace from before the first allocation until `close` or the process's end.
 
     Each write is of whole lines, and in a `.gz` file a whole member, so a job that is killed leaves a readable trace.
     """
@@ -82,7 +82,8 @@ class Recording:
         self._thread = threading.Thread(target=self._run, name="mmgp recording", daemon=True)
         self._thread.start()
         atexit.register(self.close)
-        util.Finalize(None, self.close, exitpriority=0)  # A forked worker runs these, but not atexit's.
+        # A forked multiprocessing worker runs these finalizers, but not those of atexit.
+        util.Finalize(None, self.close, exitpriority=0)
 
     def close(self) -> None:
         if os.getpid() == self._process:

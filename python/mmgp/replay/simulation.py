@@ -35,12 +35,12 @@ class Player:
         self._core, self._trace, self._device = core, trace, device
         self._streams: dict[int, abi.Stream] = defaultdict(core.simulated_stream)
         self._addresses: dict[int, int] = {}
-        self._pools: dict[int, abi.Pool] = {}  # Those that have not been released.
+        self._pools: dict[int, abi.Pool] = {}  # These pools have not been released yet.
         self._pool_names: dict[int, int] = defaultdict(itertools.count(1).__next__)
         self._route = abi.Route(None, abi.Takes(lambda *unused: 1), abi.Drop(lambda unused: None))
 
     def play(self, step: Step) -> bool:
-        """False if an allocation does not fit."""
+        """Carries out one step. Returns False if an allocation does not fit."""
         if isinstance(step, PoolRelease):
             if step.pool in self._pools:
                 self._core.pools.release(0, self._pools.pop(step.pool))
@@ -77,7 +77,7 @@ class Player:
 
 
 def simulate(trace: Trace, vram: int | None = None) -> Outcome:
-    """`vram` is what is free for tensors. The simulated GPU has LARGEST_VRAM by default, and never more.
+    """Replays a trace with `vram` bytes free for tensors. LARGEST_VRAM is both the default and the maximum.
 
     Each of a trace's GPUs is played alone. The outcome is that of one that does not fit, or else of the fullest.
     """

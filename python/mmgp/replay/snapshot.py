@@ -11,14 +11,14 @@ MAGIC = b"\x80"
 
 
 class _DataOnly(pickle.Unpickler):
-    """Every way in which a pickle can run code begins with a name, and a snapshot needs none."""
+    """An unpickler that refuses every global name. A pickle needs one to run code, and a snapshot needs none."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise ValueError(f"it refers to {module}.{name}, and a snapshot holds only plain data. Nothing was run")
 
 
 def lines_of(file: IO[bytes]) -> list[str]:
-    """It raises ValueError for anything but a snapshot."""
+    """Converts a snapshot to a trace's lines. Raises ValueError for anything but a snapshot."""
     try:
         snapshot = _DataOnly(file).load()
     except (
@@ -60,13 +60,13 @@ def _translate(snapshot: Any) -> Iterator[str]:
 
 
 def _changes(entries: Any, segments: Any) -> list[tuple[bool, Any]]:
-    """A history can begin late. What it frees without having allocated it, or never mentions, was there before."""
+    """Lists the allocations and frees. Blocks that predate the recorded history are allocated first."""
     actions = {entry["action"] for entry in entries}
     free = "free_completed" if "free_completed" in actions else "free_requested"
     earlier, changes, live, seen = [], [], set[int](), set[int]()
     for entry in (each for each in entries if each["action"] in ("alloc", free)):
         address, is_allocation = entry["addr"], entry["action"] == "alloc"
-        if is_allocation and address in live:  # Its free was not recorded.
+        if is_allocation and address in live:  # The previous block's free was not recorded.
             changes.append((False, entry))
         elif not is_allocation and address not in live:
             if address in seen:

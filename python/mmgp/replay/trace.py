@@ -16,7 +16,7 @@ from mmgp.sizes import LARGEST
 
 HEADER, VERSION = "mmgp-trace", 2
 
-# By version: each kind of line's fields, and how many of them it needs.
+# For each version and kind of line, this gives the fields and how many of them are required.
 _FIELDS = {1: {"a": (("id", "size", "stream"), 3), "f": (("id",), 1)}}
 _FIELDS[2] = {
     "a": (("id", "size", "stream", "pool"), 3),
@@ -37,12 +37,12 @@ class TraceError(ValueError):
 class Event(NamedTuple):
     line: int
     id: int
-    size: int | None = None  # None for a free.
+    size: int | None = None  # The size is None for a free.
     stream: int = 0
 
 
 class StreamUse(NamedTuple):
-    """A `record_stream`."""
+    """A call of `record_stream`."""
 
     line: int
     id: int
@@ -60,10 +60,11 @@ Step = Event | StreamUse | PoolRelease
 @dataclass
 class Trace:
     events: list[Event] = field(default_factory=list)
-    peak_live: int = 0  # Requested bytes, on the GPU that has the most.
+    peak_live: int = 0  # This counts requested bytes, on the GPU that has the most.
     other_steps: list[StreamUse | PoolRelease] = field(default_factory=list)
-    pools: dict[int, int] = field(default_factory=dict)  # By an allocation's line. The main pool is 0.
-    devices: dict[int, int] = field(default_factory=dict)  # By stream. The default is 0.
+    # This maps an allocation's line to its pool. The main pool is 0.
+    pools: dict[int, int] = field(default_factory=dict)
+    devices: dict[int, int] = field(default_factory=dict)  # This maps a stream to its device, which is 0 by default.
 
     def steps(self) -> Iterable[Step]:
         return heapq.merge(self.events, self.other_steps, key=lambda step: step.line)
@@ -74,10 +75,10 @@ def bundled_traces() -> dict[str, Path]:
 
 
 def read_trace(path: Path) -> Trace:
-    """Raises TraceError, with the line, for anything that is not a possible history; OSError if there is no file."""
+    """Reads a trace. Raises TraceError, with the line, for an impossible history, and OSError if there is no file."""
     trace, version = Trace(), 1
-    allocations: dict[int, tuple[int, int]] = {}  # The device and the size.
-    live: Counter[int] = Counter()  # By device.
+    allocations: dict[int, tuple[int, int]] = {}  # Each value is a device and a size.
+    live: Counter[int] = Counter()  # This counts the live bytes on each device.
     for index, (number, line) in enumerate(_lines(path)):
         try:
             if index == 0 and line.split()[0] == HEADER:
@@ -130,7 +131,7 @@ def _parse(line: str, version: int) -> tuple[str, dict[str, int]]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank. The content says whether a file is gzipped, not its name, and a pipe will do."""
+    """Yields the lines that are not blank. It detects gzip by the content, not the name, and can read a pipe."""
     number = 0
     with path.open("rb") as file:
         try:

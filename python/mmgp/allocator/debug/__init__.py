@@ -29,7 +29,7 @@ def start(min_mb: float = 16) -> None:
 
 
 def stop() -> None:
-    """Later reports tell of this moment, until the next `start` or `reset`."""
+    """Stops recording. Later reports describe this moment, until the next `start` or `reset`."""
     modes.stop(VRAM)
 
 
@@ -50,7 +50,7 @@ def report(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 @contextmanager
 def tag(name: str) -> Iterator[None]:
-    """This thread's allocations, in VRAM and in RAM, carry the name. Tags nest."""
+    """Tags this thread's allocations, in VRAM and in RAM, with the name. Tags nest."""
     modes.check_name("a tag", name)
     ledger = VRAM.ledger or RAM.ledger
     if ledger is None:
@@ -65,7 +65,7 @@ def tag(name: str) -> Iterator[None]:
 
 
 def name_models(models: Mapping[str, "nn.Module"]) -> None:
-    """Without this, a model is known by its class. It keeps no model alive."""
+    """Names models for the reports, which otherwise show their classes. It keeps no model alive."""
     if not isinstance(models, Mapping) or not all(hasattr(each, "named_modules") for each in models.values()):
         raise TypeError("models must be a dict from names to modules")
     NAMES.name_models({modes.check_name("a model", name): model for name, model in models.items()})

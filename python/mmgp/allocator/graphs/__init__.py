@@ -1,1 +1,1 @@
-"""Helpers for code that captures CUDA graphs. Without the "vmm" mode they do nothing, and their tests are false."""
+"""Helpers for code that captures CUDA graphs. Without the "vmm" mode they do nothing, and predicates are false."""

@@ -19,7 +19,10 @@ def pool_of(pool: PoolId) -> abi.Pool:
 
 
 def current_stream(device: int | None = None) -> abi.Stream:
-    """PyTorch never destroys its own streams. Their ids are 0 or odd, and an external one's is its even handle."""
+    """Returns the current stream, marked as permanent if it is PyTorch's own, which are never destroyed.
+
+    The ids of PyTorch's streams are 0 or odd. An external stream's id is its handle, which is even.
+    """
     import torch
 
     stream = torch.cuda.current_stream(device)
@@ -27,7 +30,7 @@ def current_stream(device: int | None = None) -> abi.Stream:
 
 
 def cuda_storage(tensor: "torch.Tensor") -> "torch.UntypedStorage | None":
-    """None unless the tensor has bytes of its own on a GPU."""
+    """Returns the tensor's storage, or None unless it has bytes of its own on a GPU."""
     import torch
 
     if not isinstance(tensor, torch.Tensor):
@@ -35,7 +38,7 @@ def cuda_storage(tensor: "torch.Tensor") -> "torch.UntypedStorage | None":
     try:
         storage = tensor.untyped_storage()
         return storage if storage.device.type == "cuda" and storage.data_ptr() else None
-    except RuntimeError:  # Sparse tensors and wrapper subclasses have none.
+    except RuntimeError:  # Sparse tensors and wrapper subclasses have no storage.
         return None
 
 

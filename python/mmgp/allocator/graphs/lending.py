@@ -1,4 +1,4 @@
-"""A graph's input as its scratch, from the moment that it has been consumed."""
+"""Lends a graph's input to the graph as scratch memory, once the input has been consumed."""
 
 import ctypes
 from dataclasses import dataclass
@@ -11,18 +11,18 @@ from mmgp.allocator.graphs.arguments import block_of, current_stream
 if TYPE_CHECKING:
     import torch
 
-_CAPSULE_NAME = b"dltensor"  # A capsule keeps no copy of it.
+_CAPSULE_NAME = b"dltensor"  # The name must stay alive, because a capsule does not copy it.
 
 
 @dataclass
 class Lifetime:
     device: int
     watch: int
-    lent: bool | None = None  # Known once it has ended.
+    lent: bool | None = None  # This is None until `end_lifetime` has been called.
 
 
 def lifetime_view(tensor: "torch.Tensor") -> tuple["torch.Tensor", Lifetime | None]:
-    """A view of the tensor and a token for `end_lifetime`, or `(tensor, None)` if the tensor cannot be lent.
+    """Returns a view of the tensor and a token for `end_lifetime`, or `(tensor, None)` if it cannot be lent.
 
     If the view's last alias dies in a warm-up or a capture, later allocations there may take the tensor's memory. Its
     contents are then lost, now and at each replay, but its address stays valid.
@@ -45,7 +45,7 @@ def lifetime_view(tensor: "torch.Tensor") -> tuple["torch.Tensor", Lifetime | No
 
 
 def end_lifetime(token: Lifetime | None) -> bool:
-    """Ends the watch, so that no further allocation takes the tensor's memory. True if it had been lent."""
+    """Keeps further allocations from taking the tensor's memory. Returns whether it had been lent."""
     if token is not None and not isinstance(token, Lifetime):
         raise TypeError(f"expected a token from lifetime_view, not {type(token).__name__}")
     if token is None or INSTALLATION.core is None:
@@ -56,7 +56,7 @@ def end_lifetime(token: Lifetime | None) -> bool:
 
 
 def lifetime_available(tensor: "torch.Tensor") -> bool:
-    """False if the tensor is not mmgp's, or if another stream is recorded on it: such an input is never lent."""
+    """Returns False if the tensor cannot be lent because it is not mmgp's, or another stream is recorded on it."""
     block, core = block_of(tensor), INSTALLATION.core
     if block is None or core is None:
         return False
@@ -64,7 +64,10 @@ def lifetime_available(tensor: "torch.Tensor") -> bool:
 
 
 def _is_all_of_its_storage(tensor: "torch.Tensor") -> bool:
-    """A view could not stand in for a subclass or for a tensor in autograd, and the rest of a storage is not dead."""
+    """Returns whether a plain view can replace the tensor, and the tensor covers its whole storage.
+
+    A view cannot replace a subclass or a tensor in autograd, and the rest of a larger storage may still be in use.
+    """
     import torch
 
     if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():

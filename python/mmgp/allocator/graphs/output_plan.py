@@ -1,4 +1,4 @@
-"""A capture's outputs in the storage of its warm-up's."""
+"""Places a capture's outputs in the storage of its warm-up's outputs."""
 
 import weakref
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class OutputPlan:
-    """Notes the order of this thread's allocations in the pool, on the current device, from now on."""
+    """Records the order of this thread's allocations in the pool, on the current device, from now on."""
 
     def __init__(self, pool: PoolId) -> None:
         named, binding = pool_of(pool), INSTALLATION.binding
@@ -29,7 +29,7 @@ class OutputPlan:
         self.close()
 
     def pause(self) -> None:
-        """Stops noting."""
+        """Stops recording allocations."""
         if self._core is not None:
             self._core.output_plans.pause(*self._plan)
 
@@ -48,7 +48,10 @@ class OutputPlan:
             self._core.output_plans.follow(*self._plan)
 
     def finish(self) -> bool:
-        """Whether the capture repeated the warm-up's order. Outputs after a difference have storage of their own."""
+        """Returns whether the capture repeated the warm-up's order.
+
+        Outputs after a difference have their own storage.
+        """
         return self._core is not None and self._core.output_plans.finish(*self._plan)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def pool_live(pool: PoolId, device: Device = None) -> int:
-    """The count of the pool's blocks that have not been freed."""
+    """Returns the number of the pool's blocks that have not been freed."""
     named, core = pool_of(pool), INSTALLATION.core
     return 0 if core is None else core.pools.count_blocks(index_of(device), named)
 
@@ -23,7 +23,7 @@ def in_pool(tensor: "torch.Tensor", pool: PoolId) -> bool:
 
 
 def owns_tensor(tensor: "torch.Tensor") -> bool:
-    """Whether mmgp allocated the tensor's storage, in this process."""
+    """Returns whether mmgp allocated the tensor's storage, in this process."""
     return block_of(tensor) is not None
 
 
@@ -36,7 +36,7 @@ def prepare_reuse(tensor: "torch.Tensor") -> None:
 
 
 def same_graph_storage(first: "torch.Tensor", second: "torch.Tensor") -> bool:
-    """Whether the two have one layout, from offset 0, in the same physical memory."""
+    """Returns whether the two tensors have one layout, from offset 0, in the same physical memory."""
     if not graph_storage_overlaps(first, second):
         return False
     layouts = {(each.shape, each.stride(), each.dtype, each.storage_offset()) for each in (first, second)}
@@ -47,7 +47,7 @@ def same_graph_storage(first: "torch.Tensor", second: "torch.Tensor") -> bool:
 
 
 def graph_storage_overlaps(first: "torch.Tensor", second: "torch.Tensor") -> bool:
-    """Whether their storages share physical memory, lent pages included."""
+    """Returns whether the two tensors' storages share physical memory, including lent pages."""
     return _compare(first, second) != abi.Likeness.APART
 
 

@@ -1,4 +1,4 @@
-"""An eager warm-up in the memory of the graph that follows it."""
+"""Runs an eager warm-up in the memory of the graph that follows it."""
 
 import threading
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from mmgp._install.installation import INSTALLATION
 from mmgp.allocator.graphs.arguments import PoolId, current_stream, pool_of
 
-_threads: dict[int, int] = {}  # Those that are in a warm-up, by its serial number.
+_threads: dict[int, int] = {}  # This maps each open warm-up's id to its thread.
 
 
 @contextmanager
