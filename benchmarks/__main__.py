@@ -43,7 +43,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         bench = None
         for part in arguments.parts or PARTS:
-            if part == "cpu":  # This and the next need no GPU.
+            if part == "cpu":  # This part and the next need no GPU.
                 results[part] = cpu.compare(arguments.rounds or cpu.ROUNDS)
             elif part == "page":
                 results[part] = importlib.import_module("benchmarks.page").measure()

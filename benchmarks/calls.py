@@ -38,7 +38,7 @@ def _microseconds_a_pair(sizes: tuple[int, int], seed: int) -> float:
     requests = [(choices.randrange(_IN_FLIGHT), choices.randint(*sizes)) for _ in range(_PAIRS)]
     blocks = [allocate(sizes[0], 0) for _ in range(_IN_FLIGHT)]
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cores)})  # The same one for every allocator.
+    os.sched_setaffinity(0, {max(cores)})  # Every allocator gets the same core.
     start = time.perf_counter()
     for slot, size in requests:
         free(blocks[slot])

@@ -43,7 +43,7 @@ class Bench:
         return self.workers[allocator].submit(job, *arguments).result()
 
     def run_in_all(self, job: Callable[..., T], *arguments: Any) -> list[T]:
-        """All at once, so not for what is timed."""
+        """Runs the job in all workers at once, so it must not be one that is timed."""
         futures = [worker.submit(job, *arguments) for worker in self.workers.values()]
         return [future.result() for future in futures]
 

@@ -28,7 +28,7 @@ def run(name: str, passes: int = 1, after: Callable[[], object] = lambda: None) 
             torch.cuda.synchronize()
             result["seconds"].append(time.perf_counter() - start)
             result.setdefault("live", torch.cuda.memory_stats()["requested_bytes.all.peak"])
-    except RuntimeError as error:  # Libraries that result short of VRAM raise all kinds.
+    except RuntimeError as error:  # Libraries raise many kinds of error when VRAM is short.
         result["error"] = str(error)[:200]
     after()
     give_all_back()

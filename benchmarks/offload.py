@@ -17,7 +17,7 @@ from benchmarks import workloads
 from benchmarks.harness import Bench, give_all_back, gpu_seconds, print_table, resident_ram
 from mmgp.sizes import GIB
 
-FRAMES = {1560: 1, 7800: 5, 20280: 13}  # By tokens.
+FRAMES = {1560: 1, 7800: 5, 20280: 13}  # This maps tokens to frames.
 ALTERNATING = (1560, 1560, 20280, 1560, 7800, 20280, 7800, 1560, 20280)
 SMALL_GPU = 8 * GIB
 LEAST_MB = 1
@@ -85,7 +85,7 @@ def measure(method: str, rounds: int) -> dict[str, Any]:
     with _watching_ram() as samples:
         set_up = gpu_seconds(lambda: managers.append(METHODS[method][1](model)))
     result = {"weights": nbytes, "set-up": set_up, "ram": 1 + (max(samples) - samples[0]) / nbytes}
-    if method == PRELOAD:  # First, so that each larger size comes as a surprise.
+    if method == PRELOAD:  # This runs first, so that each larger size is unexpected.
         result["alternating"] = [(str(tokens), steps(model, tokens, 0, 1)) for tokens in ALTERNATING]
     for tokens in FRAMES:
         give_all_back()
@@ -103,7 +103,7 @@ def compare(bench: Bench) -> dict[str, Any]:
                 bench.card.shrink_to(SMALL_GPU)
             results[method] = bench.run(allocator, measure, method, bench.rounds)
         bench.run(allocator, clean_up)
-        results[method]["bus afterwards"] = bench.run("default", copy_rate)  # A shared host's varies.
+        results[method]["bus afterwards"] = bench.run("default", copy_rate)  # A shared host's rate varies.
     report(results, rate)
     return {"bytes a second": rate, **results}
 

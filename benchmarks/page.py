@@ -69,7 +69,7 @@ def measure() -> dict[str, Any]:
             while time.monotonic() < end:
                 sent[text := f"event {len(sent)}"] = time.time() * 1000
                 events.record("mark", text)
-                core.allocate(200 * KIB * KIB, stream)  # So that the holders change.
+                core.allocate(200 * KIB * KIB, stream)  # This makes the holders change.
                 time.sleep(random.uniform(0.3, 0.5))
             seen, gaps = page.evaluate("[seen, gaps]")
     delays = [

@@ -12,7 +12,7 @@ from benchmarks.harness import ALLOCATORS, Bench, give_all_back, gpu_seconds, in
 from mmgp.sizes import MIB
 
 _THREADS = 8
-_REQUESTS = 100  # Of a thread, in a round.
+_REQUESTS = 100  # Each thread serves this many in a round.
 _ROWS = (600, 900, 1300, 1700, 2200, 2900, 3600)
 _WARM_ROUNDS = 3
 _TURNS_IN_A_ROUND = 3

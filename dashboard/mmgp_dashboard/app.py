@@ -91,7 +91,7 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
 
     @app.get("/api/stream")
     async def stream(process: str = "") -> StreamingResponse:
-        """Streams server-sent events with the `processes`, the chosen one's new `events`, and the server's `ends_at`."""
+        """Sends server-sent events with the `processes`, the chosen one's new `events` and the server's `ends_at`."""
         return StreamingResponse(_updates(hub, process, ends_at), media_type="text/event-stream")
 
     @app.get("/metrics")

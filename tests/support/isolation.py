@@ -18,7 +18,7 @@ import fork_server
 import mmgp
 
 ROOT = Path(__file__).resolve().parents[2]
-# The checkout's, unless an installed mmgp is under test.
+# Children import the checkout's packages, unless an installed mmgp is under test.
 PACKAGES = [str(ROOT / "python"), str(ROOT / "dashboard")] * Path(mmgp.__file__).is_relative_to(ROOT / "python")
 MACHINES = ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 

@@ -42,7 +42,7 @@ def share_of(device, share, shares):
 
 
 def main(allocator, share, shares):
-    """Prints those on CUDA, as JSON."""
+    """Prints the digests of the results on CUDA, as JSON."""
     if allocator == "mmgp":
         mmgp.install()
     results = {each.full_name: list(results_of(each, "cuda")) for each in share_of("cuda", int(share), int(shares))}

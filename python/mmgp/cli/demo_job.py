@@ -48,9 +48,8 @@ def main() -> None:
     loss, least_free = train(_STEPS)
     seconds = time.perf_counter() - start
     stats = torch.cuda.memory_stats()
-    live = (
-        stats["requested_bytes.all.peak"] or stats["allocated_bytes.all.peak"]
-    )  # cudaMallocAsync has only the second.
+    # cudaMallocAsync does not report requested bytes.
+    live = stats["requested_bytes.all.peak"] or stats["allocated_bytes.all.peak"]
     print(json.dumps({"live": live, "taken": free - least_free, "seconds": seconds, "loss": loss}))
 
 

@@ -47,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
         chosen = _choice()
         print(f"\nWay into PyTorch: the {chosen.name}. {chosen.reason}")
         if chosen.limitations:
-            print(f"With it, {chosen.shortfall}")
+            print(f"With it, {chosen.limitations}")
         print("Call mmgp.install(), set MMGP_INSTALL=1, or use `mmgp run COMMAND`.")
     else:
         print("\nWay into PyTorch: none, because of the problems above.")

@@ -34,7 +34,7 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
-class _OpenDoor:
+class _PlainAcceptor:
     def __init__(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self.sockets = [listener]
@@ -45,8 +45,8 @@ class _OpenDoor:
                 yield self.sockets[0].accept()[0]
 
 
-def acceptor(listener: socket.socket, path: Path) -> _OpenDoor:
-    return _OpenDoor(listener)
+def acceptor(listener: socket.socket, path: Path) -> _PlainAcceptor:
+    return _PlainAcceptor(listener)
 
 
 def connect(path: Path) -> socket.socket | None:
