@@ -135,7 +135,7 @@ print(*map(mmgp.allocator.owns_tensor, (inside, outside)), torch.cuda.memory_all
 def test_plain_allocations_in_a_pool_belong_to_it():
     mmgp.install()
     with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()), mmgp.plain_allocations():
-        empty(20)
+        assert allocator.in_pool(empty(20), pool.id)
     torch.cuda.empty_cache()
     assert [(each["total_size"], each["is_expandable"]) for each in pool.snapshot()] == [(20 * MIB, False)]
     del pool

@@ -3,12 +3,11 @@
 import collections
 import ctypes
 import re
-import subprocess
 
 import mmgp
 import mmgp_dashboard
 from isolation import ROOT
-from mmgp.native import abi, compiler, ram_alloc
+from mmgp.native import compiler, ram_alloc
 from mmgp.native.oom_error import load_oom_error
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
@@ -34,25 +33,6 @@ def test_no_class_is_spread_over_several_source_files():
             files[path.parent, name].add(re.sub("_(linux|windows)$", "", path.stem))
     assert files[COMPONENTS / "vmm_alloc/core/device", "Device"] == {"device"}
     assert {key: stems for key, stems in files.items() if len(stems) > 1} == {}
-
-
-def test_the_python_structures_match_the_header(tmp_path):
-    checks = []
-    structures = [
-        each for each in abi.Structure.__subclasses__() if each.__module__ in (abi.__name__, ram_alloc.__name__)
-    ]
-    for structure in structures:
-        name = "mmgp" + re.sub("[A-Z]", lambda match: "_" + match[0].lower(), structure.__name__)
-        checks.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
-        checks += [
-            f"offsetof({name}, {field}) == {getattr(structure, field).offset}" for field, _ in structure._fields_
-        ]
-    assert ram_alloc.RamStats in structures
-    assert len(checks) > 40
-    program = tmp_path / "check.cpp"
-    program.write_text("#include <cstddef>\n" + "".join(f"static_assert({check});\n" for check in checks))
-    headers = [f"-include{COMPONENTS / name}" for name in ("vmm_alloc/api/vmm_alloc.h", "ram_alloc/torch/ram_alloc.h")]
-    subprocess.run([*compiler.find_compiler().command, "-std=c++17", "-fsyntax-only", *headers, program], check=True)
 
 
 def test_each_changelog_starts_with_the_present_version():

@@ -323,7 +323,7 @@ MMGP_API mmgp_result mmgp_list_owners(mmgp_allocator* allocator,
 MMGP_API mmgp_result mmgp_get_ram_total(mmgp_allocator* allocator, uint64_t* total);
 
 /* The two listings call `visit` with no lock held, and create no context on an unused device. Pieces come in the order
- * of their addresses. */
+ * of their addresses. A pool's plain blocks are listed as a second pool with the same id. */
 MMGP_API mmgp_result mmgp_list_pools(mmgp_allocator* allocator, int32_t device,
                                      void (*visit)(void* context, const mmgp_pool_info* pool), void* context);
 MMGP_API mmgp_result mmgp_list_pieces(mmgp_allocator* allocator, int32_t device,

@@ -19,7 +19,7 @@ from ctypes import (
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-NUMBER = 4
+NUMBER = 5
 
 FunctionPointer: TypeAlias = CFuncPtr
 # Each value is a C function's result type, followed by its parameters' types.
