@@ -172,7 +172,7 @@ Bytes Allocator::cap_now() {
 bool Allocator::is_ram_short() noexcept {
   try {
     const std::vector<os::RamLevel> levels = system_.levels();
-    return std::any_of(levels.begin(), levels.end(), [&](os::RamLevel level) {
+    return std::any_of(levels.begin(), levels.end(), [&](os::RamLevel level) MMGP_REQUIRES(mutex_) {
       return level.available < settings_.pressure.value_or(level.margin() + counters_.cache_cap);
     });
   } catch (const std::bad_alloc&) {

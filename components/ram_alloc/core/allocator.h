@@ -68,9 +68,10 @@ class Allocator {
   std::optional<Notice> take_notice();
   void validate();
 
-  void before_fork() MMGP_ACQUIRE(mutex_) { mutex_.lock(); }
-  void after_fork_in_parent() MMGP_RELEASE(mutex_) { mutex_.unlock(); }
-  void after_fork_in_child() MMGP_RELEASE(mutex_);
+  // The lock is held across a fork. The analysis cannot follow it from one of these handlers to the next.
+  void before_fork() MMGP_UNCHECKED_LOCKS { mutex_.lock(); }
+  void after_fork_in_parent() MMGP_UNCHECKED_LOCKS { mutex_.unlock(); }
+  void after_fork_in_child() MMGP_UNCHECKED_LOCKS;
 
  private:
   static constexpr Bytes kNever = ~Bytes{0};

@@ -184,7 +184,9 @@ void Allocator::add_reclaim_hook(std::uintptr_t key, PressureCallback hook) {
   if (!hook) throw std::invalid_argument("a reclaim hook must not be null");
   const Lock lock(mutex_);
   const auto is_same = [&](const auto& each) { return each.first == key; };
-  if (std::none_of(reclaim_hooks_.begin(), reclaim_hooks_.end(), is_same)) reclaim_hooks_.emplace_back(key, hook);
+  if (std::none_of(reclaim_hooks_.begin(), reclaim_hooks_.end(), is_same)) {
+    reclaim_hooks_.emplace_back(key, std::move(hook));
+  }
 }
 
 void Allocator::remove_reclaim_hook(std::uintptr_t key) {

@@ -243,8 +243,8 @@ Address Device::new_segment(Pool& pool, Bytes size, StreamRef stream) {
   const auto source = pool.segments ? pool.segments->source() : nullptr;
   if (!source) {
     const VramBudget::ScopedIgnoreHeadroom ignore_headroom(state_.budget);  // Such a block cannot spill.
-    Resources& resources = state_.resources;
-    return size > state_.budget.left() ? Address{} : unless_short([&] { return resources.allocate_plain(size); });
+    if (size > state_.budget.left()) return Address{};
+    return unless_short([resources = &state_.resources, size] { return resources->allocate_plain(size); });
   }
   // Only the limit counts: the user's memory need not be VRAM.
   if (size > state_.budget.left_by_limit()) return Address{};

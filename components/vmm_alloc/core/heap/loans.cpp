@@ -115,7 +115,9 @@ void Loans::add_kept_bytes(FreeRuns& all) const {
   for (const Loan& loan : loans_) {
     loan.for_each_margin([&](Range margin) { all.add(margin); });
     for (const Loan::Quarantined& each : loan.quarantined) all.add(each.range);
-    if (loan.freed_lender) loan.freed_lender->owed.largest_first([&](Run run) { return !all.add(run.range).empty(); });
+    if (const auto& lender = loan.freed_lender) {
+      lender->owed.largest_first([&](Run run) { return !all.add(run.range).empty(); });
+    }
   }
 }
 
