@@ -49,7 +49,7 @@ def describe(outcome: Outcome) -> str:
     elif outcome.fits:
         verdict += ", with no --vram to limit it"
     if not outcome.fits:
-        verdict += f": line {outcome.failed_line} asks for {in_words(outcome.failed_bytes or 0)}"
+        verdict += f": the trace's line {outcome.failed_line} asks for {in_words(outcome.failed_bytes or 0)}"
     held = in_words(outcome.peak_reserved)
     if not outcome.fits:
         held += " until then"
@@ -59,6 +59,6 @@ def describe(outcome: Outcome) -> str:
         f"{verdict}. On a simulated GPU:\n"
         f"  tensors at their peak  {in_words(outcome.peak_live)}\n"
         f"  mmgp holds             {held}\n"
-        f"  driver calls           {outcome.driver_calls:,}, priced at {outcome.driver_ms:,.0f} ms\n"
+        f"  driver calls           {outcome.driver_calls:,}, estimated at {outcome.driver_ms:,.0f} ms\n"
         f"{CONTEXT_NOTE}"
     )
