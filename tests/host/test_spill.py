@@ -1,6 +1,7 @@
 """Spill to RAM, the pressure callback and the out-of-memory message."""
 
 import contextlib
+import gc
 import signal
 import sys
 import threading
@@ -92,6 +93,7 @@ def test_the_pressure_callback_comes_first_and_may_do_anything():
 
     def spills_after(callback):
         calls.clear()
+        gc.collect()  # The traceback of a callback that failed may still hold the previous tensor.
         allocator.set_pressure_callback(lambda *arguments: calls.append(1) or callback(*arguments))
         before, tensors = spilled(), []
         thread = threading.Thread(target=lambda: tensors.append(filled(16, 1)))
@@ -106,7 +108,7 @@ def test_the_pressure_callback_comes_first_and_may_do_anything():
     for nonsense, error in (("plenty", "ValueError"), (float("nan"), "ValueError"), ([1], "TypeError")):
         with pytest.warns(RuntimeWarning, match=error):
             assert spills_after(lambda *_, answer=nonsense: answer) == (16, 1)
-    assert spills_after(lambda *_: cache.pop().numel()) == (0, 1)
+    assert (found := spills_after(lambda *_: cache.pop().numel())) == (0, 1), found
 
 
 class Cache:
@@ -141,6 +143,18 @@ def test_only_a_users_callback_turns_off_spilling_ahead(with_callback):
     allocator.set_pressure_callback((lambda *_: 0) if with_callback else None)
     assert [mib_spilled_by_temporaries() for _ in range(3)] == ([160, 160, 160] if with_callback else [160, 0, 0])
     assert cache.calls == (30 if with_callback else 10)
+
+
+@in_child("simulated")
+def test_a_reclaim_hook_that_fails_or_has_gone_leaves_the_callback_its_turn():
+    mmgp.install(spill=False, vram_limit="32MiB")
+    broken, users = Cache("no tensor"), Cache(empty(32))
+    INSTALLATION.pressure.add_reclaim_hook(Cache().evict)
+    INSTALLATION.pressure.add_reclaim_hook(broken.evict)
+    allocator.set_pressure_callback(users.evict)
+    with pytest.warns(RuntimeWarning, match="Freeing VRAM that mmgp holds failed"):
+        empty(16)
+    assert (broken.calls, users.calls) == (1, 1)
 
 
 @in_child("simulated")
