@@ -17,7 +17,7 @@ from mmgp._torch import callbacks
 from mmgp.replay import recording
 
 _held_notes: list[str] = []
-_own_install: Callable[[], None] | None = None
+_own_installs: list[Callable[[], None]] | None = None  # Under `mmgp run`, it holds the install until that is called.
 
 
 def is_installed() -> bool:
@@ -27,8 +27,8 @@ def is_installed() -> bool:
 
 
 def is_on() -> bool:
-    """Returns whether MMGP_INSTALL is on. Raises ValueError if any of mmgp's variables is invalid."""
-    if not variables.read(variables.INSTALL, variables.parse_flag):
+    """Returns whether this process is to install mmgp. Raises ValueError if any of mmgp's variables is invalid."""
+    if _own_installs is None and not variables.read(variables.INSTALL, variables.parse_flag):
         return False
     startup.Settings.from_environment()
     variables.read(variables.POOLS, neighbours.parse_pools)
@@ -39,15 +39,21 @@ def is_on() -> bool:
 
 def call_after_import(install: Callable[[], None]) -> None:
     """When torch has been imported, this process calls `install`, in place of the silent install."""
-    global _own_install
-    _own_install = install
+    global _own_installs
+    _own_installs = [install]
     importlib.import_module("mmgp_switch")
+
+
+def call_now() -> None:
+    """Calls the function that `call_after_import` was given, unless that has happened already."""
+    while _own_installs:
+        _own_installs.pop()()
 
 
 def turn_on() -> None:
     """Installs mmgp. It is called just after torch has been imported."""
-    if _own_install is not None:
-        _own_install()
+    if _own_installs is not None:
+        call_now()
         return
     with notes.held(_held_notes):
         startup.start_timeline()

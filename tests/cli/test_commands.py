@@ -32,9 +32,35 @@ def test_run_lets_the_script_set_variables_before_it_imports_torch(tmp_path):
     assert python("-m", "mmgp", "run", script, env=environment_for("simulated")).stdout == "1 mmgp 64\n"
 
 
-def test_a_script_that_imports_mmgp_finds_it_installed(tmp_path):
-    (script := tmp_path / "job.py").write_text("from mmgp import allocator\nprint(allocator.active is not None)")
-    assert python("-m", "mmgp", "run", script, env=environment_for("simulated")).stdout == "True\n"
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import helper",
+        "import os\nos.environ['X'] = '1'\ndef main():\n    import mmgp\n    print(mmgp.allocator.active)\nmain()",
+        "import os\ndel os.environ['MMGP_INSTALL']\nimport torch, helper",
+    ],
+)
+def test_a_script_finds_mmgp_installed(tmp_path, code):
+    (tmp_path / "helper.py").write_text("import mmgp\nprint(mmgp.allocator.active)")
+    (script := tmp_path / "job.py").write_text(code)
+    assert python("-m", "mmgp", "run", script, env=environment_for("simulated")).stdout == "vmm\n"
+
+
+def test_a_modules_package_finds_mmgp_installed(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/__init__.py").write_text("import torch\nprint(torch.cuda.get_allocator_backend())")
+    (tmp_path / "job/train.py").touch()
+    assert (
+        python("-m", "mmgp", "run", "-m", "job.train", cwd=tmp_path, env=environment_for("simulated")).stdout
+        == "mmgp\n"
+    )
+
+
+@pytest.mark.skipif(has_gpu(), reason="there is a GPU")
+def test_run_refuses_to_record_without_a_gpu_before_the_script_starts(tmp_path):
+    (script := tmp_path / "job.py").write_text("import os\nprint(os.environ['MMGP_INSTALL'])")
+    result = python("-m", "mmgp", "run", "--record", tmp_path / "job.trace", script)
+    assert (result.returncode, result.stdout, "--record needs" in result.stderr) == (2, "", True)
 
 
 @pytest.mark.parametrize("target", [["job/__main__.py"], ["-m", "job"], ["job"]])

@@ -12,12 +12,14 @@ import mmgp
 from mmgp import switch, variables
 from mmgp._install.installation import INSTALLATION
 from mmgp._install.settings import parse_limit
+from mmgp._torch import driver_probe
 from mmgp.cli import run_program, run_python
 from mmgp.errors import UnavailableError
 from mmgp.replay import recording
 
 # These launchers only start the job's processes, so they run as commands and stay out of the dashboard.
 _LAUNCHERS = ("accelerate.commands.", "torch.distributed.launch", "torch.distributed.run")
+_CANNOT_RECORD = "--record needs mmgp's VRAM allocator, which this machine cannot have"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,16 +48,17 @@ def execute(arguments: argparse.Namespace) -> int:
         if program:
             return _run_program(program, arguments.dashboard)
         sys.argv = command
+        if arguments.record and not driver_probe.probe().names:
+            raise UnavailableError(_CANNOT_RECORD)
         if arguments.dashboard:
             with contextlib.redirect_stdout(sys.stderr):  # stdout belongs to the user's program.
                 mmgp.dashboard.serve()
     except (ValueError, OSError, UnavailableError) as error:
         parser.error(str(error))
+    switch.call_after_import(lambda: _install_here(arguments))  # Finding a module runs its package's code.
     main, code = run_python.load(parser, target, arguments.module)
-    if "torch" in sys.modules or any(name.partition(".")[0] == "mmgp" for name in code.co_names):
-        _install_here(arguments)
-    else:  # The script may first set variables that PyTorch reads as it is imported.
-        switch.call_after_import(lambda: _install_here(arguments))
+    if "torch" in sys.modules or not run_python.sets_variables_first(code):
+        switch.call_now()
     run_python.run(main, code)
     return 0
 
@@ -104,7 +107,7 @@ def _install_here(arguments: argparse.Namespace) -> None:
         recording.prepare(core)
         INSTALLATION.on_first_request = INSTALLATION.on_first_request or (lambda: recording.begin(core))
     elif arguments.record:
-        arguments.parser.error("--record needs mmgp's VRAM allocator, which this machine cannot have")
+        arguments.parser.error(_CANNOT_RECORD)
 
 
 def _run_program(command: list[str], with_dashboard: bool) -> int:

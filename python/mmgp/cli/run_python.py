@@ -3,6 +3,7 @@
 import argparse
 import builtins
 import importlib.util
+import itertools
 import os
 import sys
 from importlib.abc import InspectLoader
@@ -44,6 +45,20 @@ def load(parser: argparse.ArgumentParser, target: str, is_module: bool) -> tuple
         main.__loader__ = SourceFileLoader("__main__", main.__file__)
         code = compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True)
     return main, code
+
+
+def sets_variables_first(code: CodeType) -> bool:
+    """Returns whether the program uses `os.environ` before it names torch, and does not use mmgp itself.
+
+    PyTorch reads many variables as it is imported, so such a program must be the first to import it.
+    """
+    before_torch = itertools.takewhile(lambda name: name.partition(".")[0] != "torch", code.co_names)
+    return "environ" in before_torch and not _names_mmgp(code)
+
+
+def _names_mmgp(code: CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return any(name.partition(".")[0] == "mmgp" for name in code.co_names) or any(map(_names_mmgp, inner))
 
 
 def run(main: ModuleType, code: CodeType) -> None:
