@@ -50,10 +50,8 @@ def test_a_modules_package_finds_mmgp_installed(tmp_path):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/__init__.py").write_text("import torch\nprint(torch.cuda.get_allocator_backend())")
     (tmp_path / "job/train.py").touch()
-    assert (
-        python("-m", "mmgp", "run", "-m", "job.train", cwd=tmp_path, env=environment_for("simulated")).stdout
-        == "mmgp\n"
-    )
+    result = python("-m", "mmgp", "run", "-m", "job.train", cwd=tmp_path, env=environment_for("simulated"))
+    assert result.stdout == "mmgp\n"
 
 
 @pytest.mark.skipif(has_gpu(), reason="there is a GPU")
