@@ -1,5 +1,8 @@
 """Runs clang-tidy on all C++. Its argument is Bazel's output base, which has doctest's and mingw's headers."""
 
+import functools
+import hashlib
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -11,11 +14,28 @@ from mmgp.native.compiler import find_compiler, layer_of
 from mmgp.native.pytorch import Torch
 
 ROOT = Path(__file__).resolve().parent.parent
+PASSED = ROOT / ".venvs/tidy-passed"
 MINGW = "x86_64-w64-mingw32"
 
 
+@functools.cache
+def shared_inputs() -> bytes:
+    """Returns what all checks depend on: our headers, the settings, and the versions of the tools and libraries."""
+    files = [*ROOT.glob("components/**/*.h"), *ROOT.glob("tests/**/*.h"), *ROOT.glob("bazel/**/*.lock")]
+    files += [ROOT / ".clang-tidy", ROOT / "MODULE.bazel"]
+    versions = [importlib.metadata.version(name).encode() for name in ("clang-tidy", "torch")]
+    return b"\0".join([*versions, *(file.read_bytes() for file in sorted(files))])
+
+
 def tidy(sources: list[Path], flags: list[str]) -> bool:
-    """Checks a layer's sources as one file, because the system's headers take most of the time."""
+    """Checks a layer's sources as one file, because the system's headers take most of the time.
+
+    A check that has passed is not repeated until one of its inputs changes.
+    """
+    inputs = [shared_inputs(), repr(flags).encode(), *(source.read_bytes() for source in sources)]
+    passed = PASSED / hashlib.sha256(b"\0".join(inputs)).hexdigest()
+    if passed.exists():
+        return True
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
         unit.writelines(f'#include "{source}"  // NOLINT(bugprone-suspicious-include)\n' for source in sources)
         unit.flush()
@@ -23,7 +43,10 @@ def tidy(sources: list[Path], flags: list[str]) -> bool:
         result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout + result.stderr)
-    return result.returncode == 0
+        return False
+    PASSED.mkdir(parents=True, exist_ok=True)
+    passed.touch()
+    return True
 
 
 def main() -> int:

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -7,6 +8,11 @@ import pytest
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Keeps the imported libraries' objects out of the tests' many garbage collections."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

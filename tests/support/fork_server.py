@@ -1,5 +1,6 @@
 """A process that has imported torch and not started CUDA. Each test is a fork of it, which saves that import."""
 
+import gc
 import json
 import os
 import signal
@@ -26,6 +27,8 @@ class Client:
 def serve():
     """Returns in each fork, with its arguments."""
     import torch  # noqa: F401
+
+    gc.freeze()  # Otherwise each fork would walk, and so copy, all of torch's objects as it ends.
 
     while request := sys.stdin.readline():
         if child := os.fork():
