@@ -173,7 +173,7 @@ void Device::return_user_segments() {
   });
 }
 
-Pool& Device::pool_for(StreamRef stream, AllocOptions options) {
+inline Pool& Device::pool_for(StreamRef stream, AllocOptions options) {
   Pool& routed = state_.pools.route(stream.handle, options.plain || options.region != 0);
   if (!routed.is_main()) {
     // A route that is not known to be a capture's may still have one inside it.
@@ -188,7 +188,7 @@ Pool& Device::pool_for(StreamRef stream, AllocOptions options) {
   return region;
 }
 
-AllocResult Device::allocate_in(Pool& pool, Bytes requested, StreamRef stream, Placement placement) {
+inline AllocResult Device::allocate_in(Pool& pool, Bytes requested, StreamRef stream, Placement placement) {
   return finish_allocation(pool.segments ? allocate_in_segments(pool, requested, stream)
                                          : allocate_in_pages(pool, requested, stream, placement));
 }

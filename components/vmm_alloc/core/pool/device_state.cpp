@@ -44,12 +44,6 @@ Block& DeviceState::find(Address address) {
   return *block;
 }
 
-void DeviceState::release(const Block& block) {
-  block.pool->free(block);
-  --block.pool->references;
-  note_released(block);
-}
-
 void DeviceState::note_released(const Block& block) {
   const bool small = block.extent.small();
   counters.active_blocks.remove(small, 1);

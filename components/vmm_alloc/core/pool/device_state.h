@@ -24,7 +24,11 @@ struct DeviceState {
   // Returns the live block that starts at this address, and throws if there is none.
   Block& find(Address address);
   // Gives a freed block's bytes back to its pool.
-  void release(const Block& block);
+  void release(const Block& block) {
+    block.pool->free(block);
+    --block.pool->references;
+    note_released(block);
+  }
   // Does the accounting of `release` alone, for a freed block whose bytes are still lent.
   void note_released(const Block& block);
   // Accounts for a segment that has left its pool, and frees it if it is the driver's. The segment must not come from a

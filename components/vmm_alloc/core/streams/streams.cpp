@@ -4,13 +4,12 @@
 
 namespace mmgp {
 
-ScopedStream::ScopedStream(Streams& streams, StreamRef stream) : timeline_(streams.timeline_of(stream)) {
-  if (timeline_.enter(stream.permanent && stream.handle != kPerThreadStream)) return;
+void ScopedStream::enter_reused_handle(Streams& streams, StreamRef stream) {
   // The destroyed stream that had this handle may have left work behind, which nothing else can wait for.
   timeline_.leave();
   if (!streams.synchronize()) throw std::runtime_error("a stream's handle was reused while another was capturing");
   timeline_.adopt_new_stream();
-  timeline_.enter(stream.permanent && stream.handle != kPerThreadStream);
+  enter(stream);
 }
 
 const std::set<int>& Streams::devices() {

@@ -44,7 +44,9 @@ class Streams {
 // A stream that the present call has named, which proves that it exists until the call returns.
 class ScopedStream {
  public:
-  ScopedStream(Streams& streams, StreamRef stream);
+  ScopedStream(Streams& streams, StreamRef stream) : timeline_(streams.timeline_of(stream)) {
+    if (!enter(stream)) enter_reused_handle(streams, stream);
+  }
   ~ScopedStream() { timeline_.leave(); }
   ScopedStream(const ScopedStream&) = delete;
   ScopedStream& operator=(const ScopedStream&) = delete;
@@ -52,6 +54,9 @@ class ScopedStream {
   Timeline& timeline() const { return timeline_; }
 
  private:
+  bool enter(StreamRef stream) { return timeline_.enter(stream.permanent && stream.handle != kPerThreadStream); }
+  void enter_reused_handle(Streams& streams, StreamRef stream);
+
   Timeline& timeline_;
 };
 
