@@ -63,8 +63,11 @@ def _sdxl_vae() -> Any:
     )
 
 
-def _train(model: Any, batches: Iterable[torch.Tensor], loss_of: Callable[[torch.Tensor], Any]) -> float:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+def _adamw(model: Any) -> Any:
+    return torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+
+def _train(optimizer: Any, batches: Iterable[torch.Tensor], loss_of: Callable[[torch.Tensor], Any]) -> float:
     for batch in batches:
         loss = loss_of(batch)
         loss.backward()
@@ -88,23 +91,28 @@ def wan_video() -> float:
 
 
 @torch.inference_mode()
-def sdxl_images() -> float:
-    """SDXL's UNet and VAE, over a queue of different resolutions and batch sizes."""
+def sdxl_images(set_up: Callable[[Any, Any], Callable[[], None]] | None = None) -> float:
+    """SDXL's UNet and VAE, over a queue of different resolutions and batch sizes.
+
+    A peer's `set_up` gets the two models, and returns what to call after each image.
+    """
     unet, vae = build(_sdxl_unet).eval(), build(_sdxl_vae).eval()
+    after_each_image = set_up(unet, vae) if set_up else lambda: None
     total = 0.0
     for batch, height, width in [(1, 128, 128), (2, 104, 152), (1, 168, 96), (1, 192, 192), (3, 96, 96)]:
         latents, text = noise(batch, 4, height, width), noise(2 * batch, 77, 2048)
         for step in (900, 500):
             latents = latents - 0.1 * unet(torch.cat([latents, latents]), step, text).sample[:batch]
         total += vae.decode(latents).sample.float().mean().item()
+        after_each_image()
     return total
 
 
 @torch.inference_mode()
-def llama_generate() -> float:
+def llama_generate(**changes: str) -> float:
     """Batched generation with a growing key-value cache."""
     model = build(llama).eval()
-    options = {"max_new_tokens": 20, "min_new_tokens": 20, "do_sample": False, "pad_token_id": 0}
+    options = {"max_new_tokens": 20, "min_new_tokens": 20, "do_sample": False, "pad_token_id": 0, **changes}
     total = 0.0
     for batch, length in [(48, 1024), (16, 4000), (96, 600)]:
         prompts = tokens(batch, length)
@@ -112,12 +120,12 @@ def llama_generate() -> float:
     return total
 
 
-def llama_finetune() -> float:
+def llama_finetune(optimizer_for: Callable[[Any], Any] = _adamw) -> float:
     """Full fine-tuning with checkpointing, and another sequence length at each step."""
     model, lengths = build(llama).train(), random.Random(1)
     model.gradient_checkpointing_enable()
     batches = (tokens(4, lengths.randint(200, 1500)) for _ in range(14))
-    return _train(model, batches, lambda batch: model(batch, labels=batch, use_cache=False).loss)
+    return _train(optimizer_for(model), batches, lambda batch: model(batch, labels=batch, use_cache=False).loss)
 
 
 def resnet_train() -> float:
@@ -130,9 +138,8 @@ def resnet_train() -> float:
             return model(images).logits.float().square().mean()
 
     sides = [32 * scales.randint(5, 13) for _ in range(10)]
-    return _train(model, (noise(64, 3, side, side, dtype=torch.float32) for side in sides), loss_of)
+    return _train(_adamw(model), (noise(64, 3, side, side, dtype=torch.float32) for side in sides), loss_of)
 
 
-ALL: dict[str, Callable[[], float]] = {
-    each.__name__: each for each in (wan_video, sdxl_images, llama_generate, llama_finetune, resnet_train)
-}
+_WORKLOADS: tuple[Callable[[], float], ...] = (wan_video, sdxl_images, llama_generate, llama_finetune, resnet_train)
+ALL = {each.__name__: each for each in _WORKLOADS}

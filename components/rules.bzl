@@ -8,7 +8,7 @@ _MSVC, _MINGW, _AARCH64 = ["//bazel/platforms:is_" + name for name in ["msvc", "
 _WINDOWS, _OTHERWISE = "@platforms//os:windows", "//conditions:default"
 _OLD_ABI = "_old_abi"
 _PLATFORMS = ["linux_x86_64", "linux_aarch64", "msvc"]  # mingw cannot link c10, whose C++ ABI is MSVC's.
-_PACKAGES = {"oom_error": "oom_error", "ram_alloc": "ram_alloc/torch", "vmm_backend": "vmm_alloc/torch"}
+_PACKAGES = {"oom_error": "oom_error", "pager": "pager", "ram_alloc": "ram_alloc/torch", "vmm_backend": "vmm_alloc/torch"}
 
 def copts(standard = "c++17"):
     return select({
@@ -69,8 +69,9 @@ def _one_release(name, release, sources, deps):
     native.cc_library(
         name = "%s/%s_code" % (release, name),
         copts = copts(LIBRARIES[name]["standard"]),
+        local_defines = LIBRARIES[name].get("defines", []),
         tags = ["manual"],
-        deps = _by_platform(deps_on, []) + ["//components/base/torch"] + ["@torch//:%s/%s" % (release, each) for each in links if each.startswith("c10")],
+        deps = _by_platform(deps_on, []) + ["//components/base/torch"] + ["@torch//:%s/%s" % (release, each) for each in links if each != "vmm_alloc"],
         alwayslink = True,
         **sources
     )

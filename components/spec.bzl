@@ -8,6 +8,14 @@ SOURCES = {
         "system_ram_linux.cpp",
     ],
     "oom_error": ["oom_error.cpp"],
+    "pager": [
+        "addresses.cpp",
+        "entry.cpp",
+        "operator_hook.cpp",
+        "operator_rules.cpp",
+        "session.cpp",
+        "tracked_storage.cpp",
+    ],
     "ram_alloc/system": ["system_linux.cpp"],
     "ram_alloc/core": [
         "address_space.cpp",
@@ -77,6 +85,7 @@ SOURCES = {
         "shared_blocks.cpp",
     ],
     "vmm_alloc/core/pressure": [
+        "paging_room.cpp",
         "reclaimer.cpp",
         "regions.cpp",
         "spiller.cpp",
@@ -88,6 +97,33 @@ SOURCES = {
         "reports.cpp",
         "sharing.cpp",
     ],
+    "vmm_alloc/paging/forecast": [
+        "costs.cpp",
+        "history.cpp",
+        "loop_finder.cpp",
+        "predictor.cpp",
+        "sweep.cpp",
+    ],
+    "vmm_alloc/paging/transfer": [
+        "bus.cpp",
+        "job_streams.cpp",
+        "moves.cpp",
+        "registry.cpp",
+        "stopwatch.cpp",
+        "twin_heap.cpp",
+    ],
+    "vmm_alloc/paging/planner": [
+        "agenda.cpp",
+        "evictor.cpp",
+        "planner.cpp",
+        "twin_supply.cpp",
+    ],
+    "vmm_alloc/paging": [
+        "operator_steps.cpp",
+        "pager.cpp",
+        "use_recorder.cpp",
+    ],
+    "vmm_alloc/paging/replay": ["replay.cpp"],
     "vmm_alloc/ledger": [
         "ledger.cpp",
         "origins.cpp",
@@ -98,6 +134,7 @@ SOURCES = {
     "vmm_alloc/api": [
         "cxx_runtime_linux.cpp",
         "graphs.cpp",
+        "paging.cpp",
         "plugin.cpp",
         "pools.cpp",
         "ram.cpp",
@@ -128,6 +165,13 @@ LIBRARIES = {
         "links": ["c10"],
         "oldest_torch": "2.3",
     },
+    "pager": {
+        "folders": ["pager"],
+        "standard": "c++20",
+        "links": ["vmm_alloc", "c10", "c10_cuda", "torch_cpu"],
+        "defines": ["NDEBUG"],  # The layout of at::RecordFunction depends on it.
+        "oldest_torch": "2.7",
+    },
     "ram_alloc": {
         "folders": ["base", "ram_alloc/system", "ram_alloc/core", "ram_alloc/torch"],
         "standard": "c++20",
@@ -149,6 +193,11 @@ LIBRARIES = {
             "vmm_alloc/core/ipc",
             "vmm_alloc/core/pressure",
             "vmm_alloc/core/device",
+            "vmm_alloc/paging/forecast",
+            "vmm_alloc/paging/transfer",
+            "vmm_alloc/paging/planner",
+            "vmm_alloc/paging",
+            "vmm_alloc/paging/replay",
             "vmm_alloc/ledger",
             "vmm_alloc/api",
         ],

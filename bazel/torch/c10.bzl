@@ -4,13 +4,13 @@ load("//components:spec.bzl", "TORCH_RELEASES")
 load(":lock.bzl", "CUDA_HEADERS", "WHEELS")
 
 _C10_BUILD = """
-LIBRARIES = [name for name in ["c10", "c10_cuda"] if glob(["torch/lib/*%s.*" % name], allow_empty = True)]
+LIBRARIES = [name for name in ["c10", "c10_cuda", "torch_cpu"] if glob(["torch/lib/*%s.*" % name], allow_empty = True)]
 
 [cc_import(name = "lib" + name, {library}) for name in LIBRARIES]
 
 cc_library(
     name = "c10",
-    hdrs = glob(["torch/include/**"]),
+    hdrs = glob(["torch/include/**"], exclude = ["torch/include/ATen/**"]),
     defines = ["_GLIBCXX_USE_CXX11_ABI={cxx11_abi}"],
     includes = ["torch/include"],
     visibility = ["//visibility:public"],
@@ -22,15 +22,25 @@ cc_library(
     visibility = ["//visibility:public"],
     deps = [":c10", ":libc10_cuda", "@cuda_headers"],
 ) if "c10_cuda" in LIBRARIES else None
+
+cc_library(
+    name = "torch_cpu",
+    hdrs = glob(["torch/include/ATen/**"]),
+    visibility = ["//visibility:public"],
+    deps = [":c10", ":libtorch_cpu"],
+)
 """
 _SHARED_OBJECT = 'shared_library = "torch/lib/lib%s.so" % name'
 _DLL = 'interface_library = "torch/lib/%s.lib" % name, system_provided = True'
 _C10_FILES = [
+    "torch/include/ATen/",
     "torch/include/c10/",
     "torch/include/torch/csrc/api/include/torch/version.h",
     "torch/include/torch/headeronly/",
     "torch/lib/c10",
     "torch/lib/libc10",
+    "torch/lib/libtorch_cpu.so",
+    "torch/lib/torch_cpu.lib",
 ]
 
 _CUDA_BUILD = """
@@ -85,7 +95,7 @@ def _torch(_ctx):
                 pins = {"torch===" + wheel["version"]: wheel["sha256"]},
                 pip_options = wheel["pip_options"],
             )
-        for name in ["c10", "c10_cuda"]:
+        for name in ["c10", "c10_cuda", "torch_cpu"]:
             choices = {"@@//bazel/platforms:is_" + each: "@torch_%s_%s//:%s" % (release, each, name) for each in wheels}
             aliases.append("alias(name = %r, actual = select(%r, no_match_error = %r))" % (
                 release + "/" + name,

@@ -3,7 +3,7 @@
 Importing this package imports no torch and starts nothing.
 """
 
-from mmgp import allocator, dashboard, mapped, offload, pinned, runtime
+from mmgp import allocator, dashboard, mapped, offload, paging, pinned, runtime
 from mmgp.allocator import plain_allocations
 from mmgp.allocator.moves import region, sleep, unspill, wake
 from mmgp.offload import profile_type
@@ -15,6 +15,7 @@ __all__ = [
     "install",
     "mapped",
     "offload",
+    "paging",
     "pinned",
     "plain_allocations",
     "profile_type",

@@ -71,7 +71,7 @@ def is_on_device(tensor: "torch.Tensor") -> bool:
 
 
 def by_owner() -> dict[str, Holding]:
-    """Returns what each owner has pinned now. mmgp's own owners are "spill", "regions" and "mapped"."""
+    """Returns what each owner has pinned now. mmgp's own owners are "paging", "spill", "regions" and "mapped"."""
     return {owner: Holding(*figures) for owner, figures in HOST_MEMORY.pinned_by_owner().items()}
 
 

@@ -1,12 +1,13 @@
 """`mmgp.install`: every part that this machine can have, in one call."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mmgp import agent, allocator, notes, variables
 from mmgp._install.installation import INSTALLATION
-from mmgp._install.settings import parse_headroom, parse_limit
+from mmgp._install.paging import parse_packages
+from mmgp._install.settings import Spill, parse_headroom, parse_limit, parse_spill
 from mmgp.errors import UnavailableError
 from mmgp.host import is_under_windows
 from mmgp.native.pytorch import Torch
@@ -17,14 +18,15 @@ from mmgp.sizes import Size
 class Settings:
     """The VRAM allocator's settings. None leaves a setting as it is."""
 
-    spill: bool | None = None
+    spill: Spill | None = None
     vram_limit: Size | None = None
     headroom: int | None = None
 
     @staticmethod
     def from_environment() -> "Settings":
+        variables.read(variables.VOUCH, parse_packages)
         return Settings(
-            variables.read(variables.SPILL, lambda text: None if text == "auto" else variables.parse_flag(text)),
+            variables.read(variables.SPILL, parse_spill),
             variables.read(variables.VRAM_LIMIT, parse_limit),
             variables.read(variables.HEADROOM, parse_headroom),
         )
@@ -49,7 +51,7 @@ class Report:
 
 def install(
     *,
-    spill: bool | Literal["auto"] = "auto",
+    spill: bool | Literal["auto", "in_place"] = "auto",
     ram: bool = True,
     vram_limit: int | str | None = None,
     headroom: int | str | None = None,
@@ -57,14 +59,15 @@ def install(
     """Makes new tensors come from mmgp, also if CUDA has started. A later call applies changed settings.
 
     `vram_limit` caps what the process reserves on each GPU: bytes, or text such as "12GiB" or "80%". 0 lifts the cap,
-    and None leaves it as it is. `headroom` is the VRAM to leave free on each GPU. With `spill`, what does not fit goes
-    to RAM. "auto" turns that on where the driver would spill anyway, and otherwise leaves it as it is. `ram=False`
-    leaves CPU tensors to PyTorch. A part that the machine cannot have is skipped with a warning.
+    and None leaves it as it is. `headroom` is the VRAM to leave free on each GPU. With `spill`, idle tensors are paged
+    out to RAM when VRAM is short. With "in_place", what does not fit is put in RAM and used there. "auto" turns paging
+    on where the driver would spill anyway, and otherwise leaves it as it is. `ram=False` leaves CPU tensors to PyTorch.
+    A part that the machine cannot have is skipped with a warning.
 
     The first call takes what it is not given from MMGP_SPILL, MMGP_VRAM_LIMIT and MMGP_HEADROOM.
     """
-    if not isinstance(spill, bool) and spill != "auto":
-        raise ValueError(f'spill must be True, False or "auto", not {spill!r}')
+    if not isinstance(spill, bool) and spill not in ("auto", "in_place"):
+        raise ValueError(f'spill must be True, False, "in_place" or "auto", not {spill!r}')
     if not isinstance(ram, bool):
         raise ValueError(f"ram must be True or False, not {ram!r}")
     settings = Settings(
@@ -85,9 +88,10 @@ def set_vram(settings: Settings) -> Part:
     except UnavailableError as reason:
         return _skip("VRAM allocator", reason)
     if is_first:
-        _apply(Settings(spill=True if is_under_windows() else None))
-        _apply(defaults)
-    _apply(settings)
+        # Only the choice that counts is applied, so that a process which does not page never loads the pager.
+        choices = (settings.spill, defaults.spill, True if is_under_windows() else None)
+        _apply(replace(defaults, spill=next((each for each in choices if each is not None), None)))
+    _apply(replace(settings, spill=None) if is_first else settings)
     return Part("VRAM allocator", True, allocator.describe())
 
 

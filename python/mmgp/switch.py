@@ -14,6 +14,7 @@ from mmgp import notes, startup, variables
 from mmgp._install import binding, neighbours
 from mmgp._install.installation import INSTALLATION
 from mmgp._torch import callbacks
+from mmgp.native.vmm_alloc import Core
 from mmgp.replay import recording
 
 _held_notes: list[str] = []
@@ -63,6 +64,13 @@ def turn_on() -> None:
         sys.modules["torch"].cuda._lazy_call(_as_cuda_starts)
 
 
+def prepare_recording(core: Core) -> None:
+    """If `mmgp run --record` has asked for a trace, the allocator notes all that belongs in it from now on."""
+    recording.prepare(core)
+    if recording.wants_uses():
+        INSTALLATION.record_uses()
+
+
 def _try_to_install(failure: list[str]) -> bool:
     texts: list[str] = []
     with notes.held(texts):
@@ -73,7 +81,7 @@ def _try_to_install(failure: list[str]) -> bool:
             is_in_place = False
     (_held_notes if is_in_place else failure).extend(texts)
     if is_in_place and INSTALLATION.core is not None:
-        recording.prepare(INSTALLATION.core)
+        prepare_recording(INSTALLATION.core)
         INSTALLATION.on_first_request = _wake
     return is_in_place
 

@@ -1,4 +1,4 @@
-"""PyTorch's own operator database, under its default allocator and under mmgp."""
+"""PyTorch's own operator database, under its default allocator, under mmgp, and under paging's checking mode."""
 
 import importlib.util
 import json
@@ -27,11 +27,12 @@ def test_each_sample_gives_the_same_bits(share):
         }
 
     with ThreadPoolExecutor() as threads:
-        expected, again, found = threads.map(run, ["native", "native", "mmgp"])
+        expected, again, *ours = threads.map(run, ["native", "native", "mmgp", "paging"])
     unsteady = [key for key in expected if expected[key] != again[key]]
     raising = [key for key, result in expected.items() if result.endswith(("Error", "Exception"))]
     print(f"{len({name for name, _ in expected})} operators, {len(expected)} samples, {len(raising)} of which raise")
     print(f"The default does not repeat itself on {len(unsteady)}: {sorted({name for name, _ in unsteady})}")
     assert len(unsteady) + len(raising) < len(expected) / 50
-    assert found.keys() == expected.keys()
-    assert [key for key in expected if found[key] != expected[key] and key not in unsteady] == []
+    for found in ours:
+        assert found.keys() == expected.keys()
+        assert [key for key in expected if found[key] != expected[key] and key not in unsteady] == []

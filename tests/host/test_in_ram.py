@@ -69,7 +69,7 @@ class Foreign:
 @in_child("gpu")
 def test_it_gives_the_same_bits_in_ram(use):
     torch._inductor.config.compile_threads = 1
-    mmgp.install(spill=True)
+    mmgp.install(spill="in_place")
     x = torch.randn(2048, 4096, device="cuda", dtype=torch.bfloat16)
     expected = [each.cpu() for each in globals()[use](x)]
     for in_vram in (8 * MIB, 0):
@@ -85,7 +85,7 @@ def test_it_gives_the_same_bits_in_ram(use):
 
 @in_child("gpu")
 def test_training_spills_on_autograds_thread_and_gives_the_same_bits():
-    mmgp.install(spill=True)
+    mmgp.install(spill="in_place")
     threads = set()
 
     def gradient():
@@ -103,7 +103,7 @@ def test_training_spills_on_autograds_thread_and_gives_the_same_bits():
 
 @in_child("gpu")
 def test_cudnns_search_stays_in_vram():
-    mmgp.install(spill=True, vram_limit="96MiB")
+    mmgp.install(spill="in_place", vram_limit="96MiB")
     torch.backends.cudnn.benchmark = True
     layer = nn.Conv2d(64, 64, 5).cuda()
     layer(torch.randn(16, 64, 56, 56, device="cuda", requires_grad=True)).sum().backward()
@@ -112,7 +112,7 @@ def test_cudnns_search_stays_in_vram():
 
 @in_child("gpu")
 def test_a_greedy_plan_of_cudnns_is_refused_and_an_outsized_tensor_is_not():
-    mmgp.install(spill=True)
+    mmgp.install(spill="in_place")
     torch.backends.cudnn.allow_tf32 = True
     layer, x = nn.Conv2d(256, 256, 7, bias=False).cuda(), torch.randn(16, 256, 32, 32, device="cuda")
 
@@ -132,7 +132,7 @@ def test_a_greedy_plan_of_cudnns_is_refused_and_an_outsized_tensor_is_not():
 @pytest.mark.parametrize("deterministic", [False, True])
 @in_child("gpu")
 def test_convolutions_find_a_plan_with_no_vram_at_all(deterministic):
-    mmgp.install(spill=True, vram_limit="2MiB")
+    mmgp.install(spill="in_place", vram_limit="2MiB")
     torch.backends.cudnn.deterministic = deterministic
     cases = [
         (nn.Conv1d(64, 64, 65), (32, 64, 2048)),
@@ -152,7 +152,7 @@ def test_convolutions_find_a_plan_with_no_vram_at_all(deterministic):
 
 @in_child("gpu")
 def test_a_graph_is_captured_while_spilling_and_replays_after_unspill():
-    mmgp.install(spill=True, vram_limit="64MiB")
+    mmgp.install(spill="in_place", vram_limit="64MiB")
     peak, x, graph = empty(24), torch.zeros(8 * MIB, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = (x + 1) * 2
@@ -169,7 +169,7 @@ def test_a_graph_is_captured_while_spilling_and_replays_after_unspill():
 
 @in_child("gpu")
 def test_a_spilled_tensor_can_be_shared():
-    mmgp.install(spill=True, vram_limit="16MiB")
+    mmgp.install(spill="in_place", vram_limit="16MiB")
     tensor = filled(40, 1)
     with other_process(None) as call:
         call(hold, tensor)

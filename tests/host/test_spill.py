@@ -23,7 +23,7 @@ def spilled():
 
 @in_child(both_bindings=True)
 def test_the_shortfall_goes_to_ram_with_one_warning_and_comes_back():
-    mmgp.install(spill=True, vram_limit="64MiB")
+    mmgp.install(spill="in_place", vram_limit="64MiB")
     peak = filled(40, 1)
     with pytest.warns(RuntimeWarning, match="begun to spill") as caught:
         kept = [filled(40, 2), filled(8, 3), filled(0.25, 4)]
@@ -45,7 +45,7 @@ def test_the_shortfall_goes_to_ram_with_one_warning_and_comes_back():
 
 @in_child("simulated", STAND_IN_RAM_PAGES=0)
 def test_without_pages_in_ram_a_tensor_goes_whole():
-    mmgp.install(spill=True, vram_limit="64MiB")
+    mmgp.install(spill="in_place", vram_limit="64MiB")
     warnings.simplefilter("error")
     kept = [filled(40, 1), filled(40, 2)]
     assert (spilled(), mmgp.unspill()) == (40, 0)
@@ -60,7 +60,7 @@ def test_short_ram_is_an_out_of_memory_error_and_a_later_install_changes_the_set
     mmgp.install(vram_limit="32MiB")
     with pytest.raises(torch.cuda.OutOfMemoryError, match=r"limited to 32\.00 MiB.* Try next: raise the VRAM limit\.$"):
         empty(40)
-    assert "may spill" in str(mmgp.install(spill=True))
+    assert "may spill" in str(mmgp.install(spill="in_place"))
     mmgp.install()
     kept = filled(40, 1)
     with pytest.raises(
@@ -80,7 +80,7 @@ def test_short_ram_is_an_out_of_memory_error_and_a_later_install_changes_the_set
 
 @in_child(both_bindings=True)
 def test_the_pressure_callback_comes_first_and_may_do_anything():
-    mmgp.install(spill=True, vram_limit="32MiB")
+    mmgp.install(spill="in_place", vram_limit="32MiB")
     cache, made, calls = [empty(32)], [], []
 
     def leave(size, device):
@@ -137,7 +137,7 @@ def mib_spilled_by_temporaries():
 @pytest.mark.parametrize("with_callback", [False, True])
 @in_child("simulated")
 def test_only_a_users_callback_turns_off_spilling_ahead(with_callback):
-    mmgp.install(spill=True, vram_limit="96MiB")
+    mmgp.install(spill="in_place", vram_limit="96MiB")
     cache = Cache()
     INSTALLATION.pressure.add_reclaim_hook(cache.evict)
     allocator.set_pressure_callback((lambda *_: 0) if with_callback else None)
@@ -159,7 +159,7 @@ def test_a_reclaim_hook_that_fails_or_has_gone_leaves_the_callback_its_turn():
 
 @in_child("simulated")
 def test_offloads_preload_leaves_spilling_ahead_on():
-    mmgp.install(spill=True, vram_limit="96MiB")
+    mmgp.install(spill="in_place", vram_limit="96MiB")
     manager = mmgp.offload.profile(torch.nn.Linear(8, 8), 2, verboseLevel=0, autoPreload=True)
     assert [mib_spilled_by_temporaries() for _ in range(3)] == [160, 0, 0]
     assert "pressure" in {event["kind"] for event in allocator.events.events}, "the preload was asked for memory"
@@ -218,5 +218,7 @@ def test_a_signal_during_a_shortage_is_never_lost(with_callback):
 def test_run_has_a_flag_for_it(tmp_path):
     script = tmp_path / "job.py"
     script.write_text("import mmgp, tensors; kept = tensors.empty(24); print(mmgp.allocator.stats()['spilled'] >> 20)")
-    result = python("-m", "mmgp", "run", "--spill", "--vram-limit", "16MiB", script, env=environment_for("simulated"))
+    result = python(
+        "-m", "mmgp", "run", "--in-place", "--vram-limit", "16MiB", script, env=environment_for("simulated")
+    )
     assert result.stdout == "8\n", result.stderr

@@ -1,18 +1,18 @@
 """Digests of the results for the float32 samples in PyTorch's operator database."""
 
+import contextlib
 import hashlib
 import json
 import sys
 import warnings
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import mmgp
 
 
 def digest(result):
-    from torch.utils._pytree import tree_leaves
-
     hashed = hashlib.sha256()
     for leaf in tree_leaves(result):
         if isinstance(leaf, torch.Tensor):
@@ -28,7 +28,10 @@ def results_of(operator, device):
     torch.manual_seed(0)
     for sample in operator.sample_inputs(device, torch.float32):
         try:
-            yield digest(operator(sample.input, *sample.args, **sample.kwargs))
+            result = operator(sample.input, *sample.args, **sample.kwargs)
+            # An operator may write its inputs.
+            inputs = tree_leaves([sample.input, sample.args, sample.kwargs])
+            yield digest([result, [each for each in inputs if isinstance(each, torch.Tensor)]])
         except Exception as error:
             yield type(error).__name__
 
@@ -43,10 +46,13 @@ def share_of(device, share, shares):
 
 def main(allocator, share, shares):
     """Prints the digests of the results on CUDA, as JSON."""
-    if allocator == "mmgp":
-        mmgp.install()
-    results = {each.full_name: list(results_of(each, "cuda")) for each in share_of("cuda", int(share), int(shares))}
-    print(json.dumps({"backend": torch.cuda.get_allocator_backend(), "results": results}))
+    if allocator != "native":
+        mmgp.install(spill=allocator == "paging")
+    chosen = share_of("cuda", int(share), int(shares))
+    with mmgp.paging.checking() if allocator == "paging" else contextlib.nullcontext():
+        results = {each.full_name: list(results_of(each, "cuda")) for each in chosen}
+    backend = "paging" if mmgp.allocator.stats()["moved_in"] > 1 << 20 else torch.cuda.get_allocator_backend()
+    print(json.dumps({"backend": backend, "results": results}))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@
 #include "components/vmm_alloc/driver/os.h"
 #include "components/vmm_alloc/ledger/ledger.h"
 #include "components/vmm_alloc/ledger/trace.h"
+#include "components/vmm_alloc/paging/pager.h"
 #include "components/vmm_alloc/sim/gpu.h"
 
 struct mmgp_ledger : mmgp::Ledger {};
@@ -23,9 +24,14 @@ namespace mmgp::api {
 struct Watchers {
   void operator()(const Change& change) const {
     const int device = change.stream.device;
-    if (ledger && change.kind == Change::Kind::kAllocated) {
+    const bool is_free =
+        change.kind == Change::Kind::kFreeRequested || change.kind == Change::Kind::kFreedWhilePagedOut;
+    if (ledger && change.alias != Address{}) {
+      if (change.kind == Change::Kind::kAllocated) ledger->note_move(device, change.alias, change.address);
+      if (is_free) ledger->note_move(device, change.address, change.alias);
+    } else if (ledger && change.kind == Change::Kind::kAllocated) {
       ledger->note_allocation(device, change.address, change.size, {change.allocated, change.reserved});
-    } else if (ledger && change.kind == Change::Kind::kFreeRequested) {
+    } else if (ledger && is_free) {
       ledger->note_free(device, change.address, change.size, change.allocated);
     } else if (ledger && change.kind == Change::Kind::kInherited) {
       ledger->note_inherited(device, change.size, {change.allocated, change.reserved});
@@ -68,6 +74,7 @@ struct mmgp_allocator {
   mmgp::Allocator core;
   mmgp::Sharing sharing{core};
   mmgp::Pinned pinned{core};
+  mmgp::paging::Pager pager{core};
 
  private:
   mmgp::Mutex watchers_mutex_;
@@ -83,8 +90,28 @@ struct ThisThread {
   int plain_depth = 0;
   std::uint64_t region = 0;
   bool callback_failed = false;  // `last_error` says why.
+  paging::Caller* caller = nullptr;
 };
 inline thread_local ThisThread this_thread;
+
+// The one allocator that a framework has been connected to.
+inline std::atomic<mmgp_allocator*> paging_allocator{nullptr};
+
+paging::Caller& new_caller(mmgp_allocator* allocator);
+inline paging::Caller& this_caller(mmgp_allocator* allocator) {
+  return this_thread.caller ? *this_thread.caller : new_caller(allocator);
+}
+
+// Runs what needs pinned RAM, and runs it again if that is short and the pager had some to spare.
+template <class Body>
+auto with_pagers_ram(mmgp_allocator* allocator, Body body) {
+  try {
+    return body();
+  } catch (const RamShort&) {
+    if (!allocator->pager.release_ram(true)) throw;
+    return body();
+  }
+}
 
 inline mmgp_result fail(mmgp_result result, const char* text) {
   std::snprintf(last_error.data(), last_error.size(), "%s", text);

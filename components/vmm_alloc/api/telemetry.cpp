@@ -109,12 +109,16 @@ mmgp_result mmgp_set_tracing(mmgp_allocator* allocator, int32_t on) {
     allocator->change_watchers([&](Watchers& all) {
       if (!on || !all.trace) all.trace = on ? std::make_shared<Trace>() : nullptr;
     });
+    const auto trace = allocator->watchers().trace;
+    const auto sink = [trace](char kind, Address block, auto numbers) { trace->note(kind, block, numbers); };
+    allocator->pager.set_recording(trace ? paging::TraceSink(sink) : nullptr);
   });
 }
 
 mmgp_result mmgp_take_trace(mmgp_allocator* allocator, mmgp_bytes* lines) {
   return with_core(allocator, [&](Allocator&) {
     const auto trace = allocator->watchers().trace;
+    allocator->pager.flush_recording();
     *lines = hand_over(trace ? trace->take() : "");
   });
 }

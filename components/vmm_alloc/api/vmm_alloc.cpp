@@ -90,12 +90,17 @@ mmgp_result mmgp_open_simulated(const mmgp_policy* policy, uint64_t vram, mmgp_a
 }
 
 void mmgp_close(mmgp_allocator* allocator) {
-  if (allocator && !allocator->orphaned()) delete allocator;
+  if (!allocator || allocator->orphaned()) return;
+  if (paging_allocator == allocator) paging_allocator = nullptr;
+  delete allocator;
 }
 
 mmgp_result mmgp_allocate(mmgp_allocator* allocator, uint64_t size, mmgp_stream stream, mmgp_receipt* receipt) {
   return with_core(allocator, [&](Allocator& core) {
-    *receipt = to_c(core.allocate(size, from_c(stream), {this_thread.plain_depth > 0, this_thread.region}));
+    const AllocOptions options{this_thread.plain_depth > 0, this_thread.region};
+    paging::Pager& pager = allocator->pager;
+    *receipt = to_c(pager.is_off() ? core.allocate(size, from_c(stream), options)
+                                   : pager.allocate(this_caller(allocator), size, from_c(stream), options));
   });
 }
 
@@ -128,6 +133,7 @@ mmgp_result mmgp_record_stream(mmgp_allocator* allocator, uint64_t address, mmgp
 
 mmgp_result mmgp_empty_cache(mmgp_allocator* allocator) {
   return with_core(allocator, [&](Allocator& core) {
+    allocator->pager.release_ram(false);
     core.empty_cache();
     allocator->pinned.collect();
   });
@@ -200,6 +206,7 @@ mmgp_result mmgp_get_counters(mmgp_allocator* allocator, int32_t device, mmgp_co
 }
 
 mmgp_result mmgp_reset_peaks(mmgp_allocator* allocator, int32_t device) {
+  with_core(allocator, [&](Allocator&) { allocator->pager.reset_peak(device); });
   return if_used(allocator, device, &Reports::reset_peaks);
 }
 
@@ -222,6 +229,8 @@ mmgp_result mmgp_get_memory(mmgp_allocator* allocator, int32_t device, mmgp_memo
 mmgp_result mmgp_largest_block(mmgp_allocator* allocator, mmgp_stream stream, uint64_t* size) {
   return with_core(allocator, [&](Allocator& core) {
     *size = core.device(stream.device).call(&Reports::largest_block, from_c(stream));
+    // cuDNN's search takes all that it is offered, and each byte of that has to cross the bus twice.
+    *size = std::max(*size, allocator->pager.evictable(stream.device) / 4);
   });
 }
 

@@ -11,7 +11,7 @@
 
 #define MMGP_VMM_VERSION "0.6.0"
 /* The ABI number goes up whenever a caller built for the previous header would break. */
-#define MMGP_VMM_ABI 5
+#define MMGP_VMM_ABI 6
 
 #ifdef _WIN32
 #define MMGP_API __declspec(dllexport)
@@ -163,9 +163,16 @@ typedef struct {
   uint64_t on_host, on_device;
 } mmgp_pinned;
 
-/* A listener is called with no lock held: when spilled blocks get new memory, when a request fails, and before the
- * first request. */
-typedef enum { MMGP_NOTICE_SPILL, MMGP_NOTICE_OUT_OF_MEMORY, MMGP_NOTICE_FIRST_REQUEST } mmgp_notice;
+/* A listener is called with no lock held: when spilled blocks get new memory, when a request fails, before the
+ * first request, at the first eviction and when the pager's RAM grows after that, and when a new site fixes a storage.
+ */
+typedef enum {
+  MMGP_NOTICE_SPILL,
+  MMGP_NOTICE_OUT_OF_MEMORY,
+  MMGP_NOTICE_FIRST_REQUEST,
+  MMGP_NOTICE_PAGED_OUT,
+  MMGP_NOTICE_FIXED
+} mmgp_notice;
 typedef void (*mmgp_listener)(mmgp_notice notice, int32_t device, uint64_t size);
 
 /* An observer is called under the device's lock, by the thread that made the change. It must not throw or call the

@@ -21,6 +21,7 @@ constexpr int kAttributeNumaNode = 134;
 constexpr unsigned kRegisterPortableAndMapped = 3;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kEventDisableTiming = 2;
+constexpr unsigned kStreamNonBlocking = 1;
 // CUDA returns this for the default stream while a stream that it synchronises with is capturing.
 constexpr Status kImplicitCapture{906};
 constexpr Status kPeerAlreadyEnabled{704};
@@ -89,6 +90,12 @@ struct Access {
   X(cuEventRecord, EventHandle, StreamHandle)                              \
   X(cuEventQuery, EventHandle)                                             \
   X(cuEventSynchronize, EventHandle)                                       \
+  X(cuEventElapsedTime, float*, EventHandle, EventHandle)                  \
+  X(cuStreamCreate, StreamHandle*, unsigned)                               \
+  X(cuStreamDestroy_v2, StreamHandle)                                      \
+  X(cuMemsetD8Async, Address, unsigned char, Bytes, StreamHandle)          \
+  X(cuMemcpyHtoDAsync_v2, Address, Address, Bytes, StreamHandle)           \
+  X(cuMemcpyDtoHAsync_v2, Address, Address, Bytes, StreamHandle)           \
   X(cuMemcpyDtoDAsync_v2, Address, Address, Bytes, StreamHandle)           \
   X(cuMemcpyPeerAsync, Address, Context, Address, Context, Bytes, StreamHandle)
 

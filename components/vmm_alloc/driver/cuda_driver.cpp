@@ -254,8 +254,27 @@ class CudaDriver final : public Driver {
     return on(device, [&] { return api_.cuStreamQuery(stream); });
   }
 
+  Status open_stream(int device, StreamHandle* stream) override {
+    return on(device, [&] { return api_.cuStreamCreate(stream, kStreamNonBlocking); });
+  }
+
+  Status close_stream(int device, StreamHandle stream) override {
+    return on(device, [&] { return api_.cuStreamDestroy_v2(stream); });
+  }
+
   Status create_event(int device, EventHandle* event) override {
     return on(device, [&] { return api_.cuEventCreate(event, kEventDisableTiming); });
+  }
+
+  Status create_timed_event(int device, EventHandle* event) override {
+    return on(device, [&] { return api_.cuEventCreate(event, 0); });
+  }
+
+  Status seconds_between(int device, EventHandle first, EventHandle second, double* seconds) override {
+    float milliseconds = 0;
+    const Status status = on(device, [&] { return api_.cuEventElapsedTime(&milliseconds, first, second); });
+    *seconds = milliseconds / 1000.0;
+    return status;
   }
 
   Status destroy_event(int device, EventHandle event) override {
@@ -307,6 +326,18 @@ class CudaDriver final : public Driver {
       if (status != Status::kOk) return status;
       return api_.cuMemcpyPeerAsync(to, target, from, devices_[from_device].context, size, stream);
     });
+  }
+
+  Status upload(int device, Address to, Address on_host, Bytes size, StreamHandle stream) override {
+    return in_context(device, [&] { return api_.cuMemcpyHtoDAsync_v2(to, on_host, size, stream); });
+  }
+
+  Status download(int device, Address on_host, Address from, Bytes size, StreamHandle stream) override {
+    return in_context(device, [&] { return api_.cuMemcpyDtoHAsync_v2(on_host, from, size, stream); });
+  }
+
+  Status fill(int device, Range range, unsigned char value, StreamHandle stream) override {
+    return in_context(device, [&] { return api_.cuMemsetD8Async(range.begin, value, range.size(), stream); });
   }
 
  private:

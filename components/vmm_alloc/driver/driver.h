@@ -116,7 +116,14 @@ class Driver {
   virtual Status is_capturing(int device, StreamHandle stream, bool* capturing) = 0;
   // Returns kNotReady while work is queued. It is illegal on a stream that is capturing.
   virtual Status query_stream(int device, StreamHandle stream) = 0;
+  // Creates a stream that does not wait for the default stream.
+  virtual Status open_stream(int device, StreamHandle* stream) = 0;
+  virtual Status close_stream(int device, StreamHandle stream) = 0;
   virtual Status create_event(int device, EventHandle* event) = 0;
+  // Creates an event that notes when it completes, which makes it slower to record.
+  virtual Status create_timed_event(int device, EventHandle* event) = 0;
+  // Gives the time between two timed events, which must both have completed.
+  virtual Status seconds_between(int device, EventHandle first, EventHandle second, double* seconds) = 0;
   virtual Status destroy_event(int device, EventHandle event) = 0;
   virtual Status record_event(int device, EventHandle event, StreamHandle stream) = 0;
   // Records an event that follows all work queued on the device, on any stream. It is illegal during a capture, and
@@ -135,6 +142,10 @@ class Driver {
 
   // `stream` is the source device's. Works whether or not the two devices have access to each other.
   virtual Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) = 0;
+  // These two queue a copy between the device and pinned RAM.
+  virtual Status upload(int device, Address to, Address on_host, Bytes size, StreamHandle stream) = 0;
+  virtual Status download(int device, Address on_host, Address from, Bytes size, StreamHandle stream) = 0;
+  virtual Status fill(int device, Range range, unsigned char value, StreamHandle stream) = 0;
 };
 
 }  // namespace mmgp

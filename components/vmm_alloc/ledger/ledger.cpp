@@ -62,6 +62,17 @@ void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated)
   return;
 }
 
+void Ledger::note_move(int device, Address from, Address to) noexcept try {
+  const Lock lock(mutex_);
+  auto& live = entries_[device].live;
+  if (auto entry = live.extract(from)) {
+    entry.key() = to;
+    live.insert(std::move(entry));
+  }
+} catch (const std::exception&) {
+  return;
+}
+
 void Ledger::note_inherited(int device, Bytes size, Peaks now) noexcept try {
   const Gauges& gauges = note_levels(device, now);
   const Lock lock(mutex_);

@@ -40,6 +40,8 @@ class Ledger {
   // `now` holds the device's totals just after the allocation. A failure in here loses the entry, and nothing else.
   void note_allocation(int device, Address address, Bytes size, Peaks now) noexcept;
   void note_free(int device, Address address, Bytes size, Bytes allocated) noexcept;
+  // Notes that the pager has given an allocation another address.
+  void note_move(int device, Address from, Address to) noexcept;
   // The earlier allocator's tensors are one entry, which has this size from now on.
   void note_inherited(int device, Bytes size, Peaks now) noexcept;
 

@@ -40,6 +40,18 @@ std::uint64_t Origins::key_of_caller() {
   return key;
 }
 
+std::string Origins::line_of_caller(const std::string& outside) {
+  const python::Layout* known = layout.load(std::memory_order_acquire);
+  if (!known) return {};
+  python::Walk walk(*known);
+  python::Frame frame{};
+  for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
+    const std::string file = walk.file_of(frame);
+    if (file.rfind(outside, 0) != 0 && walk.line_of(frame) > 0) return file + ':' + std::to_string(walk.line_of(frame));
+  }
+  return {};
+}
+
 OriginId Origins::find_or_add(std::uint64_t key) {
   if (const auto found = by_key_.find(key); found != by_key_.end()) return found->second;
   if (origins_.size() == kCapacity) return kOverflow;

@@ -39,11 +39,16 @@ template <class Body>
 Status Gpu::call(const char* name, int device, double price, Body body) {
   return checked([&] {
     ++usage_.calls;
-    usage_.microseconds += price;
+    pay(price);
     if (device < 0 || device >= options_.devices) return Status::kInvalidDevice;
     const Status injected = fault_ ? fault_(name) : Status::kOk;
     return injected == Status::kOk ? status_of(body) : injected;
   });
+}
+
+void Gpu::pay(double microseconds) {
+  usage_.microseconds += microseconds;
+  clocks_.spend(microseconds / 1e6);
 }
 
 std::string Gpu::describe(Status status) { return "simulated error " + std::to_string(static_cast<int>(status)); }
@@ -108,7 +113,7 @@ Status Gpu::create_ram_page(int device, Bytes size, PageHandle* page) {
 }
 
 Status Gpu::release_page(int device, PageHandle page) {
-  return call(__func__, device, 0, [&] { usage_.microseconds += price::release(memory_.release(page)); });
+  return call(__func__, device, 0, [&] { pay(price::release(memory_.release(page))); });
 }
 
 Status Gpu::map(int device, Range range, PageHandle page) {
@@ -126,7 +131,7 @@ Status Gpu::grant_access(int device, Range range, int accessor) {
 Status Gpu::unmap(int device, Range range) {
   return call(__func__, device, 0, [&] {
     require(!queues_.may_use(range), "an address is unmapped under queued work");
-    usage_.microseconds += price::kUnmap * static_cast<double>(memory_.unmap(range));
+    pay(price::kUnmap * static_cast<double>(memory_.unmap(range)));
   });
 }
 
@@ -196,7 +201,23 @@ Status Gpu::is_capturing(int device, StreamHandle stream, bool* capturing) {
 }
 
 Status Gpu::query_stream(int device, StreamHandle stream) {
-  return call(__func__, device, price::kStreamCall, [&] { return ready_if(queues_.query_stream(device, stream)); });
+  return call(__func__, device, price::kStreamCall,
+              [&] { return ready_if(queues_.query_stream(device, stream) && clocks_.is_idle(stream)); });
+}
+
+Status Gpu::open_stream(int device, StreamHandle* stream) {
+  return call(__func__, device, price::kStreamCall, [&] { *stream = queues_.create_stream(device); });
+}
+
+Status Gpu::close_stream(int device, StreamHandle stream) {
+  return call(__func__, device, price::kStreamCall, [&] { queues_.destroy_stream(device, stream); });
+}
+
+Status Gpu::seconds_between(int device, EventHandle first, EventHandle second, double* seconds) {
+  return call(__func__, device, price::kStreamCall, [&] {
+    require(queues_.query_event(first) && queues_.query_event(second), "an event is timed before it has completed");
+    *seconds = clocks_.time_of(second) - clocks_.time_of(first);
+  });
 }
 
 Status Gpu::create_event(int device, EventHandle* event) {
@@ -208,28 +229,44 @@ Status Gpu::destroy_event(int device, EventHandle event) {
 }
 
 Status Gpu::record_event(int device, EventHandle event, StreamHandle stream) {
-  return call(__func__, device, price::kStreamCall, [&] { queues_.record(device, event, stream); });
+  return call(__func__, device, price::kStreamCall, [&] {
+    queues_.record(device, event, stream);
+    clocks_.record(event, stream);
+  });
 }
 
 Status Gpu::record_device_event(int device, EventHandle event) {
   if (!options_.device_events) return Status::kNotSupported;
-  return call(__func__, device, price::kStreamCall, [&] { queues_.record_all(device, event); });
+  return call(__func__, device, price::kStreamCall, [&] {
+    queues_.record_all(device, event);
+    clocks_.record_all(event);
+  });
 }
 
 Status Gpu::query_event(int device, EventHandle event) {
-  return call(__func__, device, price::kStreamCall, [&] { return ready_if(queues_.query_event(event)); });
+  return call(__func__, device, price::kStreamCall,
+              [&] { return ready_if(queues_.query_event(event) && clocks_.has_passed(event)); });
 }
 
 Status Gpu::finish_event(int device, EventHandle event) {
-  return call(__func__, device, price::kStreamCall, [&] { queues_.synchronize_event(event); });
+  return call(__func__, device, price::kStreamCall, [&] {
+    queues_.synchronize_event(event);
+    clocks_.finish(event);
+  });
 }
 
 Status Gpu::wait_event(int device, StreamHandle stream, EventHandle event) {
-  return call(__func__, device, price::kStreamCall, [&] { queues_.wait(device, stream, event); });
+  return call(__func__, device, price::kStreamCall, [&] {
+    queues_.wait(device, stream, event);
+    clocks_.wait(stream, event);
+  });
 }
 
 Status Gpu::synchronize(int device) {
-  return call(__func__, device, price::kStreamCall, [&] { queues_.synchronize(device); });
+  return call(__func__, device, price::kStreamCall, [&] {
+    queues_.synchronize(device);
+    clocks_.finish_all();
+  });
 }
 
 Status Gpu::copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) {
@@ -242,6 +279,40 @@ Status Gpu::copy(int to_device, Address to, int from_device, Address from, Bytes
     queues_.launch(from_device, stream, write, [=, backed = options_.backed] {
       if (backed) std::memmove(reinterpret_cast<void*>(raw(to)), reinterpret_cast<void*>(raw(from)), size);
     });
+  });
+}
+
+Status Gpu::upload(int device, Address to, Address on_host, Bytes size, StreamHandle stream) {
+  return call(__func__, device, price::kCopyCall, [&] {
+    queue_transfer(device, Range::of(to, size), Range::of(on_host, size), stream, Clocks::kToDevice);
+  });
+}
+
+Status Gpu::download(int device, Address on_host, Address from, Bytes size, StreamHandle stream) {
+  return call(__func__, device, price::kCopyCall, [&] {
+    queue_transfer(device, Range::of(on_host, size), Range::of(from, size), stream, Clocks::kToHost);
+  });
+}
+
+// A transfer may read bytes that have a new owner, if nobody wants its result. What it writes has an owner of its own,
+// so it must be ordered both after and before all other work on those bytes.
+void Gpu::queue_transfer(int device, Range to, Range from, StreamHandle stream, Clocks::Direction direction) {
+  if (options_.bus_rate > 0) return clocks_.transfer(stream, direction, to.size());
+  memory_.translate(from, device);
+  queues_.launch(device, stream, {0, from, {}}, {});
+  queues_.launch(device, stream, {~usage_.calls, to, memory_.translate(to, device)}, [=, backed = options_.backed] {
+    if (backed)
+      std::memcpy(reinterpret_cast<void*>(raw(to.begin)), reinterpret_cast<void*>(raw(from.begin)), to.size());
+  });
+  if (options_.is_eager) queues_.synchronize_stream(device, stream);
+}
+
+Status Gpu::fill(int device, Range range, unsigned char value, StreamHandle stream) {
+  return call(__func__, device, price::kCopyCall, [&] {
+    queues_.launch(device, stream, {0, range, memory_.translate(range, device)}, [=, backed = options_.backed] {
+      if (backed) std::memset(reinterpret_cast<void*>(raw(range.begin)), value, range.size());
+    });
+    if (options_.is_eager) queues_.synchronize_stream(device, stream);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "components/vmm_alloc/driver/driver.h"
+#include "components/vmm_alloc/sim/clocks.h"
 #include "components/vmm_alloc/sim/memory.h"
 #include "components/vmm_alloc/sim/queues.h"
 
@@ -26,6 +27,9 @@ struct Options {
   bool device_events = true;
   bool backed = false;          // Addresses hold real bytes.
   bool oversubscribes = false;  // As on Windows, pages are created beyond the VRAM without an error.
+  bool is_eager = false;        // Copies run as soon as they are queued, so that the CPU can stand in for kernels.
+  // Bytes a second, each way. With a bus, work takes time and touches nothing, so its order is not judged.
+  double bus_rate = 0;
 };
 
 struct Usage {
@@ -80,7 +84,11 @@ class Gpu final : public Driver {
   Status device_of(StreamHandle stream, int* device) override;
   Status is_capturing(int device, StreamHandle stream, bool* capturing) override;
   Status query_stream(int device, StreamHandle stream) override;
+  Status open_stream(int device, StreamHandle* stream) override;
+  Status close_stream(int device, StreamHandle stream) override;
   Status create_event(int device, EventHandle* event) override;
+  Status create_timed_event(int device, EventHandle* event) override { return create_event(device, event); }
+  Status seconds_between(int device, EventHandle first, EventHandle second, double* seconds) override;
   Status destroy_event(int device, EventHandle event) override;
   Status record_event(int device, EventHandle event, StreamHandle stream) override;
   Status record_device_event(int device, EventHandle event) override;
@@ -90,6 +98,9 @@ class Gpu final : public Driver {
   Status wait_event(int device, StreamHandle stream, EventHandle event) override;
   Status synchronize(int device) override;
   Status copy(int to_device, Address to, int from_device, Address from, Bytes size, StreamHandle stream) override;
+  Status upload(int device, Address to, Address on_host, Bytes size, StreamHandle stream) override;
+  Status download(int device, Address on_host, Address from, Bytes size, StreamHandle stream) override;
+  Status fill(int device, Range range, unsigned char value, StreamHandle stream) override;
 
   // The methods from here on play the application's part. They are not counted, and no fault is injected into them.
   StreamHandle create_stream(int device);
@@ -106,6 +117,9 @@ class Gpu final : public Driver {
   void unclaim(int device, Range range);
   // Updates the claims after claimed addresses have deliberately been given other pages, or none.
   void follow_moves();
+
+  // The simulated time, which only passes if there is a bus. It takes no lock.
+  Clocks& clocks() { return clocks_; }
 
   void inject(Fault fault);
   bool is_device_address(Address address) const;
@@ -124,11 +138,14 @@ class Gpu final : public Driver {
   Status call(const char* name, int device, double price, Body body);
 
   void claim_bytes(int device, Range range);
+  void pay(double microseconds);
+  void queue_transfer(int device, Range to, Range from, StreamHandle stream, Clocks::Direction direction);
 
   const Options options_;
   mutable std::mutex mutex_;
   Memory memory_;
   Queues queues_;
+  Clocks clocks_{options_.bus_rate};
   std::map<Address, Range> claims_;                   // These are the claimed physical ranges, keyed by their end.
   std::map<Address, std::pair<Range, int>> claimed_;  // These are the claimed address ranges, with their devices.
   std::map<Address, Range> plain_;

@@ -18,5 +18,6 @@ constexpr double kUnmap = 18.0;
 constexpr double kAddressCall = 10.0;
 constexpr double kMemoryInfo = 10.0;
 constexpr double kStreamCall = 1.0;
+constexpr double kCopyCall = 4.0;
 
 }  // namespace mmgp::sim::price

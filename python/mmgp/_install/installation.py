@@ -10,13 +10,17 @@ from typing import Literal
 from mmgp import notes
 from mmgp._install import binding, neighbours, plugin, takeover
 from mmgp._install.host_memory import HOST_MEMORY, open_core
+from mmgp._install.paging import PagerConnection
 from mmgp._install.pressure import Pressure
+from mmgp._install.settings import Spill
 from mmgp._telemetry.notices import Notices
 from mmgp._telemetry.recorder import VRAM
 from mmgp._torch import requirements, torch_settings
 from mmgp._torch.devices import Device, Nvml, index_of
 from mmgp._torch.driver_probe import Driver
+from mmgp.errors import UnavailableError
 from mmgp.native import abi
+from mmgp.native.paging_abi import Paging
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.sizes import Size
@@ -33,6 +37,10 @@ class Installation:
         self.binding: binding.Binding | None = None
         self.limit = Size()
         self.spills = False
+        self.pages = False
+        self.pager = PagerConnection()
+        self._is_checking = False
+        self._records_uses = False
         self.pressure = Pressure()
         self.on_first_request: Callable[[], None] | None = None  # This is called just before the first allocation.
         self._notices: Notices | None = None
@@ -67,12 +75,47 @@ class Installation:
         if self.core is not None:
             self.core.limits.set_headroom(nbytes)
 
-    def set_spill(self, spill: bool) -> None:
-        """Turns spilling on or off. Tensors that are in RAM already stay there."""
+    def set_spill(self, spill: Spill) -> None:
+        """Chooses what happens when VRAM is short. Tensors that are in RAM already stay there."""
         with self._lock:
-            if self.core is not None:
-                self.core.pressure.set_spill(abi.Spill.AHEAD if spill else abi.Spill.OFF)
-                self.spills = spill
+            if self.core is None:
+                return
+            self.spills = bool(spill)
+            self.pages = self.spills and spill != "in_place" and self._connect_pager("spills tensors in place")
+            # The pager chooses better than lifetime prediction, so under it nothing spills in place ahead of need.
+            in_place = abi.Spill.SHORTFALL if self.pages else abi.Spill.AHEAD
+            self.core.pressure.set_spill(in_place if spill else abi.Spill.OFF)
+            self._update_pager()
+
+    def set_checking(self, is_checking: bool) -> bool:
+        """Returns whether the pager was checking before."""
+        with self._lock:
+            if is_checking and not self.pages:
+                raise RuntimeError("Checking needs paging. Call mmgp.install(spill=True) first.")
+            before, self._is_checking = self._is_checking, is_checking
+            self._update_pager()
+            return before
+
+    def record_uses(self) -> None:
+        """Makes a trace also tell when tensors are used, whether or not they are paged."""
+        with self._lock:
+            self._records_uses = self._connect_pager("records no uses")
+            self._update_pager()
+
+    def _connect_pager(self, otherwise: str) -> bool:
+        if self.core is None or self.binding is None or not self.binding.backend:
+            return False
+        try:
+            self.pager.connect(self.core)
+        except UnavailableError as reason:
+            notes.tell(f"mmgp cannot have its pager, and so {otherwise}. {reason}")
+        return self.pager.library is not None
+
+    def _update_pager(self) -> None:
+        if self.pages:
+            self.pager.set_mode(Paging.CHECKING if self._is_checking else Paging.ON)
+        else:
+            self.pager.set_mode(Paging.WATCHING if self._records_uses else Paging.OFF)
 
     def free_by_nvml(self, index: int) -> int | None:
         return self._nvml.free(index)

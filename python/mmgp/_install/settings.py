@@ -1,12 +1,26 @@
 """Checks the allocator's arguments before anything is changed."""
 
 import numbers
+from typing import Literal
 
+from mmgp import variables
 from mmgp.native import abi
 from mmgp.sizes import MIB, Size, parse_size
 
 LARGE_MB = 256
 CHUNK_MB = 32
+
+Spill = bool | Literal["in_place"]
+
+
+def parse_spill(text: str) -> Spill | None:
+    """Parses MMGP_SPILL. It returns None for "auto"."""
+    if text.lower() in ("in_place", "auto"):
+        return "in_place" if text.lower() == "in_place" else None
+    try:
+        return variables.parse_flag(text)
+    except ValueError as error:
+        raise ValueError(f'{error}, nor "in_place" or "auto"') from None
 
 
 def parse_policy(large_mb: object, chunk_mb: object) -> abi.Policy:

@@ -23,7 +23,7 @@ def ram_split() -> dict[str, Any]:
         "private": process["ram_private"],
         "tensors": tensors["live"],
         "cache": tensors["cached"],
-        "spill": pinned.pop(_SPILL, 0),
+        "spill": pinned.pop(_SPILL, 0) + pinned.pop("paging", 0),
         "pinned": pinned,
         "rest": max(process["ram_resident"] - known, 0),
     }

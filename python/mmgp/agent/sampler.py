@@ -16,6 +16,12 @@ from mmgp.protocol.history import Sample
 _SECONDS_BETWEEN_ASKING_THE_DRIVER = 3
 
 
+def _paging(core: Core, device: int) -> dict[str, int]:
+    stats = core.paging.stats(device)
+    moved = {"moved_out": stats.moved_out, "moved_in": stats.moved_in, "waited_us": round(stats.seconds_waited * 1e6)}
+    return {"paged_out": stats.paged_out.current, "fixed": stats.fixed, **moved}
+
+
 class Sampler:
     def __init__(self) -> None:
         self._cards: dict[int, tuple[float, dict[str, int]]] = {}
@@ -41,7 +47,8 @@ class Sampler:
             live = min(max(allocated - spilled - counters.asleep, 0), reserved)
             figures = {"live": live, "reserved": reserved, "spilled": spilled, "asleep": counters.asleep}
             peaks = {"peak": max(peak, allocated), "peak_reserved": max(peak_reserved, reserved)}
-            yield device, {**figures, **peaks, **self._card(device, reserved, core)}
+            paging = _paging(core, device) if INSTALLATION.pager.library else {}
+            yield device, {**figures, **peaks, **paging, **self._card(device, reserved, core)}
 
     def _sample_pytorch(self) -> Iterator[tuple[int, dict[str, int]]]:
         """Samples PyTorch's allocator.

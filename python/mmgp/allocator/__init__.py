@@ -23,6 +23,7 @@ from mmgp.allocator.graphs.storages import (
 )
 from mmgp.allocator.graphs.warmup import graph_warmup, in_graph_warmup, normal_allocations
 from mmgp.native import abi, sources
+from mmgp.native.paging_abi import PagingStats
 from mmgp.native.vmm_alloc import library_path
 from mmgp.sizes import Size, in_words
 
@@ -83,7 +84,15 @@ _READERS: dict[str, Callable[[abi.Counters], int]] = {
     "driver_spilled": lambda c: c.driver_spilled,
     "asleep": lambda c: c.asleep,
 }
-STATS = tuple(_READERS)
+_PAGING_READERS: dict[str, Callable[[PagingStats], int]] = {
+    "paged_out": lambda p: p.paged_out.current,
+    "peak_paged_out": lambda p: p.paged_out.peak,
+    "moved_out": lambda p: p.moved_out,
+    "moved_in": lambda p: p.moved_in,
+    "waited_us": lambda p: round(p.seconds_waited * 1e6),
+    "fixed": lambda p: p.fixed,
+}
+STATS = (*_READERS, *_PAGING_READERS)
 
 if TYPE_CHECKING:
     active: Mode | None
@@ -99,23 +108,26 @@ else:
 
 
 def install(
-    mode: Mode = "vmm", large_mb: float = settings.LARGE_MB, chunk_mb: float = settings.CHUNK_MB, spill: bool = False
+    mode: Mode = "vmm",
+    large_mb: float = settings.LARGE_MB,
+    chunk_mb: float = settings.CHUNK_MB,
+    spill: settings.Spill = False,
 ) -> None:
     """From now on CUDA tensors come from mmgp ("vmm"), or from PyTorch's expandable segments ("expandable").
 
-    It creates no context. Tensors from `large_mb` up may use pages of `chunk_mb`. With `spill`, what does not fit
-    goes to RAM. The same mode again does nothing, but can turn that on. If it raises, nothing has changed.
+    It creates no context. Tensors from `large_mb` up may use pages of `chunk_mb`. `spill` is as for
+    `mmgp.install`. The same mode again does nothing, but can turn that on. If it raises, nothing has changed.
     """
     if mode not in ("vmm", "expandable"):
         raise ValueError(f'mode must be "vmm" or "expandable", not {mode!r}')
-    if spill not in (True, False):
-        raise ValueError(f"spill must be True or False, not {spill!r}")
+    if spill not in (True, False, "in_place"):
+        raise ValueError(f'spill must be True, False or "in_place", not {spill!r}')
     if spill and mode == "expandable":
         raise ValueError('only the "vmm" mode can spill')
     with notes.gathered():
         INSTALLATION.install(mode, settings.parse_policy(large_mb, chunk_mb))
         if spill:
-            INSTALLATION.set_spill(True)
+            INSTALLATION.set_spill(spill)
         if INSTALLATION.binding and INSTALLATION.binding.backend:
             sharing.send_tickets()
 
@@ -127,15 +139,16 @@ def describe() -> str:
     limit = INSTALLATION.limit
     cap = f"{limit.share * 100:g}%" if limit.share else in_words(limit.nbytes) if limit.nbytes else "none"
     version, way = INSTALLATION.core.library.version, INSTALLATION.binding.name
-    return f"vmm_alloc {version} is PyTorch's CUDA {way}. VRAM limit: {cap}." + (
-        " It may spill to RAM." * INSTALLATION.spills
-    )
+    how = " It may spill to RAM." if INSTALLATION.pages else " It may spill to RAM, in place." * INSTALLATION.spills
+    return f"vmm_alloc {version} is PyTorch's CUDA {way}. VRAM limit: {cap}.{how}"
 
 
 def stats(device: Device = None) -> dict[str, int]:
     """Returns the figures named in STATS. All are 0 unless the "vmm" mode is installed."""
     counters = _counters(device)
-    return {name: read(counters) for name, read in _READERS.items()}
+    paging = PagingStats() if INSTALLATION.core is None else INSTALLATION.core.paging.stats(index_of(device))
+    figures = {name: read(counters) for name, read in _READERS.items()}
+    return figures | {name: read(paging) for name, read in _PAGING_READERS.items()}
 
 
 def set_vram_limit(nbytes: int | str) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from mmgp.errors import UnavailableError
 from mmgp.native.backend import backend_library
 from mmgp.native.libraries import NativeLibrary
+from mmgp.native.pager import pager_library
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
@@ -40,6 +41,7 @@ def main() -> int:
         return 1
     built = [_build(partial(NativeLibrary, name, torch)) for name in ("oom_error", "ram_alloc")]
     built.append(_build(lambda: backend_library(torch, Library())))
+    built.append(_build(lambda: pager_library(torch, Library())))
     return 0 if all(built) else 1
 
 

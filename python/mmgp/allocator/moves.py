@@ -80,7 +80,7 @@ def wake(name: str) -> int:
 
 
 def unspill(device: Device = None) -> int:
-    """Brings live tensors' spilled pages into whatever VRAM is free, and returns the bytes moved."""
+    """Brings what live tensors have in RAM into whatever VRAM is free, and returns the bytes moved."""
     if INSTALLATION.core is None:
         return 0
     index = index_of(device)

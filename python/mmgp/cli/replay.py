@@ -1,4 +1,4 @@
-"""Say whether a traced job would fit on a card, by running the allocator on a simulated GPU."""
+"""Say whether a traced job would fit on a card, or how slow paging would make it, on a simulated GPU."""
 
 import argparse
 import dataclasses
@@ -6,10 +6,13 @@ import json
 import sys
 from pathlib import Path
 
-from mmgp.replay import Outcome, TraceError, bundled_traces, read_trace, simulate
+from mmgp.native.vmm_alloc import ShortageError
+from mmgp.replay import Outcome, Slowdown, TraceError, bundled_traces, estimate, read_trace, simulate
+from mmgp.replay.paging import BUS_RATE
 from mmgp.sizes import in_words, parse_size
 
 CONTEXT_NOTE = "These figures are for tensors alone. A CUDA context needs more on top, often 0.3 to 1 GiB."
+_SLOWEST_BUS, _FASTEST_BUS = 0.01, 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "trace", metavar="TRACE", help=f"a trace, a snapshot of PyTorch's, or one of: {', '.join(bundled_traces())}"
     )
     parser.add_argument("--vram", metavar="SIZE", help="what is free for tensors: 12GiB, or 102%% of the live peak")
+    parser.add_argument("--spill", action="store_true", help="estimate the slowdown under paging, in that VRAM")
+    parser.add_argument(
+        "--bus",
+        type=float,
+        metavar="GB/s",
+        help=f"the bus's rate each way: by default {BUS_RATE / 1e9:g}, for PCIe 5 x16. PCIe 4 x16 has 25",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -27,9 +37,21 @@ def execute(arguments: argparse.Namespace) -> int:
         vram = None if arguments.vram is None else parse_size(arguments.vram)
     except ValueError as error:
         arguments.parser.error(str(error))
+    if arguments.spill and vram is None:
+        arguments.parser.error("--spill needs --vram")
+    if arguments.bus is not None and not (arguments.spill and _SLOWEST_BUS <= arguments.bus <= _FASTEST_BUS):
+        arguments.parser.error(f"--bus needs --spill, and a rate from {_SLOWEST_BUS:g} to {_FASTEST_BUS:g} GB/s")
     try:
         trace = read_trace(path if path.exists() else bundled_traces().get(arguments.trace, path))
-        outcome = simulate(trace, None if vram is None else vram.of(trace.peak_live))
+        nbytes = None if vram is None else vram.of(trace.peak_live)
+        outcome: Outcome | Slowdown
+        if arguments.spill and nbytes is not None:
+            outcome = estimate(trace, nbytes, BUS_RATE if arguments.bus is None else arguments.bus * 1e9)
+        else:
+            outcome = simulate(trace, nbytes)
+    except ShortageError as error:
+        print(f"mmgp replay: the job fails on the simulated GPU, even with paging. {error}", file=sys.stderr)
+        return 1
     except (TraceError, OSError, RuntimeError) as error:
         print(f"mmgp replay: {error}", file=sys.stderr)
         return 2
@@ -38,8 +60,22 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({**dataclasses.asdict(outcome), "simulated": True, "note": CONTEXT_NOTE}))
     else:
-        print(describe(outcome))
-    return 0 if outcome.fits else 1
+        print(describe_slowdown(outcome) if isinstance(outcome, Slowdown) else describe(outcome))
+    return 0 if isinstance(outcome, Slowdown) or outcome.fits else 1
+
+
+def describe_slowdown(it: Slowdown) -> str:
+    return (
+        f"With paging in {in_words(it.vram)}, the job takes {it.slowdown:.2f} times as long. "
+        f"That is simulated, with a bus of {it.bus_rate / 1e9:g} GB/s and the recording GPU's speed:\n"
+        f"  tensors at their peak  {in_words(it.peak_live)}\n"
+        f"  time                   {it.seconds:.2f} s, against {it.seconds_with_room:.2f} s with room to spare\n"
+        f"  waiting for copies     {it.seconds_waited:.2f} s\n"
+        f"  moved                  {in_words(it.moved_out)} out and {in_words(it.moved_in)} in\n"
+        f"  used in RAM, in place  {in_words(it.used_in_place)}\n"
+        f"  pinned RAM             {in_words(it.ram)}\n"
+        f"{CONTEXT_NOTE}"
+    )
 
 
 def describe(outcome: Outcome) -> str:

@@ -24,14 +24,18 @@ _CANNOT_RECORD = "--record needs mmgp's VRAM allocator, which this machine canno
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "mmgp run [--spill] [--vram-limit SIZE] [--dashboard] [--record FILE] SCRIPT | -m MODULE | COMMAND [ARGS]"
+        "mmgp run [--spill | --in-place] [--vram-limit SIZE] [--dashboard] [--record FILE [--no-uses]]\n"
+        "                SCRIPT | -m MODULE | COMMAND [ARGS]"
     )
-    parser.add_argument("--spill", action="store_true", help="put what does not fit in RAM, instead of failing")
+    spill = parser.add_mutually_exclusive_group()
+    spill.add_argument("--spill", action="store_true", help="page idle tensors out to RAM, instead of failing")
+    spill.add_argument("--in-place", action="store_true", help="spill with no paging: use what does not fit in RAM")
     parser.add_argument("--vram-limit", metavar="SIZE", help="the most VRAM to take on each GPU, as 12GiB or 80%%")
     parser.add_argument("--dashboard", action="store_true", help="show the job's memory in a browser")
     parser.add_argument(
         "--record", type=Path, metavar="FILE", help="write each process's trace for `mmgp replay`; .gz compresses it"
     )
+    parser.add_argument("--no-uses", action="store_true", help="record only allocations, which is faster and smaller")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script, module or command, and its arguments")
 
@@ -82,8 +86,8 @@ def _program(command: list[str], is_module: bool) -> list[str] | None:
 
 def _pass_on_settings(arguments: argparse.Namespace, command: list[str]) -> None:
     os.environ[variables.INSTALL] = "1"
-    if arguments.spill:
-        os.environ[variables.SPILL] = "1"
+    if arguments.spill or arguments.in_place:
+        os.environ[variables.SPILL] = "1" if arguments.spill else "in_place"
     if arguments.vram_limit is not None:
         parse_limit(arguments.vram_limit)
         os.environ[variables.VRAM_LIMIT] = arguments.vram_limit
@@ -95,7 +99,7 @@ def _pass_on_settings(arguments: argparse.Namespace, command: list[str]) -> None
         for name in command:
             if record.is_file() and os.path.isfile(name) and record.samefile(name):
                 raise ValueError(f"--record would overwrite {name}")
-        recording.ask_of_all_processes(record)
+        recording.ask_of_all_processes(record, not arguments.no_uses)
 
 
 def _install_here(arguments: argparse.Namespace) -> None:
@@ -104,7 +108,7 @@ def _install_here(arguments: argparse.Namespace) -> None:
     except (ValueError, OSError) as error:
         arguments.parser.error(str(error))
     if core := INSTALLATION.core:
-        recording.prepare(core)
+        switch.prepare_recording(core)
         INSTALLATION.on_first_request = INSTALLATION.on_first_request or (lambda: recording.begin(core))
     elif arguments.record:
         arguments.parser.error(_CANNOT_RECORD)

@@ -19,7 +19,7 @@ from ctypes import (
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-NUMBER = 5
+NUMBER = 6
 
 FunctionPointer: TypeAlias = CFuncPtr
 # Each value is a C function's result type, followed by its parameters' types.
@@ -45,6 +45,8 @@ class Notice(IntEnum):
     SPILL = 0
     OUT_OF_MEMORY = 1
     FIRST_REQUEST = 2
+    PAGED_OUT = 3
+    FIXED = 4
 
 
 class Likeness(IntEnum):
@@ -57,74 +59,75 @@ def declare(library: ctypes.CDLL, signatures: Signatures, check: Callable[..., A
     """Gives the library's functions their types. `check` is called after each one that returns a `Result`."""
     for name, (result, *parameters) in signatures.items():
         function = getattr(library, name)
-        function.restype, function.argtypes = c_int32 if result is Result else result, parameters
+        function.restype = c_int32 if result is Result else result
+        function.argtypes = [c_int32 if issubclass(each, IntEnum) else each for each in parameters]
         if result is Result:
             function.errcheck = check
 
 
-def _fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+def fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
     return tuple((name, kind) for name in names.split())
 
 
 class Policy(Structure):
-    _fields_ = _fields(c_uint64, "large_request largest_page")
+    _fields_ = fields(c_uint64, "large_request largest_page")
 
 
 class Stream(Structure):
-    _fields_ = _fields(c_uint64, "handle") + _fields(c_int32, "device permanent")
+    _fields_ = fields(c_uint64, "handle") + fields(c_int32, "device permanent")
 
 
 class Receipt(Structure):
-    _fields_ = _fields(c_uint64, "address size allocated reserved") + _fields(c_int32, "device plain")
+    _fields_ = fields(c_uint64, "address size allocated reserved") + fields(c_int32, "device plain")
 
 
 class Memory(Structure):
-    _fields_ = _fields(c_uint64, "room total limit")
+    _fields_ = fields(c_uint64, "room total limit")
 
 
 class Stat(Structure):
-    _fields_ = _fields(c_uint64, "current peak added removed")
+    _fields_ = fields(c_uint64, "current peak added removed")
 
 
 class SplitStat(Structure):
-    _fields_ = _fields(Stat, "all in_slabs outside_slabs")
+    _fields_ = fields(Stat, "all in_slabs outside_slabs")
 
 
 class Counters(Structure):
     _fields_ = (
-        _fields(SplitStat, "blocks allocated_bytes active_blocks active_bytes requested_bytes")
-        + _fields(SplitStat, "segments reserved_bytes stranded_runs stranded_bytes")
-        + _fields(c_uint64, "recoveries failures synchronizations pages_created pages_released")
-        + _fields(c_uint64, "peak_since_mark small_cached free_runs views retired_views mappings mappings_made")
-        + _fields(c_uint64, "driver_calls pools")
-        + _fields(Stat, "spilled spill_reserved")
-        + _fields(c_uint64, "driver_spilled asleep")
+        fields(SplitStat, "blocks allocated_bytes active_blocks active_bytes requested_bytes")
+        + fields(SplitStat, "segments reserved_bytes stranded_runs stranded_bytes")
+        + fields(c_uint64, "recoveries failures synchronizations pages_created pages_released")
+        + fields(c_uint64, "peak_since_mark small_cached free_runs views retired_views mappings mappings_made")
+        + fields(c_uint64, "driver_calls pools")
+        + fields(Stat, "spilled spill_reserved")
+        + fields(c_uint64, "driver_spilled asleep")
     )
 
 
 class DriverUsage(Structure):
-    _fields_ = _fields(c_uint64, "calls") + _fields(c_double, "microseconds")
+    _fields_ = fields(c_uint64, "calls") + fields(c_double, "microseconds")
 
 
 class Pool(Structure):
-    _fields_ = _fields(c_uint64, "first second")
+    _fields_ = fields(c_uint64, "first second")
 
 
 class Piece(Structure):
     _fields_ = (
-        _fields(c_uint64, "address size requested whole_address whole_size serial")
-        + _fields(Stream, "stream")
-        + _fields(Pool, "pool")
-        + _fields(c_int32, "state container")
+        fields(c_uint64, "address size requested whole_address whole_size serial")
+        + fields(Stream, "stream")
+        + fields(Pool, "pool")
+        + fields(c_int32, "state container")
     )
 
 
 class Pinned(Structure):
-    _fields_ = _fields(c_uint64, "on_host on_device")
+    _fields_ = fields(c_uint64, "on_host on_device")
 
 
 class Bytes(Structure):
-    _fields_ = _fields(c_void_p, "data") + _fields(c_uint64, "size")
+    _fields_ = fields(c_void_p, "data") + fields(c_uint64, "size")
 
     def read(self) -> bytes:
         return string_at(self.data, self.size) if self.size else b""
@@ -132,9 +135,9 @@ class Bytes(Structure):
 
 class Python(Structure):
     _fields_ = (
-        _fields(c_void_p, "this_thread is_subtype line_at length_of character_at code_type module_type")
-        + _fields(c_int64, "thread_frame inner_frame previous code first_local instruction first_instruction")
-        + _fields(c_int64, "argument_count first_line file name")
+        fields(c_void_p, "this_thread is_subtype line_at length_of character_at code_type module_type")
+        + fields(c_int64, "thread_frame inner_frame previous code first_local instruction first_instruction")
+        + fields(c_int64, "argument_count first_line file name")
     )
 
 

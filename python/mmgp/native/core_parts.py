@@ -5,8 +5,9 @@ components/vmm_alloc/api/vmm_alloc.h documents each call. A call that fails rais
 
 import ctypes
 from ctypes import c_int32, c_uint64, c_void_p
+from typing import NamedTuple
 
-from mmgp.native import abi
+from mmgp.native import abi, paging_abi
 
 
 class _Part:
@@ -50,6 +51,33 @@ class Pressure(_Part):
         """Returns the bytes that moved back to VRAM."""
         self._c.mmgp_unspill(self._handle, device, moved := c_uint64())
         return moved.value
+
+
+class Site(NamedTuple):
+    """A reason for which storages are fixed in place, and those that it has fixed now."""
+
+    device: int
+    reason: str
+    line: str
+    storages: int
+    nbytes: int
+
+
+class Paging(_Part):
+    """What the pager reports. components/vmm_alloc/api/paging.h documents these calls."""
+
+    def stats(self, device: int) -> paging_abi.PagingStats:
+        self._c.mmgp_get_paging_stats(self._handle, device, stats := paging_abi.PagingStats())
+        return stats
+
+    def sites(self) -> list[Site]:
+        found = []
+
+        def visit(device: int, reason: bytes, line: bytes, storages: int, nbytes: int) -> None:
+            found.append(Site(device, reason.decode(errors="replace"), line.decode(errors="replace"), storages, nbytes))
+
+        self._c.mmgp_list_sites(self._handle, paging_abi.SiteVisitor(visit))
+        return found
 
 
 class Regions(_Part):

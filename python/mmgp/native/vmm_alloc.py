@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+from array import array
 from pathlib import Path
 from typing import NamedTuple
 
 from mmgp.errors import RamShortError, UnavailableError
-from mmgp.native import abi, core_parts
+from mmgp.native import abi, core_parts, paging_abi
 from mmgp.native.libraries import NativeLibrary
 
 
@@ -41,7 +42,14 @@ class Library:
                 f"{self.path} is vmm_alloc {self.version} with ABI {number}, but this package needs ABI {abi.NUMBER}. "
                 "Reinstall mmgp from its repository."
             )
-        abi.declare(self.functions, abi.FUNCTIONS, raise_on_error)
+        abi.declare(self.functions, {**abi.FUNCTIONS, **paging_abi.FUNCTIONS}, raise_on_error)
+
+    def estimate_paging(self, records: "array[int]", vram: int, bus_rate: float, runs: int) -> paging_abi.Estimate:
+        """Plays a recorded job through the pager, on a simulated GPU of its own."""
+        count = len(records) * records.itemsize // ctypes.sizeof(paging_abi.Record)
+        estimate, lines = paging_abi.Estimate(), (paging_abi.Record * count).from_buffer(records)
+        self.functions.mmgp_estimate_paging(lines, count, vram, bus_rate, runs, estimate)
+        return estimate
 
 
 def raise_on_error(result: int, *unused: object) -> int:
@@ -78,6 +86,7 @@ class Core:
             self._c.mmgp_open_simulated(policy, simulated_vram, self.handle)
         self.limits = core_parts.Limits(self._c, self.handle)
         self.pressure = core_parts.Pressure(self._c, self.handle)
+        self.paging = core_parts.Paging(self._c, self.handle)
         self.regions = core_parts.Regions(self._c, self.handle)
         self.pools = core_parts.Pools(self._c, self.handle)
         self.graphs = core_parts.Graphs(self._c, self.handle)

@@ -1,6 +1,7 @@
 """Runs an allocation trace through the real allocator, on a simulated GPU."""
 
+from mmgp.replay.paging import Slowdown, estimate
 from mmgp.replay.simulation import Outcome, simulate
 from mmgp.replay.trace import Trace, TraceError, bundled_traces, read_trace
 
-__all__ = ["Outcome", "Trace", "TraceError", "bundled_traces", "read_trace", "simulate"]
+__all__ = ["Outcome", "Slowdown", "Trace", "TraceError", "bundled_traces", "estimate", "read_trace", "simulate"]

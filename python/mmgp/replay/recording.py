@@ -15,6 +15,7 @@ from mmgp.native.vmm_alloc import Core
 from mmgp.replay.trace import HEADER, VERSION
 
 _REQUEST = "_MMGP_RECORD"  # This environment variable holds a name for the job, a colon and the path.
+_NO_USES = "_MMGP_RECORD_NO_USES"
 _SECONDS_BETWEEN_WRITES = 0.2
 _SECONDS_TO_FINISH = 10
 
@@ -27,7 +28,7 @@ def path_for_this_rank(path: Path) -> Path:
     return _marked(path, f"rank{rank}")
 
 
-def ask_of_all_processes(path: Path) -> None:
+def ask_of_all_processes(path: Path, with_uses: bool = True) -> None:
     """Makes this process and its descendants record traces. Raises OSError if the file cannot be written."""
     own = path_for_this_rank(path)
     is_new = not os.path.lexists(own)
@@ -36,6 +37,11 @@ def ask_of_all_processes(path: Path) -> None:
     if is_new:
         own.unlink(missing_ok=True)
     os.environ[_REQUEST] = f"{secrets.token_hex(8)}:{path.absolute()}"
+    os.environ[_NO_USES] = "" if with_uses else "1"
+
+
+def wants_uses() -> bool:
+    return bool(os.environ.get(_REQUEST)) and not os.environ.get(_NO_USES)
 
 
 def prepare(core: Core) -> None:

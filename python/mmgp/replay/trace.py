@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mmgp.replay import snapshot
 from mmgp.sizes import LARGEST
 
-HEADER, VERSION = "mmgp-trace", 2
+HEADER, VERSION = "mmgp-trace", 3
 
 # For each version and kind of line, this gives the fields and how many of them are required.
 _FIELDS = {1: {"a": (("id", "size", "stream"), 3), "f": (("id",), 1)}}
@@ -25,6 +25,18 @@ _FIELDS[2] = {
     "p": (("pool",), 1),
     "s": (("stream", "device"), 2),
 }
+_USE_FIELDS = {
+    "o": ("number", "device", "operator", "kind", "skipped"),
+    "u": ("id", "slot", "flags"),
+    "x": ("id",),
+    "e": ("number",),
+    "t": ("number", "cpu", "gap", "busy", "idle"),
+}
+_FIELDS[3] = _FIELDS[2] | {kind: (names, len(names)) for kind, names in _USE_FIELDS.items()}
+_LARGEST = {"size": LARGEST, "kind": 3, "flags": 7, "idle": 1} | dict.fromkeys(
+    ("operator", "skipped", "slot"), 2**32 - 1
+)
+_LARGEST |= dict.fromkeys(("cpu", "gap", "busy"), 2**60)
 _GZIP_MAGIC = b"\x1f\x8b"
 _LONGEST_LINE = 4096
 _CHARACTERS_SHOWN = 60
@@ -54,6 +66,14 @@ class PoolRelease(NamedTuple):
     pool: int
 
 
+class Use(NamedTuple):
+    """One of the lines that tell of operators: its letter, and its numbers."""
+
+    line: int
+    kind: str
+    numbers: tuple[int, ...]
+
+
 Step = Event | StreamUse | PoolRelease
 
 
@@ -65,6 +85,7 @@ class Trace:
     # This maps an allocation's line to its pool. The main pool is 0.
     pools: dict[int, int] = field(default_factory=dict)
     devices: dict[int, int] = field(default_factory=dict)  # This maps a stream to its device, which is 0 by default.
+    uses: list[Use] = field(default_factory=list)
 
     def steps(self) -> Iterable[Step]:
         return heapq.merge(self.events, self.other_steps, key=lambda step: step.line)
@@ -100,6 +121,8 @@ def read_trace(path: Path) -> Trace:
             trace.events.append(Event(number, fields["id"]))
             device, size = allocations.pop(fields["id"])
             live[device] -= size
+        elif kind in _USE_FIELDS:
+            trace.uses.append(Use(number, kind, tuple(fields.values())))
         elif kind == "s":
             trace.devices[fields["stream"]] = fields["device"]
         else:
@@ -120,13 +143,16 @@ def _parse(line: str, version: int) -> tuple[str, dict[str, int]]:
         raise ValueError("the recording could not keep up with the job. Remove this line to replay what came before")
     names, needed = _FIELDS[version].get(kind, ((), 1))
     if not needed <= len(words) <= len(names) or len(line) >= _LONGEST_LINE:
+        if version > 2 and kind in _USE_FIELDS:
+            raise ValueError(f"expected `{kind} {' '.join(names).upper()}`")
         others = ", `r ID STREAM`, `p POOL`, `s STREAM DEVICE`" if version > 1 else ""
         raise ValueError(f"expected `a ID BYTES STREAM`{others} or `f ID`")
     if not all(word.isascii() and word.isdigit() for word in words):
         raise ValueError("expected whole numbers from 0 up")
     fields = dict(zip(names, map(int, words), strict=False))
-    if fields.get("size", 0) > LARGEST:
-        raise ValueError("the size is too large")
+    for name, number in fields.items():
+        if number > _LARGEST.get(name, number):
+            raise ValueError(f"the {name} is too large")
     return kind, fields
 
 

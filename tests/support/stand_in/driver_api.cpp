@@ -130,6 +130,18 @@ Status cuMemcpyPeerAsync(Address to, Context target, Address from, Context sourc
   return gpu().copy(device_of(target), to, device_of(source), from, size, stream);
 }
 
+Status cuMemcpyHtoDAsync_v2(Address to, Address from, Bytes size, StreamHandle stream) {
+  return gpu().upload(current_context, to, from, size, stream);
+}
+Status cuMemcpyDtoHAsync_v2(Address to, Address from, Bytes size, StreamHandle stream) {
+  return gpu().download(current_context, to, from, size, stream);
+}
+Status cuMemsetD8Async(Address begin, unsigned char value, Bytes size, StreamHandle stream) {
+  return gpu().fill(current_context, Range::of(begin, size), value, stream);
+}
+
+Status cuStreamCreate(StreamHandle* stream, unsigned) { return gpu().open_stream(current_context, stream); }
+Status cuStreamDestroy_v2(StreamHandle stream) { return gpu().close_stream(current_context, stream); }
 Status cuStreamGetId(StreamHandle stream, std::uint64_t* id) {
   return gpu().stream_identity(current_context, stream, id);
 }
@@ -159,5 +171,11 @@ Status cuCtxRecordEvent(Context context, EventHandle event) {
   return gpu().record_device_event(device_of(context), event);
 }
 Status cuEventSynchronize(EventHandle event) { return gpu().finish_event(current_context, event); }
+Status cuEventElapsedTime(float* milliseconds, EventHandle first, EventHandle second) {
+  double seconds = 0;
+  const Status status = gpu().seconds_between(current_context, first, second, &seconds);
+  *milliseconds = static_cast<float>(seconds * 1000);
+  return status;
+}
 Status cuEventQuery(EventHandle event) { return gpu().query_event(current_context, event); }
 }

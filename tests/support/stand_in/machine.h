@@ -25,6 +25,7 @@ struct Machine {
     chosen.oversubscribes = setting("STAND_IN_OVERSUBSCRIBES", 0) != 0;
     if (const long most = setting("STAND_IN_MOST_PINNED_MIB", 0))
       chosen.most_pinned = static_cast<mmgp::Bytes>(most) * mmgp::MiB;
+    chosen.is_eager = setting("STAND_IN_EAGER", 0) != 0;
     chosen.backed = true;
     return chosen;
   }

@@ -16,7 +16,10 @@ cudaError_t result(Status status) { return static_cast<cudaError_t>(status); }
 Address address(const void* pointer) { return Address{reinterpret_cast<std::uintptr_t>(pointer)}; }
 StreamHandle handle(cudaStream_t stream) { return StreamHandle{raw(address(stream))}; }
 EventHandle handle(cudaEvent_t event) { return EventHandle{raw(address(event))}; }
-bool on_gpu(const void* pointer) { return gpu().is_device_address(address(pointer)); }
+// Pinned RAM counts too, because copies that involve it keep their stream's order.
+bool on_gpu(const void* pointer) {
+  return gpu().is_device_address(address(pointer)) || gpu().is_registered(address(pointer));
+}
 
 template <class Value, class Given>
 cudaError_t answer(Value* out, Given value) {

@@ -69,6 +69,12 @@ struct Inherited {
   std::uint64_t peak_reserved = 0;
 };
 
+// The tensors that the pager keeps in RAM. They have no block, but count as allocated and as spilled.
+struct PagedOut {
+  std::uint64_t blocks = 0;
+  std::uint64_t allocated = 0;
+};
+
 struct Counters {
   SplitStat blocks;
   SplitStat allocated_bytes;

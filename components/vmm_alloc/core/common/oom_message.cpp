@@ -19,15 +19,21 @@ std::string others_text(const Shortage& it) {
   return std::string(who) + " hold " + in_words(it.others->bytes) + ". ";
 }
 
-const char* advice(const Shortage& it) {
+// Returns what would give the request its VRAM, or null.
+const char* way_to_more_vram(const Shortage& it) {
   if (it.limit && it.reserved + it.request > *it.limit && it.request <= it.free) return "raise the VRAM limit";
   const Bytes others =
       it.others ? excess(it.others->bytes, it.others->includes_this_one ? it.reserved + kMostOverhead : 0) : 0;
   if (others > 0 && it.request <= it.free + others && (!it.limit || it.reserved + it.request <= *it.limit)) {
     return "stop the other processes on this GPU";
   }
-  if (it.spill_would_help) return "mmgp.install(spill=True) or `mmgp run --spill`, which puts the shortfall in RAM";
-  return "a smaller batch, or free tensors that are no longer needed";
+  return nullptr;
+}
+
+std::string advice(const Shortage& it) {
+  const char* spill = "mmgp.install(spill=True) or `mmgp run --spill`, which keeps idle tensors in RAM";
+  if (const char* way = way_to_more_vram(it)) return it.spill_would_help ? std::string(way) + ", or " + spill : way;
+  return it.spill_would_help ? spill : "a smaller batch, or free tensors that are no longer needed";
 }
 
 }  // namespace

@@ -37,12 +37,20 @@ auto Allocator::with_reclaim(Device& target, int index, Attempt attempt) {
   }
 }
 
+inline Device& Allocator::device_for_request(Bytes size, int index) {
+  if (!has_had_request_.load(std::memory_order_relaxed) && !has_had_request_.exchange(true)) {
+    tell(Notice::kFirstRequest, index, size);
+  }
+  return device(index);
+}
+
+std::optional<AllocResult> Allocator::allocate_at_once(Bytes size, StreamRef stream, AllocOptions options) {
+  return device_for_request(size, stream.device).allocate_at_once(size, stream, options);
+}
+
 AllocResult Allocator::allocate(Bytes size, StreamRef stream, AllocOptions options) {
   if (size == 0) return {};
-  if (!has_had_request_.load(std::memory_order_relaxed) && !has_had_request_.exchange(true)) {
-    tell(Notice::kFirstRequest, stream.device, size);
-  }
-  Device& target = device(stream.device);
+  Device& target = device_for_request(size, stream.device);
   // The application's callback comes before any spill, so with one nothing goes ahead of a shortage.
   const Placement placement =
       has_callback_.load(std::memory_order_relaxed) ? Placement::kVram : Placement::kVramOrAhead;
@@ -55,6 +63,7 @@ AllocResult Allocator::allocate(Bytes size, StreamRef stream, AllocOptions optio
       give_up(target, OutOfMemory("it is a cuDNN workspace, and cuDNN will try a smaller one", error.size));
     try {
       result = target.allocate(size, stream, options, Placement::kRam);
+      result.spilled = true;
     } catch (const OutOfMemory& last) {
       give_up(target, last);
     }
@@ -187,12 +196,19 @@ void Allocator::add_reclaim_hook(std::uintptr_t key, PressureCallback hook) {
   if (std::none_of(reclaim_hooks_.begin(), reclaim_hooks_.end(), is_same)) {
     reclaim_hooks_.emplace_back(key, std::move(hook));
   }
+  has_hooks_ = true;
 }
 
 void Allocator::remove_reclaim_hook(std::uintptr_t key) {
   const Lock lock(mutex_);
   const auto is_same = [&](const auto& each) { return each.first == key; };
   reclaim_hooks_.erase(std::remove_if(reclaim_hooks_.begin(), reclaim_hooks_.end(), is_same), reclaim_hooks_.end());
+  has_hooks_ = !reclaim_hooks_.empty();
+}
+
+void Allocator::set_evictor(PressureCallback evictor) {
+  const Lock lock(mutex_);
+  evictor_ = std::move(evictor);
 }
 
 void Allocator::set_refresher(Refresher refresher) {
@@ -295,6 +311,7 @@ bool Allocator::reclaim(const OutOfMemory& error, int index) {
     framework = free_memory_callbacks_;
     for (const auto& [key, hook] : reclaim_hooks_) callbacks.push_back(hook);
     callbacks.push_back(pressure_callback_);
+    callbacks.push_back(evictor_);
   }
   reclaiming = true;
   const std::unique_ptr<bool, void (*)(bool*)> reset(&reclaiming, [](bool* flag) { *flag = false; });

@@ -11,7 +11,7 @@
 
 namespace mmgp {
 
-enum class Notice { kSpill, kOutOfMemory, kFirstRequest };
+enum class Notice { kSpill, kOutOfMemory, kFirstRequest, kPagedOut, kFixed };
 
 class Allocator {
  public:
@@ -34,6 +34,8 @@ class Allocator {
 
   // Nothing is allocated for 0 bytes, and freeing the address 0 does nothing.
   AllocResult allocate(Bytes size, StreamRef stream, AllocOptions options = {});
+  // See Device::allocate_at_once.
+  std::optional<AllocResult> allocate_at_once(Bytes size, StreamRef stream, AllocOptions options);
   AllocResult free(Address address);
   void record_stream(Address address, StreamRef stream);
   void empty_cache(std::optional<PoolId> only = std::nullopt);
@@ -60,6 +62,10 @@ class Allocator {
   // Unlike that, they do not keep blocks from spilling ahead of a shortage. `key` names a hook for its removal.
   void add_reclaim_hook(std::uintptr_t key, PressureCallback hook);
   void remove_reclaim_hook(std::uintptr_t key);
+  // The pager is asked last, just before a block would spill in place.
+  void set_evictor(PressureCallback evictor);
+  // Whether a reclaim hook or the application's callback would be asked in a shortage.
+  bool has_callbacks() const { return has_callback_ || has_hooks_; }
   void set_refresher(Refresher refresher);
   void refresh();
   void set_spill_veto(SpillVeto veto);
@@ -69,6 +75,10 @@ class Allocator {
   Device& device(int index);
   // Returns null if the device has not been used.
   Device* device_if_used(int index) const;
+  // Whether a request is to fail rather than spill. This and `tell` need the caller to hold no lock.
+  bool should_refuse_spill(Device& target, Bytes size);
+  void tell(Notice notice, int index, Bytes size);
+  Captures& captures() { return captures_; }
   Driver& driver() const { return driver_; }
   PinnedBudget& ram() const { return *ram_; }
   void validate();
@@ -79,9 +89,8 @@ class Allocator {
   template <class Attempt>
   auto with_reclaim(Device& target, int index, Attempt attempt);
   bool reclaim(const OutOfMemory& error, int index);
-  bool should_refuse_spill(Device& target, Bytes size);
   [[noreturn]] void give_up(Device& target, const OutOfMemory& error);
-  void tell(Notice notice, int index, Bytes size);
+  Device& device_for_request(Bytes size, int index);
   template <class Visit>
   void for_each_used(Visit visit) const {
     for (int index = 0; index < devices_end_; ++index) {
@@ -94,6 +103,7 @@ class Allocator {
   const std::shared_ptr<PinnedBudget> ram_;
   std::atomic<Spill> spill_{Spill::kOff};
   std::atomic<bool> has_callback_{false};
+  std::atomic<bool> has_hooks_{false};
   std::atomic<bool> has_had_request_{false};
   Captures captures_;
   Mutex mutex_;  // It is taken before any device's lock.
@@ -102,6 +112,7 @@ class Allocator {
   PressureCallback pressure_callback_ MMGP_GUARDED_BY(mutex_);
   PressureCallback free_memory_callbacks_ MMGP_GUARDED_BY(mutex_);
   std::vector<std::pair<std::uintptr_t, PressureCallback>> reclaim_hooks_ MMGP_GUARDED_BY(mutex_);
+  PressureCallback evictor_ MMGP_GUARDED_BY(mutex_);
   Refresher refresher_ MMGP_GUARDED_BY(mutex_);
   SpillVeto spill_veto_ MMGP_GUARDED_BY(mutex_);
   Listener listener_ MMGP_GUARDED_BY(mutex_);

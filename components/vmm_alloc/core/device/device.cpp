@@ -17,6 +17,18 @@ class PoolReference {
   Pool& pool_;
 };
 
+// Tells observers, while it lives, that blocks come and go for the pager.
+class ScopedMove {
+ public:
+  ScopedMove(DeviceState& state, Address alias) : state_(state) { state_.moving = alias; }
+  ~ScopedMove() { state_.moving = Address{}; }
+  ScopedMove(const ScopedMove&) = delete;
+  ScopedMove& operator=(const ScopedMove&) = delete;
+
+ private:
+  DeviceState& state_;
+};
+
 }  // namespace
 
 // The analysis cannot tell that `device_.mutex_` is the mutex that the constructor took.
@@ -43,6 +55,38 @@ AllocResult Device::allocate(Bytes requested, StreamRef stream, AllocOptions opt
       if (!reclaimer_.has_user_segments()) throw;
     }
   }
+}
+
+std::optional<AllocResult> Device::allocate_at_once(Bytes requested, StreamRef stream, AllocOptions options) {
+  const DeviceLock lock(*this, false);
+  if (requested > kLargestRequest || !plans_.empty() || !pool_for(stream, options).is_main()) return std::nullopt;
+  Block* block = try_main_pool(requested, stream);
+  return block ? finish_allocation(*block) : AllocResult{};
+}
+
+void Device::page_out(Address address, Address alias) {
+  const DeviceLock lock(*this, true);
+  Block& block = state_.find(address);
+  const Bytes requested = block.requested;
+  const ScopedMove move(state_, alias);
+  drop_owner(block);
+  paging_room_.add_paged_out(requested);
+}
+
+Address Device::page_in(Address alias, Bytes requested, StreamRef stream, bool may_spill) {
+  const DeviceLock lock(*this, true);
+  const ScopedMove move(state_, alias);
+  paging_room_.remove_paged_out(requested);
+  const Block* block = nullptr;
+  try {
+    block = may_spill ? &allocate_in_pages(state_.pools.main(), requested, stream, Placement::kRam)
+                      : try_main_pool(requested, stream);
+  } catch (...) {
+    paging_room_.add_paged_out(requested);
+    throw;
+  }
+  if (!block) paging_room_.add_paged_out(requested);
+  return block ? block->address() : Address{};
 }
 
 AllocResult Device::allocate_at(Address address, Bytes requested, StreamRef stream, std::optional<PoolId> id) {
@@ -193,14 +237,32 @@ inline AllocResult Device::allocate_in(Pool& pool, Bytes requested, StreamRef st
                                          : allocate_in_pages(pool, requested, stream, placement));
 }
 
+inline void Device::prepare(Heap& heap) {
+  if (!state_.deferred.empty()) state_.deferred.collect();
+  if (state_.budget.over_limit() && state_.pools.main().heap.has_whole_free_page()) reclaimer_.release_cache();
+  if (heap.too_many_mappings() && heap.views().retired() > 0 && state_.synchronize()) heap.drop_idle_views();
+}
+
+// A driver call that fails counts as a shortage. If it matters, the recovery meets it again, and reports it.
+Block* Device::try_main_pool(Bytes requested, StreamRef stream) {
+  Pool& pool = state_.pools.main();
+  const ScopedStream named(state_.streams, stream);
+  prepare(pool.heap);
+  Arena& arena = pool.heap.arena_of(named.timeline());
+  const VramBudget::ScopedStayFull stay_full(state_.budget);
+  try {
+    const auto extent = pool.heap.allocate(arena, round_up(requested, kAlignment));
+    return extent ? &state_.add_block(pool, arena, *extent, requested) : nullptr;
+  } catch (const DriverError&) {
+    return nullptr;
+  }
+}
+
 Block& Device::allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream, Placement placement) {
   const PoolReference reference(pool);
   const ScopedStream named(state_.streams, stream);
   Heap& heap = pool.heap;
-  if (!state_.deferred.empty()) state_.deferred.collect();
-  if (state_.budget.over_limit() && state_.pools.main().heap.has_whole_free_page()) reclaimer_.release_cache();
-  if (heap.too_many_mappings() && heap.views().retired() > 0 && state_.synchronize()) heap.drop_idle_views();
-
+  prepare(heap);
   Arena& arena = heap.arena_of(named.timeline());
   if (placement == Placement::kRam && state_.spill != Spill::kOff) return spiller_.spill(pool, arena, requested);
   const Bytes size = round_up(requested, kAlignment);
@@ -273,7 +335,8 @@ AllocResult Device::result_for(const Pool& pool, Range range) const {
           allocated,
           state_.resources.reserved(),
           state_.resources.device(),
-          pool.id.kind == PoolKind::kPlain};
+          pool.id.kind == PoolKind::kPlain,
+          pool.is_main() || pool.spills_whole()};
 }
 
 }  // namespace mmgp

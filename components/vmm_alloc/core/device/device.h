@@ -10,6 +10,7 @@
 #include "components/vmm_alloc/core/device/reports.h"
 #include "components/vmm_alloc/core/graphs/output_plans.h"
 #include "components/vmm_alloc/core/ipc/shared_blocks.h"
+#include "components/vmm_alloc/core/pressure/paging_room.h"
 #include "components/vmm_alloc/core/pressure/regions.h"
 #include "components/vmm_alloc/core/pressure/spiller.h"
 
@@ -23,6 +24,8 @@ struct AllocResult {
   Bytes reserved = 0;
   int device = 0;
   bool plain = false;
+  bool may_move = false;  // The block is in no pool or region, so the pager may have it.
+  bool spilled = false;   // VRAM was too short for all of it.
   Bytes fresh_spill = 0;  // The memory outside the VRAM that had to be taken for it.
 };
 
@@ -46,6 +49,14 @@ class Device {
 
   AllocResult allocate(Bytes requested, StreamRef stream, AllocOptions options, Placement placement)
       MMGP_EXCLUDES(mutex_);
+  // Allocates in the main pool, with no recovery and no wait. The address is 0 if VRAM is short, and there is no result
+  // if the block belongs in another pool.
+  std::optional<AllocResult> allocate_at_once(Bytes requested, StreamRef stream, AllocOptions options)
+      MMGP_EXCLUDES(mutex_);
+  // The pager frees and allocates a live tensor's block with these two. While it has none, observers know the tensor by
+  // its alias. The second returns the address 0 if VRAM is short, unless it may spill, and then it throws.
+  void page_out(Address block, Address alias) MMGP_EXCLUDES(mutex_);
+  Address page_in(Address alias, Bytes requested, StreamRef stream, bool may_spill) MMGP_EXCLUDES(mutex_);
   // Takes back bytes that a block of this stream had before. With no `pool`, the routes decide.
   AllocResult allocate_at(Address address, Bytes requested, StreamRef stream, std::optional<PoolId> pool)
       MMGP_EXCLUDES(mutex_);
@@ -100,7 +111,8 @@ class Device {
 
   template <class Part>
   Part& part() MMGP_REQUIRES(mutex_) {
-    return std::get<Part&>(std::tie(state_, plans_, lending_, reclaimer_, spiller_, regions_, shared_, reports_));
+    return std::get<Part&>(
+        std::tie(state_, plans_, lending_, reclaimer_, spiller_, regions_, paging_room_, shared_, reports_));
   }
 
   // Releases the lock for the length of the call.
@@ -110,6 +122,9 @@ class Device {
   Pool& pool_for(StreamRef stream, AllocOptions options) MMGP_REQUIRES(mutex_);
   AllocResult allocate_in(Pool& pool, Bytes requested, StreamRef stream, Placement placement) MMGP_REQUIRES(mutex_);
   Block& allocate_in_pages(Pool& pool, Bytes requested, StreamRef stream, Placement placement) MMGP_REQUIRES(mutex_);
+  // Frees what has become free meanwhile, and what the limit no longer allows.
+  void prepare(Heap& heap) MMGP_REQUIRES(mutex_);
+  Block* try_main_pool(Bytes requested, StreamRef stream) MMGP_REQUIRES(mutex_);
   Block& allocate_in_segments(Pool& pool, Bytes requested, StreamRef stream) MMGP_REQUIRES(mutex_);
   Address new_segment(Pool& pool, Bytes size, StreamRef stream) MMGP_REQUIRES(mutex_);
   AllocResult finish_allocation(Block& block) MMGP_REQUIRES(mutex_);
@@ -126,6 +141,7 @@ class Device {
   Reclaimer reclaimer_ MMGP_GUARDED_BY(mutex_){state_, lending_};
   Spiller spiller_ MMGP_GUARDED_BY(mutex_){state_, reclaimer_};
   Regions regions_ MMGP_GUARDED_BY(mutex_){state_, lending_, reclaimer_};
+  PagingRoom paging_room_ MMGP_GUARDED_BY(mutex_){state_};
   SharedBlocks shared_ MMGP_GUARDED_BY(mutex_){state_, exports_};
   Reports reports_ MMGP_GUARDED_BY(mutex_){state_, lending_};
 };

@@ -107,8 +107,8 @@ void Reports::validate() {
   const std::vector<const Block*> deferred = state_.deferred.blocks();
   for (const Block* block : deferred) extents[block->pool].push_back(block->extent);
   for (const auto& [address, block] : lending_.freed_lenders()) extents[block.pool].push_back(block.extent);
-  Bytes allocated = state_.inherited.allocated;
-  const std::size_t count = state_.blocks.size() + state_.inherited.blocks;
+  Bytes allocated = state_.inherited.allocated + state_.paged_out.allocated;
+  const std::size_t count = state_.blocks.size() + state_.inherited.blocks + state_.paged_out.blocks;
   state_.blocks.for_each([&](const Block& block) {
     MMGP_CHECK(state_.blocks.find(block.address()) == &block && block.size() == round_up(block.requested, kAlignment));
     extents[block.pool].push_back(block.extent);

@@ -108,7 +108,7 @@ void DeviceState::update_stats(const Pool* changed) {
   const Heap::SlabTotals& slabs = heap.slab_totals();
   const Pages& pages = heap.pages();
   const PoolStats& others = pools.private_stats();
-  counters.spilled.set(heap.spilled() + others.spilled);
+  counters.spilled.set(heap.spilled() + others.spilled + paged_out.allocated);
   counters.segments.set(slabs.slabs, pages.count() + others.containers + inherited.segments);
   counters.reserved_bytes.set(slabs.slabs * kSlabSize, resources.reserved() - slabs.slabs * kSlabSize);
   counters.stranded_runs.set(slabs.free_runs - slabs.spares, pages.partly_used() + others.partly_used);
@@ -118,7 +118,7 @@ void DeviceState::update_stats(const Pool* changed) {
 void DeviceState::notify(Change::Kind kind, const Block& block) const {
   if (!observer) return;
   observer({kind, block.address(), block.requested, block.arena->timeline.stream(), block.pool->id,
-            counters.allocated_bytes.all.current, resources.reserved()});
+            counters.allocated_bytes.all.current, resources.reserved(), moving});
 }
 
 void DeviceState::notify_of_inherited() const {

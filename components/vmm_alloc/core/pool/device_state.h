@@ -68,6 +68,8 @@ struct DeviceState {
   BlockTable blocks;
   Imports imports{resources};
   Inherited inherited;
+  PagedOut paged_out;
+  Address moving{};  // The alias of the tensor whose block the pager is allocating or freeing.
   Counters counters;
 
  private:

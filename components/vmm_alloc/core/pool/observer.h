@@ -18,8 +18,9 @@ struct Change {
     kMapped,
     kUnmapped,
     kStreamRecorded,
-    kPoolReleased,  // Its last user has released the pool.
-    kInherited,     // `size` is what the earlier allocator's tensors take now.
+    kPoolReleased,        // Its last user has released the pool.
+    kInherited,           // `size` is what the earlier allocator's tensors take now.
+    kFreedWhilePagedOut,  // `address` is the tensor's alias.
   };
 
   Kind kind;
@@ -29,6 +30,8 @@ struct Change {
   PoolId pool;
   Bytes allocated = 0;  // For a block: the device's totals just after the change.
   Bytes reserved = 0;
+  // This is set if the pager allocates or frees the block, so that its tensor is neither born nor dead.
+  Address alias{};
 };
 
 // It is called under the device's lock, by the thread that made the change.

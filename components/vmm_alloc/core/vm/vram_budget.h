@@ -49,6 +49,18 @@ class VramBudget {
     const Bytes headroom_;
   };
 
+  // While it lives, a GPU that was full when the driver was last asked is taken to be full still.
+  class ScopedStayFull {
+   public:
+    explicit ScopedStayFull(VramBudget& budget) : budget_(budget) { budget_.stays_full_ = true; }
+    ~ScopedStayFull() { budget_.stays_full_ = false; }
+    ScopedStayFull(const ScopedStayFull&) = delete;
+    ScopedStayFull& operator=(const ScopedStayFull&) = delete;
+
+   private:
+    VramBudget& budget_;
+  };
+
   explicit VramBudget(const Resources& resources) : resources_(resources) {}
 
   void set(const Limits& limits) {
@@ -79,9 +91,12 @@ class VramBudget {
     capacity_ = resources_.reserved() + free;
     return std::min(left_by_limit(), free);
   }
+  // What `left` would return if nobody else had taken or freed VRAM since it was last called.
+  Bytes left_as_last_seen() const { return std::min(left_by_limit(), excess(capacity_, resources_.reserved())); }
   // Returns `wanted`, or what is left if that is less. Asking the driver costs as much as mapping several pages, so an
   // answer lasts a while.
   Bytes left_up_to(Bytes wanted) {
+    if (stays_full_ && left_as_last_seen() < resources_.granule()) return 0;
     const bool known =
         releases_when_asked_ == resources_.pages_released() && resources_.reserved() + wanted <= trusted_;
     return std::min(wanted, known ? left_by_limit() : left());
@@ -97,6 +112,7 @@ class VramBudget {
 
   const Resources& resources_;
   bool spills_ = false;
+  bool stays_full_ = false;
   std::optional<Bytes> chosen_headroom_;
   Bytes limit_ = kUnlimited;
   Bytes reserved_ahead_ = 0;

@@ -1,6 +1,7 @@
 """Compiles a library of components/spec.bzl without Bazel. setup.py loads it, so it imports no more of ours."""
 
 import ast
+import dataclasses
 import itertools
 import os
 import sys
@@ -62,6 +63,7 @@ def compile_library(
         for folder in library["folders"]
         for file in spec["SOURCES"][folder]
     ]
+    inputs = dataclasses.replace(inputs, defines=[*inputs.defines, *library.get("defines", [])])
     copts = [f"-I{components.parent}", *flags["copts"], *compiler.copts(library["standard"], inputs)]
     exports = components / library["exports"] if "exports" in library else None
     target.parent.mkdir(parents=True, exist_ok=True)
