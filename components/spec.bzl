@@ -11,6 +11,7 @@ SOURCES = {
     "pager": [
         "addresses.cpp",
         "entry.cpp",
+        "hidden_operators.cpp",
         "operator_hook.cpp",
         "operator_rules.cpp",
         "session.cpp",

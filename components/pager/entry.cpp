@@ -1,6 +1,7 @@
 // What the Python package calls in this library.
 #include "components/base/torch/release.h"
 #include "components/pager/addresses.h"
+#include "components/pager/hidden_operators.h"
 #include "components/pager/operator_hook.h"
 #include "components/pager/operator_rules.h"
 #include "components/pager/tracked_storage.h"
@@ -43,6 +44,8 @@ const char* mmgp_pager_set_mode(mmgp_paging mode) {
   if (mode == MMGP_PAGING_OFF && tracks_any == 0) set_hook(false);
   return nullptr;
 }
+
+void mmgp_pager_show_operators() { show_operators(); }
 
 void mmgp_pager_vouch(const char* name_space) { vouch_for(name_space); }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "components/pager/hidden_operators.h"
 #include "components/pager/operator_rules.h"
 #include "components/pager/session.h"
 
@@ -66,6 +67,7 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
   if (!rule || rule->is_transparent) return nullptr;
   Announcer& announcer = Announcer::of_this_thread();
   announcer.enter(rule->key, rule->kind);
+  if (announcer.is_outermost()) look_for_other_observers();
   if (!rule->reason.empty()) announcer.fix_all(rule->reason.c_str());
   if (!rule->reads_only_shapes) announce_inputs(call, *rule, announcer);
   return nullptr;

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "components/base/mutex.h"
+#include "components/pager/hidden_operators.h"
 
 namespace mmgp::pager {
 namespace {
@@ -128,9 +129,10 @@ class Rules {
     const std::string name = full->name + '.' + full->overload_name;
     const Lock lock(mutex_);
     const Rule*& known = by_name_[name];
-    if (!known)
-      known =
-          &rules_.emplace_back(describe(name, *call.operator_schema()));  // NOLINT(bugprone-unchecked-optional-access)
+    if (known) return known;
+    const auto schema = call.operator_schema();
+    if (schema) known = &rules_.emplace_back(describe(name, *schema));
+    if (known && known->is_transparent && *is_lasting) hide_operator(*full);
     return known;
   }
 

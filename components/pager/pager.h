@@ -40,6 +40,8 @@ MMGP_API const char* mmgp_pager_version(void);
 MMGP_API const char* mmgp_pager_connect(mmgp_allocator* core, const mmgp_interpreter* interpreter,
                                         const char* torch_folder, int32_t on_cpu);
 MMGP_API const char* mmgp_pager_set_mode(mmgp_paging mode);
+/* Says that a profiler is about to start. */
+MMGP_API void mmgp_pager_show_operators(void);
 /* Says that the operators of a namespace keep no address. */
 MMGP_API void mmgp_pager_vouch(const char* name_space);
 /* Returns a PyMethodDef for a method that announces its caller, and then calls `original`. */

@@ -384,3 +384,13 @@ def test_a_tensor_keeps_its_origin_across_moves():
     assert holds(tensor.clone(), 99)
     del crowd
     assert [each.bytes for each in mmgp._telemetry.recorder.VRAM.ledger.largest(0, 0, 10)] == [24 * MIB]
+
+
+@in_child()
+def test_the_profiler_sees_every_operator():
+    install()
+    tensor = empty(8)
+    tensor.view(2, -1).t()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        tensor.view(2, -1).t()
+    assert {"aten::view", "aten::t"} <= {each.name for each in profile.events()}

@@ -1,6 +1,6 @@
 #include "components/vmm_alloc/paging/operator_steps.h"
 
-#include "components/vmm_alloc/paging/planner/tune.h"
+#include "components/base/tune.h"
 
 namespace mmgp::paging {
 namespace {

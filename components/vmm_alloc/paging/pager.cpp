@@ -235,6 +235,7 @@ Pager::PerDevice& Pager::on(int device) {
 
 void Pager::configure(int device, DeviceParts& parts) {
   parts.evictor.set_enabled(mode_ >= Mode::kOn);
+  parts.device.call(&PagingRoom::set_paged, mode_ >= Mode::kOn);
   parts.moves.set_checking(mode_ == Mode::kChecking);
   if (mode_ == Mode::kOff) {
     parts.twins.finish_growing();

@@ -13,7 +13,11 @@ using TraceSink = std::function<void(char kind, Address block, std::initializer_
 class UseRecorder {
  public:
   UseRecorder(Driver& driver, int device, Bus& bus, TraceSink sink)
-      : device_(device), bus_(bus), sink_(std::move(sink)), stopwatch_(driver, device, true) {}
+      : device_(device),
+        bus_(bus),
+        sink_(std::move(sink)),
+        stopwatch_(driver, device, true),
+        waited_(bus.totals().waited) {}
 
   void note_operator(const Caller& caller, const Caller::Visit& visit);
   void note_use(const Storage& storage, const Operand& operand);
@@ -32,7 +36,7 @@ class UseRecorder {
   const TraceSink sink_;
   Stopwatch stopwatch_;
   std::optional<Clock::time_point> last_start_;
-  double waited_ = 0;
+  double waited_;  // The job's waits that have been taken out of its times.
 };
 
 }  // namespace mmgp::paging

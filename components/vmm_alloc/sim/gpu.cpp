@@ -4,6 +4,7 @@
 #include <numeric>
 #include <type_traits>
 
+#include "components/base/tune.h"
 #include "components/vmm_alloc/sim/prices.h"
 #include "components/vmm_alloc/sim/violation.h"
 
@@ -47,6 +48,7 @@ Status Gpu::call(const char* name, int device, double price, Body body) {
 }
 
 void Gpu::pay(double microseconds) {
+  microseconds *= TUNE(DRV, 1);
   usage_.microseconds += microseconds;
   clocks_.spend(microseconds / 1e6);
 }

@@ -33,6 +33,7 @@ _KEEPING_FUNCTIONS = ("__cuda_array_interface__", "cudagraphify_impl")
 # These only ask whether the address is 0.
 _GLANCING_FUNCTIONS = ("load_tensor", "persistent_load", "__deepcopy__", "_reduce_ex_internal")
 _FORWARDING_FUNCTIONS = ("data_ptr", "_data_ptr", "const_data_ptr", "__torch_function__", "handle_torch_function")
+_TRITONS_BINDER = "dynamic_func"  # Triton generates this function for each kernel, in no module.
 # A kernel's launch takes many addresses, so the pager remembers the answer for these.
 _REMEMBERED = ("triton.", "torch._inductor.runtime.", "torch._inductor.utils", "bitsandbytes.functional")
 
@@ -48,7 +49,10 @@ class AddressClaims:
     def of_caller(self, is_native: int) -> int:
         """The pager calls this in the middle of the call that takes the address."""
         frame: FrameType | None = sys._getframe().f_back
-        innermost = frame
+        innermost = frame.f_globals if frame else {}
+        if frame and frame.f_code.co_name == _TRITONS_BINDER and "__name__" not in innermost:
+            frame = frame.f_back
+        asker = frame
         while frame and frame.f_back and frame.f_code.co_name in _FORWARDING_FUNCTIONS:
             frame = frame.f_back
         if frame is None or frame.f_code.co_name in _KEEPING_FUNCTIONS:
@@ -57,8 +61,8 @@ class AddressClaims:
         claim = self._of_module(module)
         if claim is Claim.COMPARES and frame.f_code.co_name in _GLANCING_FUNCTIONS:
             claim = Claim.GLANCES
-        if claim is Claim.BRIEF and frame is innermost and module.startswith(_REMEMBERED):
-            self._remembered.append(frame.f_globals)
+        if claim is Claim.BRIEF and frame is asker and module.startswith(_REMEMBERED):
+            self._remembered.append(innermost)
             return claim | CLAIM_OF_THE_MODULE
         # Whatever native code these modules call is not known to be as harmless as they are.
         return Claim.FOR_GOOD if is_native and claim is not Claim.BRIEF else claim

@@ -53,6 +53,7 @@ class PagerConnection:
         for package in self._vouched:
             library.vouch(package)
         _watch_addresses(torch, library)
+        _watch_the_profiler(torch.autograd.profiler, library)
         atexit.register(self._stop)
 
     def set_mode(self, mode: Paging) -> None:
@@ -69,6 +70,17 @@ class PagerConnection:
         """Runs at exit, and waits for a thread that may be pinning RAM."""
         with contextlib.suppress(RuntimeError):  # A forked child has no such thread.
             self.set_mode(Paging.OFF)
+
+
+def _watch_the_profiler(profiler: Any, library: PagerLibrary) -> None:
+    """The library also notices a profiler itself, but only at the first operator that is no view."""
+    on_start = profiler._run_on_profiler_start
+
+    def show_and_start() -> None:
+        library.show_operators()
+        on_start()
+
+    profiler._run_on_profiler_start = show_and_start
 
 
 def _watch_addresses(torch: Any, library: PagerLibrary) -> None:

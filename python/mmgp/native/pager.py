@@ -43,6 +43,7 @@ FUNCTIONS: abi.Signatures = {
     "mmgp_pager_version": (c_char_p,),
     "mmgp_pager_connect": (c_char_p, c_void_p, POINTER(Interpreter), c_char_p, c_int32),
     "mmgp_pager_set_mode": (c_char_p, Paging),
+    "mmgp_pager_show_operators": (None,),
     "mmgp_pager_vouch": (None, c_char_p),
     "mmgp_pager_wrap": (c_void_p, Method, c_void_p, c_char_p),
     "mmgp_pager_fix": (None, c_void_p, c_char_p),
@@ -81,6 +82,10 @@ class PagerLibrary:
 
     def set_mode(self, mode: Paging) -> None:
         _check(self._c.mmgp_pager_set_mode(mode))
+
+    def show_operators(self) -> None:
+        """Lets observers see the view operators again, which the pager hides to save time."""
+        self._c.mmgp_pager_show_operators()
 
     def vouch(self, namespace: str) -> None:
         self._c.mmgp_pager_vouch(namespace.encode())

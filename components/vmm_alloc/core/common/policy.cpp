@@ -1,5 +1,7 @@
 #include "components/vmm_alloc/core/common/policy.h"
 
+#include "components/base/tune.h"
+
 namespace mmgp {
 namespace {
 
@@ -20,6 +22,12 @@ Bytes Policy::page_size(Bytes request, Bytes peak, Bytes granule) const {
 
 Bytes Policy::page_size_for_streams(Bytes limit, Bytes granule) {
   return std::max(granule, round_down(limit / kFewestPagesForStreams, granule));
+}
+
+Bytes Policy::page_size_for_paging(Bytes vram, Bytes granule) {
+  return std::max(granule, round_down(std::min<Bytes>(vram / static_cast<Bytes>(TUNE(NPAGES, 128)),
+                                                      static_cast<Bytes>(TUNE(PAGE, 32)) * MiB),
+                                      granule));
 }
 
 Bytes Policy::slack(Bytes peak) { return peak / 333; }

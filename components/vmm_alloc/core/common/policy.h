@@ -28,6 +28,9 @@ struct Policy {
   Bytes page_size(Bytes request, Bytes peak, Bytes granule) const;
   // Each stream leaves some pages partly used, which a small limit cannot afford unless the pages are small too.
   static Bytes page_size_for_streams(Bytes limit, Bytes granule);
+  // Under paging, blocks seldom go where they went before, so most large ones need a new view. Large pages make that
+  // cheaper, and what they strand only makes a little more move.
+  static Bytes page_size_for_paging(Bytes vram, Bytes granule);
   // How far new pages may go beyond the peak of bytes in use, to save a view.
   static Bytes slack(Bytes peak);
   // How far new pages may go beyond that peak for a block of a growing series (see growth_detector.h), which needs

@@ -33,7 +33,9 @@ Bytes Placer::page_size(const Request& request) const {
   if (warming_up_) return granule;
   Bytes usual = policy_.page_size(request.size, request.peak, granule);
   if (arenas_.size() > 1) usual = std::min(usual, Policy::page_size_for_streams(budget_.limit(), granule));
-  return budget_.may_come_to_spill() ? std::min(usual, round_up(Policy::kSpillPage, granule)) : usual;
+  if (!budget_.may_come_to_spill()) return usual;
+  if (budget_.is_paged()) return Policy::page_size_for_paging(budget_.capacity(), granule);
+  return std::min(usual, round_up(Policy::kSpillPage, granule));
 }
 
 std::optional<Place> Placer::find_for_one_stream(const Request& request) {

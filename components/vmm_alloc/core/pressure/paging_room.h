@@ -17,6 +17,7 @@ class PagingRoom {
 
   explicit PagingRoom(DeviceState& state) : state_(state) {}
 
+  void set_paged(bool is_paged) { state_.budget.set_paged(is_paged); }
   // Unless it is told to ask the driver, it goes by the driver's last answer.
   Levels levels(StreamRef stream, bool asks_driver);
 

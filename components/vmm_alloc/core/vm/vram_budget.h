@@ -76,7 +76,11 @@ class VramBudget {
     const Bytes usual = spills ? Policy::headroom(resources_.total(), resources_.driver().is_under_windows()) : 0;
     set_headroom(chosen_headroom_.value_or(usual));
   }
-  bool may_come_to_spill() const { return spills_ && resources_.reserved() > std::min(capacity_, limit_) / 4; }
+  void set_paged(bool is_paged) { is_paged_ = is_paged; }
+  bool is_paged() const { return is_paged_; }
+  // All that the allocator may hold, by the driver's last answer.
+  Bytes capacity() const { return std::min(capacity_, limit_); }
+  bool may_come_to_spill() const { return spills_ && resources_.reserved() > capacity() / 4; }
   bool lacks_headroom() const { return resources_.driver_free() < headroom_ / 2; }
 
   Bytes headroom() const { return headroom_; }
@@ -112,6 +116,7 @@ class VramBudget {
 
   const Resources& resources_;
   bool spills_ = false;
+  bool is_paged_ = false;
   bool stays_full_ = false;
   std::optional<Bytes> chosen_headroom_;
   Bytes limit_ = kUnlimited;

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "components/vmm_alloc/paging/planner/tune.h"
+#include "components/base/tune.h"
 
 namespace mmgp::paging {
 namespace {

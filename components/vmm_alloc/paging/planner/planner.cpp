@@ -1,6 +1,6 @@
 #include "components/vmm_alloc/paging/planner/planner.h"
 
-#include "components/vmm_alloc/paging/planner/tune.h"
+#include "components/base/tune.h"
 
 namespace mmgp::paging {
 namespace {
@@ -34,7 +34,7 @@ void Planner::after_step(StreamRef stream, Bytes allocated) {
   if (bus_.streams().may_be_capturing()) return;
   planned_at_ = bus_.clock();
   if (agenda_.refresh(kOldestPlanningForecast)) bus_.tidy_up();
-  predictor_.look_ahead(TUNE(HORIZON, 2) * costs_.seconds_to_copy(capacity_), outlook_);
+  predictor_.look_ahead(TUNE(HORIZON, 1) * costs_.seconds_to_copy(capacity_), outlook_);
   fetch_ahead(stream);
   if (evictor_.is_enabled()) save_ahead(stream);
 }
@@ -86,7 +86,7 @@ void Planner::fetch_ahead(StreamRef stream) {
     const Predictor::Moment& then = moment_at(due);
     const double needed = as_double(next->size) + then.growth - as_double(levels(stream).free);
     const double backlog = bus_.backlog(Direction::kIn);
-    if (backlog > TUNE(BACKLOG, 0.01) + 2 * moment_at(predictor_.now() + 4).seconds) return;
+    if (backlog > TUNE(BACKLOG, 0.003) + 2 * moment_at(predictor_.now() + 4).seconds) return;
     // A victim that came back soon after this one would only take its place in the queue.
     const Tick after = due + static_cast<Tick>(TUNE(MARGIN, 0.25) * as_double(excess(due, predictor_.now()))) + 1;
     if (needed > 0) {
