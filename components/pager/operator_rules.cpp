@@ -59,6 +59,27 @@ constexpr Names kTransparent{"_unsafe_view",
                              "_fused_sdp_choice",
                              "_assert_tensor_metadata",
                              "_debug_has_internal_overlap"};
+// These only choose another operator, and reshape its operands.
+constexpr Names kComposite{"linear",
+                           "matmul",
+                           "einsum",
+                           "conv1d",
+                           "conv2d",
+                           "conv3d",
+                           "batch_norm",
+                           "_batch_norm_impl_index",
+                           "layer_norm",
+                           "group_norm",
+                           "rms_norm",
+                           "scaled_dot_product_attention",
+                           "softmax",
+                           "log_softmax",
+                           "cross_entropy_loss",
+                           "nll_loss_nd",
+                           "nll_loss",
+                           "pad",
+                           "item",
+                           "is_nonzero"};
 constexpr Names kReadOnlyShapes{"empty*",    "new_*",     "zeros_like", "ones_like",
                                 "full_like", "rand_like", "randn_like", "set_"};
 constexpr Names kCopy{"copy_", "_to_copy", "clone", "empty*", "new_empty*", "set_", "resize_", "_local_scalar_dense",
@@ -111,7 +132,7 @@ void describe_aten(Rule& rule, std::string_view name, const c10::FunctionSchema&
     }
   }
   const bool is_view = rule.writes == 0 && !schema.returns().empty() && schema.returns()[0].alias_info();
-  rule.is_transparent = is_view || is_among(name, kTransparent);
+  rule.is_transparent = is_view || is_among(name, kTransparent) || is_among(name, kComposite);
   rule.writes_results = name == "set_";
   rule.reads_only_shapes = is_among(name, kReadOnlyShapes) && (rule.writes == 0 || rule.writes_results);
   rule.reads_little_of_first = is_among(name, kReadLittleOfFirst);

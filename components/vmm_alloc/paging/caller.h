@@ -32,7 +32,7 @@ struct Caller {
     std::shared_ptr<void> owner;
     std::uint32_t slot;
     bool is_predicted;  // This use counts in the forecast.
-    bool is_new = false;
+    bool writes;
     bool is_retained = false;
   };
   // A block that the thread has just allocated. Only such a block can be known to have had no other user.

@@ -1,7 +1,5 @@
 #include "components/vmm_alloc/paging/operator_steps.h"
 
-#include "components/base/tune.h"
-
 namespace mmgp::paging {
 namespace {
 
@@ -35,7 +33,6 @@ void OperatorSteps::use(Caller& caller, const Request& request, bool tracks_new_
     }
     const bool is_first_use = storage->last_operator != caller.serial;
     if (is_first_use && !open(caller, *storage, *operand, claim)) continue;
-    if (is_first_use) caller.open.back().is_new = is_new;
     if (is_first_use && !is_new && !visit.has_started) visit.inputs += storage->size;
     storage->has_left_home = storage->has_left_home || storage->home.handle != request.stream.handle;
     const bool writes = (operand->flags & Operand::kWrites) != 0;
@@ -71,13 +68,12 @@ void OperatorSteps::finish(Caller& caller, const Caller::Visit& visit, const cha
   };
   Predictor::Step& step = step_;
   step.operands.clear();
-  step.touched = step.born = 0;
+  step.touched = 0;
   for_each_open([&](const Caller::Open& each, Storage& storage) {
     if (reason && !storage.is_dead) fix(storage, reason);
     if (!each.is_predicted || storage.is_dead || storage.fixed_by) return;
-    step.operands.push_back({&storage, each.slot});
+    step.operands.push_back({&storage, each.slot, each.writes});
     step.touched += storage.size;
-    step.born += each.is_new ? storage.size : 0;
   });
 
   const Costs::Kind kind = Costs::kind_of(caller.op.key, visit.inputs);
@@ -152,16 +148,14 @@ bool OperatorSteps::open(Caller& caller, Storage& storage, const Operand& operan
   ++storage.holds;
   storage.last_operator = caller.serial;
   const bool is_predicted = (operand.flags & Operand::kInPlace) == 0 && !is_only_for_its_address(claim);
-  caller.open.push_back({storage.shared_from_this(), storage.owner, operand.slot, is_predicted});
+  caller.open.push_back(
+      {storage.shared_from_this(), storage.owner, operand.slot, is_predicted, (operand.flags & Operand::kWrites) != 0});
   return true;
 }
 
 void OperatorSteps::bring_in(const Caller& caller, const std::vector<Named>& named, StreamRef stream, Claim claim) {
   const bool is_for_good = claim == Claim::kForGood;
   const bool passes_once = caller.op.kind == OperatorKind::kPassesOnce && !is_for_good;
-  // An operator that reads each byte once is as fast in RAM. It fetches only what would otherwise lie idle.
-  const Evictor::Terms terms{passes_once ? parts_.predictor.now() + caller.skipped + static_cast<Tick>(TUNE(ONCE, 32))
-                                         : 0};
   const auto is_free_to_move = [&](const Named& each) { return each.is_first_use && is_held_by_one(*each.storage); };
   const auto is_wanted = [&](const Named& each) {
     return is_free_to_move(each) && (is_for_good || !each.is_fine_in_place);
@@ -174,13 +168,13 @@ void OperatorSteps::bring_in(const Caller& caller, const std::vector<Named>& nam
   }
   if (missing > 0 && !parts_.bus.streams().may_be_capturing()) {
     parts_.planner.note_shortage(stream, 0);
-    parts_.evictor.prepare(excess(missing, parts_.planner.levels(stream).free), terms);
+    parts_.evictor.prepare(excess(missing, parts_.planner.levels(stream).free), {});
   }
   for (const Named& each : named) {
     Storage& storage = *each.storage;
     if (!is_free_to_move(each) || !storage.is_away()) continue;
     if (is_wanted(each)) {
-      if (!parts_.planner.fetch(storage, terms) && is_for_good && is_free_to_move(each) && storage.is_away()) {
+      if (!parts_.planner.fetch(storage, {}) && is_for_good && is_free_to_move(each) && storage.is_away()) {
         parts_.moves.fetch(storage, true);
       }
     } else if (caller.op.kind != OperatorKind::kCopies && parts_.planner.has_room_to_spare(storage)) {

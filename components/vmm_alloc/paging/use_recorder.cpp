@@ -10,12 +10,14 @@ std::uint64_t in_nanoseconds(double seconds) { return static_cast<std::uint64_t>
 }  // namespace
 
 void UseRecorder::note_operator(const Caller& caller, const Caller::Visit& visit) {
+  const OwnTime own(own_time_);
   sink_('o', Address{},
         {visit.number, static_cast<std::uint64_t>(device_), caller.op.key, static_cast<std::uint64_t>(caller.op.kind),
          caller.skipped});
 }
 
 void UseRecorder::note_use(const Storage& storage, const Operand& operand) {
+  const OwnTime own(own_time_);
   sink_('u', name_of(storage), {operand.slot, operand.flags});
 }
 
@@ -24,13 +26,16 @@ void UseRecorder::note_fixed(const Storage& storage) { sink_('x', name_of(storag
 void UseRecorder::start(Caller::Visit& visit) {
   if (visit.recorded || bus_.streams().may_be_capturing()) return;
   const Clock::time_point now = Clock::now();
-  const std::chrono::duration<double> on_cpu = now - std::exchange(last_start_, now).value_or(now);
+  const std::chrono::duration<double> on_cpu =
+      now - std::exchange(last_start_, now).value_or(now) - std::exchange(own_time_, {});
+  const OwnTime own(own_time_);
   if (bus_.waits() > 0) bus_.stopwatch().collect();
-  visit.noted = {in_nanoseconds(on_cpu.count()), stopwatch_.collect() ? 1U : 0U};
+  visit.noted = {in_nanoseconds(std::max(on_cpu.count(), 0.0)), stopwatch_.collect() ? 1U : 0U};
   visit.recorded = stopwatch_.start(visit.stream.handle);
 }
 
 void UseRecorder::stop(const Caller::Visit& visit) {
+  const OwnTime own(own_time_);
   sink_('e', Address{}, {visit.number});
   if (!visit.recorded) return;
   if (bus_.streams().may_be_capturing()) return stopwatch_.cancel(*visit.recorded);

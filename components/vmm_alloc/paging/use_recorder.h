@@ -31,12 +31,26 @@ class UseRecorder {
  private:
   using Clock = std::chrono::steady_clock;
 
+  // Counts the time for which it lives as the recorder's own.
+  class OwnTime {
+   public:
+    explicit OwnTime(Clock::duration& total) : total_(total) {}
+    ~OwnTime() { total_ += Clock::now() - start_; }
+    OwnTime(const OwnTime&) = delete;
+    OwnTime& operator=(const OwnTime&) = delete;
+
+   private:
+    Clock::duration& total_;
+    const Clock::time_point start_ = Clock::now();
+  };
+
   const int device_;
   Bus& bus_;
   const TraceSink sink_;
   Stopwatch stopwatch_;
   std::optional<Clock::time_point> last_start_;
-  double waited_;  // The job's waits that have been taken out of its times.
+  Clock::duration own_time_{};  // This is what the recording has cost the CPU since `last_start_`.
+  double waited_;               // The job's waits that have been taken out of its times.
 };
 
 }  // namespace mmgp::paging

@@ -1,6 +1,7 @@
 // Simulated time, in seconds: the CPU's, each stream's, and that of the bus in each direction.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "components/vmm_alloc/driver/driver.h"
@@ -22,6 +23,9 @@ class Clocks {
   void transfer(StreamHandle stream, Direction direction, Bytes size) {
     const double start = std::max(start_of(stream), bus_[direction]);
     streams_[stream] = bus_[direction] = start + static_cast<double>(size) / bus_rate_;
+    auto& queued = copies_[direction];
+    while (!queued.empty() && queued.front().second <= cpu_) queued.pop_front();
+    queued.emplace_back(start, bus_[direction]);
   }
 
   void record(EventHandle event, StreamHandle stream) { events_[event] = start_of(stream); }
@@ -34,6 +38,15 @@ class Clocks {
   // These make the CPU wait.
   void finish(EventHandle event) { cpu_ = std::max(cpu_, events_[event]); }
   void finish(StreamHandle stream) { cpu_ = start_of(stream); }
+  // The driver changes page tables with a copy engine, and so waits for the copies that are running.
+  void finish_running_copies() {
+    const double start = cpu_;
+    for (const auto& queued : copies_) {
+      const auto running =
+          std::partition_point(queued.begin(), queued.end(), [&](const auto& each) { return each.second <= start; });
+      if (running != queued.end() && running->first < start) cpu_ = std::max(cpu_, running->second);
+    }
+  }
   void finish_all() { cpu_ = end_of_all(); }
 
  private:
@@ -47,6 +60,7 @@ class Clocks {
   const double bus_rate_;
   double cpu_ = 0;
   std::array<double, 2> bus_{};
+  std::array<std::deque<std::pair<double, double>>, 2> copies_;  // These are the start and the end of each.
   std::unordered_map<StreamHandle, double> streams_;
   std::unordered_map<EventHandle, double> events_;
 };

@@ -4,7 +4,6 @@
 #include <numeric>
 #include <type_traits>
 
-#include "components/base/tune.h"
 #include "components/vmm_alloc/sim/prices.h"
 #include "components/vmm_alloc/sim/violation.h"
 
@@ -48,7 +47,6 @@ Status Gpu::call(const char* name, int device, double price, Body body) {
 }
 
 void Gpu::pay(double microseconds) {
-  microseconds *= TUNE(DRV, 1);
   usage_.microseconds += microseconds;
   clocks_.spend(microseconds / 1e6);
 }
@@ -126,6 +124,7 @@ Status Gpu::grant_access(int device, Range range, int accessor) {
   return call(__func__, device, 0, [&] {
     if (accessor < 0 || accessor >= options_.devices) return Status::kInvalidDevice;
     memory_.grant(range, accessor);
+    clocks_.finish_running_copies();
     return Status::kOk;
   });
 }

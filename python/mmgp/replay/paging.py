@@ -13,6 +13,8 @@ from mmgp.replay.trace import Event, Trace, TraceError, Use
 BUS_RATE = 50e9
 _RUNS = 2  # The second finds its pages and its pinned RAM in place, as all but a job's first moments do.
 _NANOSECONDS_TO_LAUNCH = 8000
+# Being recorded costs each operator this much: the pager's own work on the CPU, and two events on the GPU.
+_NANOSECONDS_OF_THE_PAGER, _NANOSECONDS_OF_THE_EVENTS = 5000, 4000
 _NUMBERS_IN_A_RECORD = 6
 
 
@@ -105,10 +107,11 @@ class _Clock:
 
     def split(self, skipped: int, on_cpu: int, gap: int, busy: int, is_idle: int) -> tuple[int, int, bool]:
         """Returns the nanoseconds of the CPU and of the GPU, and whether the CPU first waited for the GPU."""
+        on_cpu = max(on_cpu - _NANOSECONDS_OF_THE_PAGER, 0)
         has_waited = bool(is_idle) and not self._was_idle
         if is_idle:
             own, on_gpu = min(on_cpu, gap + (0 if has_waited else self._last_busy)), busy
         else:
             own, on_gpu = min(on_cpu, 2 * _NANOSECONDS_TO_LAUNCH * (skipped + 1)), gap + busy
         self._was_idle, self._last_busy = bool(is_idle), busy
-        return own, on_gpu, has_waited
+        return own, max(on_gpu - _NANOSECONDS_OF_THE_EVENTS, 0), has_waited

@@ -1,7 +1,5 @@
 #include "components/vmm_alloc/core/common/policy.h"
 
-#include "components/base/tune.h"
-
 namespace mmgp {
 namespace {
 
@@ -11,6 +9,8 @@ constexpr Bytes kHolesForGrowing = 5;
 constexpr std::size_t kMappingsKeptPerPage = 16;
 constexpr std::size_t kFewestMappingsKept = 8192;
 constexpr std::size_t kFewestRationedMappingsKept = 32;
+constexpr Bytes kFewestPagesForPaging = 96;
+constexpr Bytes kLargestPageForPaging = 32 * MiB;
 
 }  // namespace
 
@@ -25,9 +25,7 @@ Bytes Policy::page_size_for_streams(Bytes limit, Bytes granule) {
 }
 
 Bytes Policy::page_size_for_paging(Bytes vram, Bytes granule) {
-  return std::max(granule, round_down(std::min<Bytes>(vram / static_cast<Bytes>(TUNE(NPAGES, 128)),
-                                                      static_cast<Bytes>(TUNE(PAGE, 32)) * MiB),
-                                      granule));
+  return std::max(granule, round_down(std::min(vram / kFewestPagesForPaging, kLargestPageForPaging), granule));
 }
 
 Bytes Policy::slack(Bytes peak) { return peak / 333; }

@@ -3,6 +3,7 @@
 namespace mmgp::paging {
 namespace {
 
+constexpr Bytes kLargestSize = ~Bytes{0} >> 1;
 constexpr std::uint32_t kLongestGap = 0x7FFFFFFF;
 
 template <class Item>
@@ -50,7 +51,9 @@ void History::add_step(const Step& step) {
 }
 
 void History::add_entry(Pattern& storage, std::uint32_t slot) {
-  place_in(entries_, entries_end_ % kMostEntries) = {storage.serial, slot, 0, 0};
+  place_in(entries_, entries_end_ % kMostEntries) = {storage.serial,   slot, 0, 0, 0, 0, storage.size & kLargestSize,
+                                                     storage.is_steady};
+  if (storage.first_entry == 0) storage.first_entry = entries_end_;
   storage.last_entry = entries_end_++;
   while (begin_ + 1 < end_ && (*this)[begin_].first_entry + kMostEntries < entries_end_) ++begin_;
 }
@@ -60,6 +63,12 @@ void History::note_gap(const Pattern& storage, Tick now, bool has_died) {
   Entry& entry = entries_[storage.last_entry % kMostEntries];
   entry.gap = static_cast<std::uint32_t>(std::clamp<Tick>(now - storage.last_use, 1, kLongestGap)) & kLongestGap;
   entry.is_last = has_died ? 1 : 0;
+  if (!has_died || storage.is_rewritten || storage.first_entry + kMostEntries < entries_end_ ||
+      now - storage.born > kLongestGap)
+    return;
+  Entry& first = entries_[storage.first_entry % kMostEntries];
+  first.working_life = static_cast<std::uint32_t>(storage.last_use - storage.born);
+  first.life = static_cast<std::uint32_t>(now - storage.born);
 }
 
 std::uint64_t History::end_of_entries(Index step) const {

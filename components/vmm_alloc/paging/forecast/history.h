@@ -17,7 +17,7 @@ class History {
     double clock = 0;  // The estimated seconds of all work up to the step's end.
     Bytes peak = 0;    // The most bytes that were allocated during the step.
     Bytes rest = 0;    // The bytes that were allocated at its end.
-    Bytes born = 0;
+    Bytes steady = 0;  // The part of `rest` whose size does not depend on the shapes.
     std::uint64_t first_entry = 0;
   };
   // One storage's part in a step.
@@ -26,6 +26,12 @@ class History {
     std::uint32_t slot = 0;
     std::uint32_t gap : 31;  // The ticks until its next use or its death, or 0 if neither has come.
     std::uint32_t is_last : 1;
+    // A storage's first entry gets these two at its death, unless it was written late: the ticks from its birth to its
+    // last use, and to its death.
+    std::uint32_t working_life;
+    std::uint32_t life;
+    Bytes size : 63;
+    Bytes is_steady : 1;
   };
 
   Index begin() const { return begin_; }

@@ -10,19 +10,20 @@ constexpr Tick kLeastPatience = 32;
 constexpr Tick kLongRest = 256;
 constexpr Tick kIdleForGood = 8192;
 constexpr double kWeightOfOlderSteps = 0.97;
+constexpr double kLeastChangeOfShapes = 0.02;
 constexpr double kMostScaling = 16;
 constexpr History::Index kStepsExtrapolated = 256;
 constexpr std::size_t kSingleSteps = 16;
-constexpr std::size_t kMostMoments = 384;
+constexpr std::size_t kMostMoments = 512;
+constexpr double kMostGrowthInABlock = 256 * MiB;
 
 }  // namespace
 
 void Predictor::note_step(const Step& step) {
   now_ += step.skipped + 1;
   const double clock = history_.end() == 0 ? 0 : history_[history_.end() - 1].clock;
-  const History::Step added{
-      now_,      step.op,  std::log2(static_cast<float>(step.touched + 1)), clock + step.seconds, step.peak,
-      step.rest, step.born};
+  History::Step added{now_,      step.op,  std::log2(static_cast<float>(step.touched + 1)), clock + step.seconds,
+                      step.peak, step.rest};
   const Pattern* anchor = nullptr;
   for (const Operand& each : step.operands) {
     if (each.storage->born == 0) each.storage->born = each.storage->last_use = now_;
@@ -31,7 +32,8 @@ void Predictor::note_step(const Step& step) {
   const bool was_in_a_loop = loop_.is_in_a_loop();
   const bool is_repeat = loop_.follow(added, anchor) && loop_.is_in_a_loop();
   turns_ += was_in_a_loop != loop_.is_in_a_loop() ? 1 : 0;
-  if (is_repeat) compare_with(history_[loop_.cursor()], step);
+  if (is_repeat) compare_with_last_round(step);
+  added.steady = steady_;
 
   for (const Operand& each : step.operands) history_.note_gap(*each.storage, now_, false);
   history_.add_step(added);
@@ -48,6 +50,11 @@ void Predictor::note_use(const Operand& operand, std::size_t position, const His
   storage.expected = then && then->gap != 0 ? now_ + then->gap : 0;
   storage.expects_death = then && then->is_last != 0;
   storage.replaced_in = then && then->serial != storage.serial ? loop_.period() : 0;
+  if (storage.born == now_ && then && then->life != 0) {
+    storage.retires_at = now_ + then->working_life;
+    storage.dies_at = now_ + then->life;
+  }
+  storage.is_rewritten = storage.is_rewritten || (operand.writes && now_ - storage.born >= kYoungestAnchor);
   storage.last_gap = now_ - storage.last_use;
   storage.last_use = now_;
   history_.add_entry(storage, operand.slot);
@@ -61,16 +68,34 @@ void Predictor::note_use(const Operand& operand, std::size_t position, const His
   uses.push_back({now_, step.op, step.magnitude});
 }
 
-void Predictor::compare_with(const History::Step& then, const Step& step) {
-  const auto add = [](Pair& sums, double present, double past) {
-    sums = {kWeightOfOlderSteps * sums.now + present, kWeightOfOlderSteps * sums.then + past};
+void Predictor::compare_with_last_round(const Step& step) {
+  const History::Index cursor = loop_.cursor();
+  const bool shapes_differ = std::abs(born_.ratio() - 1) > kLeastChangeOfShapes;
+  Pair born;
+  for (std::size_t position = 0; position < step.operands.size(); ++position) {
+    Pattern& storage = *step.operands[position].storage;
+    const History::Entry* then =
+        storage.born == now_ ? history_.entry_in_slot(cursor, step.operands[position].slot, position) : nullptr;
+    if (!then) continue;
+    storage.is_steady = then->size == storage.size && (shapes_differ || then->is_steady != 0);
+    if (storage.is_steady) {
+      steady_ += storage.size;
+    } else {
+      born = {born.now + static_cast<double>(storage.size), born.then + static_cast<double>(then->size)};
+    }
+  }
+  const auto add = [](Pair& sums, Pair more) {
+    sums = {kWeightOfOlderSteps * sums.now + more.now, kWeightOfOlderSteps * sums.then + more.then};
   };
-  add(born_, static_cast<double>(step.born), static_cast<double>(then.born));
-  if (loop_.cursor() > history_.begin()) add(seconds_, step.seconds, then.clock - history_[loop_.cursor() - 1].clock);
+  add(born_, born);
+  if (cursor > history_.begin()) add(seconds_, {step.seconds, history_[cursor].clock - history_[cursor - 1].clock});
 }
+
+double Predictor::Pair::ratio() const { return then > 0 ? std::clamp(now / then, 1 / kMostScaling, kMostScaling) : 1; }
 
 void Predictor::note_death(const Pattern& storage) {
   history_.note_gap(storage, now_ + 1, true);
+  if (storage.is_steady) steady_ -= storage.size;
   if (!storage.uses.empty()) loop_.forget(storage);
 }
 
@@ -112,24 +137,28 @@ void Predictor::look_ahead(double seconds, Outlook& outlook) const {
   if (loop_.is_in_a_loop()) {
     const bool is_passed = loop_.cursor() < end && history_[loop_.cursor()].tick + loop_.period() <= now_;
     last = std::clamp(excess(loop_.cursor(), is_passed ? 0 : 1), history_.begin(), end - 2);
-    const auto ratio = [](Pair sums) {
-      return sums.then > 0 ? std::clamp(sums.now / sums.then, 1 / kMostScaling, kMostScaling) : 1;
-    };
-    size_ratio = ratio(born_);
-    time_ratio = ratio(seconds_);
+    size_ratio = born_.ratio();
+    time_ratio = seconds_.ratio();
   }
 
   const History::Step& from = history_[last];
   const History::Step& to = history_[end - 1];
-  const auto above_start = [&](Bytes level) { return static_cast<double>(level) - static_cast<double>(from.rest); };
+  const auto above_start = [&](Bytes level, Bytes steady) {
+    const double steady_growth = static_cast<double>(steady) - static_cast<double>(from.steady);
+    return steady_growth + size_ratio * (static_cast<double>(level) - static_cast<double>(from.rest) - steady_growth);
+  };
   double growth = 0;
   for (Tick round = 0;; ++round) {
     const auto rounds = static_cast<double>(round);
     for (History::Index at = last + 1; at < end;) {
-      const bool is_block =
-          outlook.size() >= kSingleSteps && at % History::kStepsInABlock == 0 && at + History::kStepsInABlock <= end;
-      const Bytes peak = is_block ? history_.peak_of_block(at) : history_[at].peak;
-      growth = std::max(growth, size_ratio * (above_start(peak) + rounds * above_start(to.rest)));
+      const auto growth_to = [&](Bytes peak) {
+        return above_start(peak, history_[at].steady) + rounds * above_start(to.rest, to.steady);
+      };
+      // Far moments stand for whole blocks of steps, unless much is allocated in one.
+      const bool is_block = outlook.size() >= kSingleSteps && at % History::kStepsInABlock == 0 &&
+                            at + History::kStepsInABlock <= end &&
+                            growth_to(history_.peak_of_block(at)) < growth + kMostGrowthInABlock;
+      growth = std::max(growth, growth_to(is_block ? history_.peak_of_block(at) : history_[at].peak));
       outlook.push_back({history_[at].tick + (round + 1) * (now_ - from.tick),
                          time_ratio * (history_[at - 1].clock - from.clock + rounds * (to.clock - from.clock)),
                          growth});

@@ -11,6 +11,7 @@ class Predictor {
   struct Operand {
     Pattern* storage;
     std::uint32_t slot;  // This tells an operator's operands apart, whichever of them are large.
+    bool writes;
   };
   struct Step {
     std::uint32_t op = 0;
@@ -19,7 +20,6 @@ class Predictor {
     Bytes touched = 0;
     Bytes peak = 0;
     Bytes rest = 0;
-    Bytes born = 0;
     std::vector<Operand> operands;
   };
   // A moment to come: its distance in seconds, and the most by which the allocated bytes will have grown until then.
@@ -42,7 +42,8 @@ class Predictor {
 
  private:
   void note_use(const Operand& operand, std::size_t position, const History::Step& step, bool is_repeat);
-  void compare_with(const History::Step& then, const Step& step);
+  // Learns from the step that this one repeats how sizes and times have changed.
+  void compare_with_last_round(const Step& step);
   std::optional<NextUse> from_loop(const Pattern& storage) const;
   Tick guess(const Pattern& storage) const;
 
@@ -55,7 +56,10 @@ class Predictor {
   struct Pair {
     double now = 0;
     double then = 0;
+
+    double ratio() const;
   } born_, seconds_;
+  Bytes steady_ = 0;
 };
 
 }  // namespace mmgp::paging

@@ -28,6 +28,7 @@ void Agenda::update(Storage& storage) {
 void Agenda::remove(Storage& storage) {
   if (!storage.queue) return;
   if (storage.queue == &in_vram_) bytes_in_vram_ -= storage.size;
+  if (storage.is_queued_as_arriving) bytes_arriving_ -= storage.size;
   std::exchange(storage.queue, nullptr)->erase(storage.in_queue);
 }
 
@@ -53,6 +54,8 @@ void Agenda::insert(Storage& storage) {
   storage.queue = storage.is_away() ? &away_ : &in_vram_;
   storage.in_queue = storage.queue->insert(&storage).first;
   if (!storage.is_away()) bytes_in_vram_ += storage.size;
+  storage.is_queued_as_arriving = storage.is_arriving();
+  if (storage.is_queued_as_arriving) bytes_arriving_ += storage.size;
 }
 
 }  // namespace mmgp::paging

@@ -24,6 +24,7 @@ class Agenda {
   // Those that have a block, and their bytes.
   const Queue& in_vram() const { return in_vram_; }
   Bytes bytes_in_vram() const { return bytes_in_vram_; }
+  Bytes bytes_arriving() const { return bytes_arriving_; }
   const Queue& away() const { return away_; }
 
  private:
@@ -36,6 +37,7 @@ class Agenda {
   Queue in_vram_;
   Queue away_;
   Bytes bytes_in_vram_ = 0;
+  Bytes bytes_arriving_ = 0;
   Tick refreshed_at_ = 0;
   std::uint64_t version_ = 0;
   std::vector<Storage*> changed_;

@@ -2,13 +2,17 @@
 
 #include <cmath>
 
-#include "components/base/tune.h"
-
 namespace mmgp::paging {
 namespace {
 
 constexpr int kVictimsCompared = 48;
 constexpr Tick kFarthestCompared = 1 << 16;
+// A victim's worth is the ticks until it is needed, times these for one that has not been saved, or not wholly.
+constexpr double kWorthUnsaved = 0.15;
+constexpr double kWorthHalfSaved = 0.5;
+constexpr double kWorthBySurplus = 0.25;  // This is the power of the share of its bytes that is wanted.
+constexpr Bytes kLeastSurplusThatCounts = 8 * MiB;
+constexpr Bytes kLargestVictimBeyondAllowance = 256 * MiB;
 
 }  // namespace
 
@@ -34,10 +38,21 @@ std::vector<std::shared_ptr<Storage>> Evictor::choose_and_save(Bytes bytes, Term
   std::vector<std::shared_ptr<Storage>> chosen;
   if (!is_enabled_ || bytes == 0 || !registry_.framework().sees_operators()) return chosen;
   ++search_;
+  std::vector<Storage*> too_large;  // These would need much more RAM, and so come last.
   for (Bytes found = 0; found < bytes;) {
     Storage* victim = best_victim(bytes - found, terms);
-    if (!victim) break;
-    victim->passed_over_in = search_;
+    if (victim) {
+      victim->passed_over_in = search_;
+      if (!victim->twin && victim->size > kLargestVictimBeyondAllowance && !supply_.is_within_allowance(victim->size)) {
+        too_large.insert(too_large.begin(), victim);
+        continue;
+      }
+    } else if (too_large.empty()) {
+      break;
+    } else {
+      victim = too_large.back();
+      too_large.pop_back();
+    }
     if (!victim->twin && !supply_.save(*victim, true)) {
       terms.longest_wait = std::numeric_limits<double>::max();  // Only those that have a twin are left.
       continue;
@@ -62,10 +77,11 @@ Storage* Evictor::best_victim(Bytes wanted, Terms terms) const {
     if (each.passed_over_in == search_ || (terms.longest_wait && (!each.twin || wait > *terms.longest_wait))) continue;
     ++compared;
     double score = static_cast<double>(std::min(excess(each.next.due, predictor_.now()), kFarthestCompared) + 1);
-    score *= !each.twin ? TUNE(DIRTY, 0.25) : wait > 0 ? TUNE(SAVING, 0.5) : 1;
+    score *= !each.twin ? kWorthUnsaved : wait > 0 ? kWorthHalfSaved : 1;
     if (each.size > wanted)
-      score *=
-          std::pow(static_cast<double>(wanted + 8 * MiB) / static_cast<double>(each.size + 8 * MiB), TUNE(OVER, 0.25));
+      score *= std::pow(static_cast<double>(wanted + kLeastSurplusThatCounts) /
+                            static_cast<double>(each.size + kLeastSurplusThatCounts),
+                        kWorthBySurplus);
     if (score > best_score) std::tie(best, best_score) = std::pair(&each, score);
   }
   return best;

@@ -1,7 +1,5 @@
 #include "components/vmm_alloc/paging/planner/planner.h"
 
-#include "components/base/tune.h"
-
 namespace mmgp::paging {
 namespace {
 
@@ -10,9 +8,22 @@ constexpr Tick kTicksBetweenLooks = 1024;
 constexpr Tick kOldestPlanningForecast = 128;
 constexpr Tick kOldestEvictingForecast = 32;
 constexpr double kSecondsBetweenPlans = 200e-6;
+constexpr Tick kShortestWorkingLife = 64;
 constexpr int kMostFetchesForeseen = 1024;
 
 double as_double(Bytes bytes) { return static_cast<double>(bytes); }
+// The outlook is as long as the bus would take to replace this share of the VRAM.
+constexpr double kShareInTheOutlook = 0.6;
+constexpr double kShareInTransit = 0.1;
+// Copies are planned as if they took this many times as long, and had to be done this many seconds early.
+constexpr double kFetchMargin = 1.5;
+constexpr double kSaveMargin = 2;
+constexpr double kSecondsEarly = 0.0015;
+// A queued copy cannot be taken back. So only this many seconds of them are queued beyond the next steps' own time.
+constexpr double kFetchBacklog = 0.0015;
+constexpr double kSaveBacklog = 0.02;
+constexpr Tick kTicksInTheBacklog = 4;
+constexpr double kLeastAbsenceOverSave = 1.5;
 
 }  // namespace
 
@@ -34,9 +45,11 @@ void Planner::after_step(StreamRef stream, Bytes allocated) {
   if (bus_.streams().may_be_capturing()) return;
   planned_at_ = bus_.clock();
   if (agenda_.refresh(kOldestPlanningForecast)) bus_.tidy_up();
-  predictor_.look_ahead(TUNE(HORIZON, 1) * costs_.seconds_to_copy(capacity_), outlook_);
+  predictor_.look_ahead(kShareInTheOutlook * costs_.seconds_to_copy(capacity_), outlook_);
   fetch_ahead(stream);
-  if (evictor_.is_enabled()) save_ahead(stream);
+  if (!evictor_.is_enabled()) return;
+  save_ahead(stream);
+  if (needs_.back() > 0) save_those_that_retire();
 }
 
 bool Planner::fetch(Storage& storage, Evictor::Terms terms) {
@@ -85,16 +98,17 @@ void Planner::fetch_ahead(StreamRef stream) {
     if (due > outlook_.back().tick) return;
     const Predictor::Moment& then = moment_at(due);
     const double needed = as_double(next->size) + then.growth - as_double(levels(stream).free);
-    const double backlog = bus_.backlog(Direction::kIn);
-    if (backlog > TUNE(BACKLOG, 0.003) + 2 * moment_at(predictor_.now() + 4).seconds) return;
+    if (is_backed_up(Direction::kIn, kFetchBacklog)) return;
+    // An arriving storage takes both VRAM and RAM.
+    const bool is_much_arriving = as_double(agenda_.bytes_arriving()) > kShareInTransit * as_double(capacity_);
+    if (is_much_arriving && (needed > 0 || !supply_.has_room_beside(agenda_.bytes_arriving()))) return;
     // A victim that came back soon after this one would only take its place in the queue.
-    const Tick after = due + static_cast<Tick>(TUNE(MARGIN, 0.25) * as_double(excess(due, predictor_.now()))) + 1;
+    const Tick after = due + excess(due, predictor_.now()) + 1;
     if (needed > 0) {
       const auto bytes = static_cast<Bytes>(needed);
       if (!is_bus_needed_now() || evictor_.evictable(after, bytes) < bytes) return;
     }
-    const double longest_wait = backlog > 0 ? TUNE(WAIT1, 0) : TUNE(WAIT0, 0.0002);
-    if (!fetch(*next, {after, longest_wait})) return;
+    if (!fetch(*next, {after, 0})) return;
   }
 }
 
@@ -108,7 +122,7 @@ bool Planner::is_bus_needed_now() const {
     while (moment + 1 != outlook_.end() && moment[1].tick <= each->next.due) ++moment;
     busy += costs_.seconds_to_copy(each->size);
     const double until_next_plan = outlook_.size() > 1 ? outlook_[1].seconds : 0;
-    if (TUNE(FSAFE, 1.5) * busy + TUNE(FLEAD, 0.001) + until_next_plan >= moment->seconds) return true;
+    if (kFetchMargin * busy + kSecondsEarly + until_next_plan >= moment->seconds) return true;
   }
   return false;
 }
@@ -116,9 +130,9 @@ bool Planner::is_bus_needed_now() const {
 // The *debt* is the bytes that must be on their way out by now, for the bus to free enough VRAM in time.
 void Planner::save_ahead(StreamRef stream) {
   const double free = as_double(levels(stream).free);
-  const double most_in_transit = as_double(capacity_) * TUNE(TRANSIT, 0.25);
-  const double rate = costs_.bus_rate() / TUNE(SSAFE, 2);
-  std::vector<double> needs;
+  const double most_in_transit = as_double(capacity_) * kShareInTransit;
+  const double rate = costs_.bus_rate() / kSaveMargin;
+  needs_.clear();
   double debt = 0;
   double fetched = 0;
   auto next_fetch = agenda_.away().begin();
@@ -127,9 +141,8 @@ void Planner::save_ahead(StreamRef stream) {
          ++next_fetch) {
       fetched += as_double((*next_fetch)->size);
     }
-    needs.push_back(moment.growth + fetched - free);
-    debt = std::max(
-        debt, needs.back() - rate * std::max(moment.seconds - TUNE(SLEAD, 0.002), 0.0) + fetched * TUNE(SFETCH, 0.5));
+    needs_.push_back(moment.growth + fetched - free);
+    debt = std::max(debt, needs_.back() - rate * std::max(moment.seconds - kSecondsEarly, 0.0));
   }
 
   double covered = 0;
@@ -137,19 +150,43 @@ void Planner::save_ahead(StreamRef stream) {
   const Queue& all = agenda_.in_vram();
   for (auto at = all.rbegin(); at != all.rend() && covered < debt; ++at) {
     Storage& each = **at;
-    while (first_short < needs.size() && needs[first_short] <= covered) ++first_short;
-    if (first_short == needs.size() || each.next.due <= outlook_[first_short].tick) return;
+    while (first_short < needs_.size() && needs_[first_short] <= covered) ++first_short;
+    if (first_short == needs_.size() || each.next.due <= outlook_[first_short].tick) return;
     if (!each.twin) {
       const double backlog = bus_.backlog(Direction::kOut);
-      if (backlog > TUNE(SBACKLOG, 0.01) + 2 * moment_at(predictor_.now() + 4).seconds) return;
+      if (is_backed_up(Direction::kOut, kSaveBacklog)) return;
       const bool stays_away =
           each.next.due > outlook_.back().tick ||
-          moment_at(each.next.due).seconds > TUNE(WORTH, 1) * (backlog + costs_.seconds_to_copy(each.size));
+          moment_at(each.next.due).seconds > kLeastAbsenceOverSave * (backlog + costs_.seconds_to_copy(each.size));
       if (!stays_away) continue;
       if (!supply_.save(each, false)) return;
     }
     covered += as_double(each.size);
   }
+}
+
+// Such as gradients, which live on while the optimizer makes its temporaries. They are needed soon, and so are no
+// victims yet. But once they have been saved, they can leave at no cost.
+void Planner::save_those_that_retire() {
+  double saved = 0;
+  for (Storage* each : agenda_.in_vram()) {
+    if (bus_.backlog(Direction::kOut) > kSecondsEarly || each->next.due > outlook_.back().tick) return;
+    if (each->is_rewritten || each->retires_at < each->born + kShortestWorkingLife ||
+        each->retires_at < predictor_.now() || each->retires_at >= outlook_.back().tick) {
+      continue;
+    }
+    const auto need_at = [&](Tick tick) {
+      return needs_[static_cast<std::size_t>(&moment_at(tick) - outlook_.data())];
+    };
+    const double rise = moment_at(each->dies_at - 1).growth - moment_at(each->retires_at).growth;
+    if (std::min(rise, need_at(each->dies_at - 1)) <= saved) continue;
+    if (!each->twin && !supply_.save(*each, false)) return;
+    saved += as_double(each->size);
+  }
+}
+
+bool Planner::is_backed_up(Direction direction, double seconds) const {
+  return bus_.backlog(direction) > seconds + 2 * moment_at(predictor_.now() + kTicksInTheBacklog).seconds;
 }
 
 const Predictor::Moment& Planner::moment_at(Tick tick) const {

@@ -37,7 +37,9 @@ class Planner {
   void repay(StreamRef stream, Bytes overdrawn);
   void fetch_ahead(StreamRef stream);
   void save_ahead(StreamRef stream);
+  void save_those_that_retire();
   bool is_bus_needed_now() const;
+  bool is_backed_up(Direction direction, double seconds) const;
   // Returns the last moment of the outlook that is not after a tick, or else the first.
   const Predictor::Moment& moment_at(Tick tick) const;
 
@@ -50,6 +52,7 @@ class Planner {
   Evictor& evictor_;
   Moves& moves_;
   Predictor::Outlook outlook_{{0, 0, 0}};
+  std::vector<double> needs_;  // For each moment of the outlook, the bytes that must have been evicted by then.
   Bytes capacity_ = 0;
   Bytes next_look_at_level_ = 0;
   Tick next_look_at_tick_ = 0;

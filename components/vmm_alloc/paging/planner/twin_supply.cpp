@@ -4,7 +4,7 @@ namespace mmgp::paging {
 namespace {
 
 // A resident storage that keeps its twin can leave again with no copy. So more RAM than the shortfall saves time.
-constexpr Bytes kAllowanceAtFirst = 1280 * MiB;
+constexpr Bytes kAllowanceAtFirst = 1 * GiB;
 constexpr Bytes kKeptAhead = 256 * MiB;
 constexpr Bytes kMuchSpareRam = 1 * GiB;
 
@@ -34,7 +34,8 @@ bool TwinSupply::save(Storage& storage, bool may_wait) {
 }
 
 void TwinSupply::stay_ahead(Bytes usual_twin) {
-  if (twins_.unused() < kKeptAhead && is_allowed(kKeptAhead)) twins_.grow_ahead(std::min(usual_twin, kKeptAhead));
+  if (twins_.unused() < kKeptAhead && is_allowed(std::min(usual_twin, kKeptAhead)))
+    twins_.grow_ahead(std::min(usual_twin, kKeptAhead));
   update_accounts();
 }
 
@@ -49,8 +50,12 @@ bool TwinSupply::release() {
   return has_released;
 }
 
+bool TwinSupply::is_within_allowance(Bytes size) {
+  return twins_.has_room_for(size) || is_allowed(size) || take_from_residents(size);
+}
+
 bool TwinSupply::is_allowed(Bytes more) const {
-  return twins_.held() + more <= kAllowanceAtFirst + shortfall_ + shortfall_ / 2;
+  return twins_.held() + TwinHeap::chunk_for(more) <= kAllowanceAtFirst + shortfall_ + shortfall_ / 2;
 }
 
 // Those that are needed soonest are the least likely to leave.

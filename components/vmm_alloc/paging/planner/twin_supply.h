@@ -15,6 +15,12 @@ class TwinSupply {
   void note_shortfall(Bytes bytes) { shortfall_ = std::max(shortfall_, bytes); }
   // Saves a storage. Unless it may wait for RAM to be pinned, it only starts that.
   bool save(Storage& storage, bool may_wait);
+  // Whether a twin of this size can be had without more RAM than the shortfall warrants.
+  bool is_within_allowance(Bytes size);
+  // Whether the twins of all that is paged out, and of so many bytes that are arriving, leave room for others.
+  bool has_room_beside(Bytes arriving) const {
+    return moves_.paged_out().current + arriving <= shortfall_ + shortfall_ / 4;
+  }
   // Starts to pin more if little is left.
   void stay_ahead(Bytes usual_twin = 0);
   // Gives back the RAM that no paged-out storage needs, and says whether there was any. It waits for the device.

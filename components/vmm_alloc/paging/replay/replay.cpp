@@ -9,7 +9,7 @@ namespace {
 constexpr StreamRef kStream{0, kDefaultStream, true};
 constexpr Address kFirstTwin{Bytes{1} << 62};
 constexpr Bytes kSimulatedRam = 16384 * GiB;
-constexpr double kPagerSecondsInAStep = 2e-6;
+constexpr double kPagerSecondsInAStep = 6e-6;
 // An operator that takes longer than its bytes do at this rate is taken to read them several times.
 constexpr double kVramRate = 2e12;
 constexpr double kMostReads = 100;

@@ -1,5 +1,7 @@
 #include "components/vmm_alloc/paging/transfer/bus.h"
 
+#include "components/base/tune.h"
+
 namespace mmgp::paging {
 namespace {
 
@@ -43,18 +45,24 @@ Copy Bus::copy(Direction direction, Address in_vram, Address in_ram, Bytes size)
   const StreamHandle stream = stream_of(way);
   streams_.precede(stream, no_capture);
   const auto span = costs_.should_time_copy(size) ? stopwatch_.start(stream) : std::nullopt;
-  const Status status = direction == Direction::kOut ? driver_.download(device_, in_ram, in_vram, size, stream)
-                                                     : driver_.upload(device_, in_vram, in_ram, size, stream);
-  if (span && status != Status::kOk) stopwatch_.cancel(*span);
-  check(driver_, status, "copy a storage");
-  if (span) stopwatch_.stop(*span, [this, size](Stopwatch::Reading time) { costs_.note_copy(size, time.seconds); });
   try {
+    const Bytes piece = round_up(
+        std::max(static_cast<Bytes>(TUNE(CHUNK, 8)) * MiB, size / static_cast<Bytes>(TUNE(PIECES, 64))), kHugePage);
+    for (Bytes at = 0; at < size; at += piece) {
+      const Bytes bytes = std::min(piece, size - at);
+      check(driver_,
+            direction == Direction::kOut ? driver_.download(device_, in_ram + at, in_vram + at, bytes, stream)
+                                         : driver_.upload(device_, in_vram + at, in_ram + at, bytes, stream),
+            "copy a storage");
+    }
     way.events.push_back(events_.record(stream));
   } catch (const DriverError&) {
+    if (span) stopwatch_.cancel(*span);
     // Nobody could wait for the copy, and the caller is about to free what it writes.
     check(driver_, driver_.synchronize(device_), "wait for the device");
     throw;
   }
+  if (span) stopwatch_.stop(*span, [this, size](Stopwatch::Reading time) { costs_.note_copy(size, time.seconds); });
   (direction == Direction::kOut ? totals_.out : totals_.in) += size;
   way.busy_until = std::max(way.busy_until, clock_) + costs_.seconds_to_copy(size);
   return {direction, way.finished + way.events.size(), way.busy_until};

@@ -51,6 +51,7 @@ struct Storage : Pattern, std::enable_shared_from_this<Storage> {
   NextUse next;
   Queue* queue = nullptr;
   Queue::iterator in_queue;
+  bool is_queued_as_arriving = false;
   std::uint64_t passed_over_in = 0;  // The latest search for room that has looked at it.
   bool is_chosen = false;            // The present search is about to evict it.
 };

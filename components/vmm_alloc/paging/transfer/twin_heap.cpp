@@ -6,13 +6,13 @@ namespace {
 constexpr Bytes kTwinAlignment = 4 * KiB;
 constexpr Bytes kUsualChunk = 256 * MiB;
 
+}  // namespace
+
 // A chunk for large twins holds a whole number of them, and a little more, since sizes vary.
-Bytes chunk_for(Bytes twin) {
+Bytes TwinHeap::chunk_for(Bytes twin) {
   const Bytes roomy = twin + twin / 16;
   return round_up(twin <= kUsualChunk / 8 ? kUsualChunk : round_up(kUsualChunk, roomy), kHugePage);
 }
-
-}  // namespace
 
 std::optional<Twin> TwinHeap::take(Bytes size) {
   if (!has_room_for(size)) return std::nullopt;

@@ -34,6 +34,8 @@ class TwinHeap {
 
   TwinHeap(Source source, std::launch launch) : source_(std::move(source)), launch_(launch) {}
 
+  // The size of the chunk that is pinned for a twin.
+  static Bytes chunk_for(Bytes twin);
   std::optional<Twin> take(Bytes size);
   void give_back(const Twin& twin) { free_.add(twin.place); }
   bool has_room_for(Bytes size);
