@@ -17,6 +17,8 @@ PARTS = (
     "models",
     "loops",
     "graphs",
+    "paging",
+    "paging_peers",
     "spill",
     "ram",
     "offload",

@@ -1,4 +1,4 @@
-"""The real workloads in a GPU that is too small for them."""
+"""The real workloads in a GPU that is too small for them, under in-place spill."""
 
 import statistics
 import time
@@ -55,7 +55,7 @@ def cell(runs: dict[str, models.Run], case: str) -> str:
 
 def after_a_peak() -> dict[str, float]:
     """A training step's seconds. Half of the blocks' weights are made anew during the peak, and so spill."""
-    INSTALLATION.set_spill(True)
+    INSTALLATION.set_spill("in_place")
     model, batch = workloads.build(workloads.llama).train(), workloads.tokens(4, 1024)
 
     def seconds() -> float:

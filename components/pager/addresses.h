@@ -10,6 +10,9 @@ void set_interpreter(const mmgp_interpreter& interpreter);
 void* wrap_method(mmgp_method method, void* original, const char* doc);
 // Native code is about to be given the address.
 void note_native_caller(c10::StorageImpl& storage);
+// These three are described in pager.h.
+void note_new_storage(c10::StorageImpl& storage);
+void* call_as_an_operator(c10::StorageImpl& storage, void* function);
 void fix_in_place(c10::StorageImpl& storage, const char* reason);
 
 }  // namespace mmgp::pager

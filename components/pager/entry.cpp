@@ -53,6 +53,12 @@ void* mmgp_pager_wrap(mmgp_method method, void* original, const char* doc) {
   return wrap_method(method, original, doc);
 }
 
+void mmgp_pager_note_new(void* storage) { note_new_storage(*static_cast<c10::StorageImpl*>(storage)); }
+
+void* mmgp_pager_call(void* storage, void* function) {
+  return call_as_an_operator(*static_cast<c10::StorageImpl*>(storage), function);
+}
+
 void mmgp_pager_fix(void* storage, const char* reason) {
   fix_in_place(*static_cast<c10::StorageImpl*>(storage), reason);
 }

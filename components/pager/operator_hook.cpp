@@ -80,7 +80,7 @@ void after(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
   std::uint32_t slot = announcer.next_slots();
   auto visit = [&](const c10::TensorImpl& tensor) {
     if (c10::StorageImpl* storage = storage_of(tensor, announcer)) {
-      announcer.add(*storage, slot++, MMGP_OPERAND_RESULT | (rule->writes_results ? MMGP_OPERAND_WRITES : 0));
+      announcer.add(*storage, slot++, MMGP_OPERAND_RESULT);
     }
   };
   for (const c10::IValue& output : call.outputs()) for_each_tensor(output, visit);

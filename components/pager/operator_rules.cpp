@@ -55,6 +55,7 @@ constexpr Names kTransparent{"_unsafe_view",
                              "swapaxes_",
                              "swapdims_",
                              "set_data",
+                             "set_",
                              "_backward",
                              "_fused_sdp_choice",
                              "_assert_tensor_metadata",
@@ -80,10 +81,8 @@ constexpr Names kComposite{"linear",
                            "pad",
                            "item",
                            "is_nonzero"};
-constexpr Names kReadOnlyShapes{"empty*",    "new_*",     "zeros_like", "ones_like",
-                                "full_like", "rand_like", "randn_like", "set_"};
-constexpr Names kCopy{"copy_", "_to_copy", "clone", "empty*", "new_empty*", "set_", "resize_", "_local_scalar_dense",
-                      "item"};
+constexpr Names kReadOnlyShapes{"empty*", "new_*", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"};
+constexpr Names kCopy{"copy_", "_to_copy", "clone", "empty*", "new_empty*", "resize_", "_local_scalar_dense", "item"};
 constexpr Names kPassOnce{"_foreach_*", "_amp_foreach_*", "_fused_adam*", "_fused_sgd*", "_fused_adagrad*"};
 constexpr Names kReadLittleOfFirst{"embedding", "embedding_bag", "_embedding_bag", "_embedding_bag_forward_only",
                                    "index_select"};
@@ -133,8 +132,7 @@ void describe_aten(Rule& rule, std::string_view name, const c10::FunctionSchema&
   }
   const bool is_view = rule.writes == 0 && !schema.returns().empty() && schema.returns()[0].alias_info();
   rule.is_transparent = is_view || is_among(name, kTransparent) || is_among(name, kComposite);
-  rule.writes_results = name == "set_";
-  rule.reads_only_shapes = is_among(name, kReadOnlyShapes) && (rule.writes == 0 || rule.writes_results);
+  rule.reads_only_shapes = is_among(name, kReadOnlyShapes) && rule.writes == 0;
   rule.reads_little_of_first = is_among(name, kReadLittleOfFirst);
   rule.kind = is_among(name, kCopy) ? MMGP_COPIES : is_among(name, kPassOnce) ? MMGP_PASSES_ONCE : MMGP_COMPUTES;
   if (is_among(name, kKeepAddresses)) rule.reason = "the operator " + schema.name() + " keeps its address";

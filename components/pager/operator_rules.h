@@ -14,7 +14,6 @@ struct Rule {
   bool is_transparent = false;
   bool reads_only_shapes = false;
   bool reads_little_of_first = false;  // As of a token table.
-  bool writes_results = false;         // Its result may have a storage that was allocated before it.
   std::uint64_t writes = 0;            // A bit for each argument. The last bit stands for all later ones too.
   std::uint32_t key = 0;
   mmgp_operator_kind kind = MMGP_COMPUTES;

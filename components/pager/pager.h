@@ -15,15 +15,16 @@ typedef enum {
   MMGP_TENSOR_DATA_PTR,
   MMGP_TENSOR_CONST_DATA_PTR,
   MMGP_STORAGE_DATA_PTR,
-  MMGP_STORAGE_RESIZE
+  MMGP_STORAGE_RESIZE,
+  MMGP_INDUCTOR_EMPTY
 } mmgp_method;
 
 /* This is added to a claim if it holds for all code with the caller's globals. Those must then be kept alive. */
 #define MMGP_CLAIM_OF_THE_MODULE 256
 
 typedef struct {
-  /* These are PyObject_CallFunctionObjArgs, PyEval_GetGlobals and PyGILState_Check. */
-  void *call, *globals, *has_gil;
+  /* These are PyObject_CallFunctionObjArgs, PyObject_CallObject, PyEval_GetGlobals and PyGILState_Check. */
+  void *call, *call_with_tuple, *globals, *has_gil;
   /* Returns the mmgp_claim of the Python code that is taking an address, itself or through native code. */
   int32_t (*claim_of_caller)(int32_t is_native);
   /* These say where a tensor object has its TensorImpl's address, and a storage object its StorageImpl's. */
@@ -46,6 +47,10 @@ MMGP_API void mmgp_pager_show_operators(void);
 MMGP_API void mmgp_pager_vouch(const char* name_space);
 /* Returns a PyMethodDef for a method that announces its caller, and then calls `original`. */
 MMGP_API void* mmgp_pager_wrap(mmgp_method method, void* original, const char* doc);
+/* Tracks a StorageImpl that this thread has just made, outside any operator. */
+MMGP_API void mmgp_pager_note_new(void* storage);
+/* Calls a Python function that may write a StorageImpl where it is, and keeps no address. Returns its result. */
+MMGP_API void* mmgp_pager_call(void* storage, void* function);
 /* Brings a StorageImpl back if it can, and fixes it in place. */
 MMGP_API void mmgp_pager_fix(void* storage, const char* reason);
 

@@ -34,7 +34,8 @@ def vouch_for(*packages: str) -> None:
     """Promises that these packages, and custom operators in namespaces of these names, keep no tensor's address.
 
     They may only pass one to a kernel at once, on the current stream. A wrong promise corrupts tensors, so try it with
-    `checking`. What is fixed already stays so.
+    `checking`. What is fixed already stays so. Before PyTorch 2.13 it does not cover C++ that takes an address outside
+    an operator, whose caller cannot be told.
     """
     for package in packages:
         check_package(package)

@@ -68,7 +68,7 @@ def prepare_recording(core: Core) -> None:
     """If `mmgp run --record` has asked for a trace, the allocator notes all that belongs in it from now on."""
     recording.prepare(core)
     if recording.wants_uses():
-        INSTALLATION.record_uses()
+        INSTALLATION.record_uses(True)
 
 
 def _try_to_install(failure: list[str]) -> bool:

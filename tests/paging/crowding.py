@@ -35,14 +35,14 @@ class Crowd:
 
     def push(self):
         """Brings each in, and then needs so much at once that all others have to leave."""
+        before = mib("moved_in")
         for each in self.tensors:
             each.clone()
-        before = mib("moved_in") + mib("moved_out")
         free = len(self.tensors) * 4 - mib("fixed")
         torch.empty(int(max(free - 24, 8)) * MIB, dtype=torch.uint8, device="cuda").fill_(255)
         for each in self.tensors[:: len(self.tensors) // 4]:
             each.clone()
-        assert mib("moved_in") + mib("moved_out") > before
+        assert mib("moved_in") > before
 
     def is_whole(self):
         return all(holds(each, seed) for seed, each in enumerate(self.tensors))

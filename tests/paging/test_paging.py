@@ -3,6 +3,7 @@
 import inspect
 import io
 import multiprocessing
+import pickle
 import threading
 import warnings
 
@@ -394,3 +395,78 @@ def test_the_profiler_sees_every_operator():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         tensor.view(2, -1).t()
     assert {"aten::view", "aten::t"} <= {each.name for each in profile.events()}
+
+
+@in_child()
+def test_a_storage_that_no_operator_made_is_watched_from_its_birth():
+    install()
+    take = extension().take_address
+    made, grown = torch.UntypedStorage(8 * MIB, device="cuda"), empty(0).untyped_storage()
+    grown.resize_(8 * MIB)
+    inductors = torch._C._dynamo.guards._empty_strided_cuda((8 * MIB,), (1,), torch.uint8).untyped_storage()
+    storages = made, grown, inductors
+    addresses = [take(each._cdata) for each in storages]
+    tensors = [empty(0).set_(each).copy_(pattern(8, 99)) for each in storages]
+    Crowd().push()
+    assert [take(each._cdata) for each in storages] == addresses
+    assert all(holds(each, 99) for each in tensors)
+    assert mib("fixed") == 24
+
+
+@in_child()
+def test_pickled_tensors_can_be_paged():
+    install()
+    tensors = pickle.loads(pickle.dumps(Crowd().tensors))
+    assert all(holds(each, seed) for seed, each in enumerate(tensors))
+    assert reasons() == []
+    assert mib("paged_out") == mib("spilled") > 0
+
+
+@in_child()
+def test_what_has_been_saved_can_be_evicted_again():
+    install()
+    crowd = Crowd()
+    torch.save(crowd.tensors, io.BytesIO())
+    large = empty(64)
+    assert mib("paged_out") == mib("spilled") >= LIMIT + large.nbytes / MIB
+
+
+@in_child("simulated")
+def test_record_stream_outlasts_a_move():
+    install()
+    tensor, side = filled(8, 99), torch.cuda.Stream()
+    tensor.record_stream(side)
+    crowd = Crowd()
+    tensor.data_ptr()
+    side.wait_stream(torch.cuda.current_stream())
+    target = empty(8)
+    with torch.cuda.stream(side):
+        target.copy_(tensor)
+    del tensor
+    overwritten = [empty(8).fill_(255) for _ in range(4)]
+    torch.cuda.current_stream().synchronize()
+    side.synchronize()
+    assert holds(target, 99)
+    assert crowd.is_whole()
+    assert len(overwritten) == 4
+
+
+@in_child()
+def test_python_that_runs_in_the_middle_of_an_operator_may_run_operators():
+    install()
+    crowd, record, seen = Crowd(), mmgp._telemetry.events.record, []
+
+    def record_and_copy(kind, *arguments, **values):
+        seen.append(holds(crowd.tensors[0].clone(), 0) if kind == "fixed" else True)
+        record(kind, *arguments, **values)
+
+    mmgp._telemetry.events.record = record_and_copy
+    sparse = torch.sparse_coo_tensor(
+        torch.zeros(1, MIB, dtype=torch.int64), torch.zeros(MIB), [1], check_invariants=False
+    )
+    sparse.cuda()
+    filled(8, 1).data_ptr()
+    assert seen
+    assert all(seen)
+    del crowd.tensors[:]
+    assert mib("allocated") == 0

@@ -49,7 +49,8 @@ typedef enum {
 /* What may become of the operands' addresses after the operator. With any claim, the operands count as written. */
 typedef enum {
   MMGP_CLAIM_NONE,
-  MMGP_CLAIM_BRIEF,      /* A kernel is queued on the same stream, before the thread's next 8 operators have run. */
+  MMGP_CLAIM_BRIEF, /* A kernel is queued on the same stream, within the thread's next 8 operators or 1,024 addresses.
+                     */
   MMGP_CLAIM_COLLECTIVE, /* The same, on any stream. */
   MMGP_CLAIM_COMPARES,   /* They are compared with others, in a loop. Nothing is fetched for this or the next. */
   MMGP_CLAIM_GLANCES,    /* They are looked at once. */
@@ -62,8 +63,9 @@ typedef enum {
   MMGP_OPERAND_RESULT = 4    /* It is ignored, unless it is new. */
 } mmgp_operand_flag;
 
-/* A storage is tracked from its first announcement, if the thread allocated it during this operator, or shortly before
- * and the operator writes it. `slot` tells an operator's operands apart, and is the same at each call of it. */
+/* A storage is tracked from its first announcement, if the thread allocated it during this operator. A result that is
+ * also written may have been allocated just before. `slot` tells an operator's operands apart, and is the same at each
+ * call of it. */
 typedef struct {
   void* key;
   uint32_t slot, flags;

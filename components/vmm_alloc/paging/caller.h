@@ -26,6 +26,8 @@ struct Operand {
 
 // One thread's state. Only that thread uses it, and what concerns storages only under the pager's lock.
 struct Caller {
+  static constexpr std::uint64_t kProgressOfAnOperator = 128;
+
   // A storage that the present operator uses.
   struct Open {
     std::shared_ptr<Storage> storage;
@@ -42,11 +44,10 @@ struct Caller {
     StreamRef stream;
     bool is_spilled;
     bool is_in_operator;
-    std::uint64_t operators;  // The thread's count when it was allocated.
   };
   struct Hold {
     std::shared_ptr<Storage> storage;
-    std::uint64_t until;  // A count of the thread's operators.
+    std::uint64_t until;  // The thread's progress at which it ends.
   };
   // The present operator's part on one device.
   struct Visit {
@@ -63,8 +64,8 @@ struct Caller {
   bool is_in_operator = false;
   bool has_allocated = false;
   Operator op;
-  std::uint64_t serial = 0;  // The present operator's, among those of all threads, or 0 until it needs one.
-  std::uint64_t operators = 0;
+  std::uint64_t serial = 0;    // The present operator's, among those of all threads, or 0 until it needs one.
+  std::uint64_t progress = 0;  // This counts its operators, and the addresses that it has taken.
   Tick skipped = 0;
 
   Bytes peak = 0;  // The most bytes that were allocated after one of its allocations.

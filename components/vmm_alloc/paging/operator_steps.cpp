@@ -53,16 +53,18 @@ void OperatorSteps::use(Caller& caller, const Request& request, bool tracks_new_
     if (claim == Claim::kForGood) fix(storage, reason);
     if (claim == Claim::kBrief || claim == Claim::kCollective) {
       ++storage.holds;
-      caller.holds.push_back({each.storage, caller.operators + 1 + kOperatorsInABriefClaim});
+      caller.holds.push_back(
+          {each.storage, caller.progress + (1 + kOperatorsInABriefClaim) * Caller::kProgressOfAnOperator});
     }
   }
   if (claim == Claim::kForGood && !named.empty()) parts_.bus.finish_moves();
   if (is_followed && !caller.visits.empty()) start_timing(caller, visit_of(caller, request.stream));
 }
 
-void OperatorSteps::finish(Caller& caller, const Caller::Visit& visit, const char* reason) {
+void OperatorSteps::finish(const Caller& caller, const std::vector<Caller::Open>& used, const Caller::Visit& visit,
+                           const char* reason) {
   const auto for_each_open = [&](auto action) {
-    for (Caller::Open& each : caller.open) {
+    for (const Caller::Open& each : used) {
       if (each.storage->home.device == visit.stream.device) action(each, *each.storage);
     }
   };
@@ -94,9 +96,8 @@ void OperatorSteps::finish(Caller& caller, const Caller::Visit& visit, const cha
   step.peak = std::max(step.rest, caller.peak);
   parts_.predictor.note_step(step);
   parts_.bus.advance(step.seconds);
-  if (caller.op.kind == OperatorKind::kComputes || caller.op.kind == OperatorKind::kPassesOnce) {
-    parts_.comparisons.note_computing_step();
-  }
+  if (caller.op.kind != OperatorKind::kTakesAddress)
+    parts_.comparisons.note_step(caller.op.kind != OperatorKind::kCopies);
 
   for_each_open([&](const Caller::Open& each, Storage& storage) {
     --storage.holds;
@@ -120,15 +121,15 @@ Caller::Visit& OperatorSteps::visit_of(Caller& caller, StreamRef stream) {
   return caller.visits.back();
 }
 
-// A block from before the operator may have been given to anybody, unless this is evidently its first use.
+// A block from before the operator may have been given to anybody, unless the framework says that it is new.
 Storage* OperatorSteps::track(Caller& caller, const Operand& operand) {
   if (caller.fresh.empty()) return nullptr;
   const Framework& framework = parts_.registry.framework();
   const Address address{framework.address_of(operand.key)};
   const auto fresh = std::find_if(caller.fresh.rbegin(), caller.fresh.rend(),
                                   [&](const Caller::Fresh& each) { return each.address == address; });
-  if (fresh == caller.fresh.rend() || (!fresh->is_in_operator && (operand.flags & Operand::kWrites) == 0))
-    return nullptr;
+  const bool is_said_to_be_new = (~operand.flags & (Operand::kResult | Operand::kWrites)) == 0;
+  if (fresh == caller.fresh.rend() || !(fresh->is_in_operator || is_said_to_be_new)) return nullptr;
   const Caller::Fresh block = *fresh;
   caller.fresh.erase(std::next(fresh).base());
   void* owner = parts_.registry.find_at(address) ? nullptr : framework.track(operand.key, block.size);
@@ -156,7 +157,10 @@ bool OperatorSteps::open(Caller& caller, Storage& storage, const Operand& operan
 void OperatorSteps::bring_in(const Caller& caller, const std::vector<Named>& named, StreamRef stream, Claim claim) {
   const bool is_for_good = claim == Claim::kForGood;
   const bool passes_once = caller.op.kind == OperatorKind::kPassesOnce && !is_for_good;
-  const auto is_free_to_move = [&](const Named& each) { return each.is_first_use && is_held_by_one(*each.storage); };
+  const auto is_free_to_move = [&](const Named& each) {
+    const bool must_keep_its_address = each.storage->is_compared && caller.op.kind == OperatorKind::kCopies;
+    return each.is_first_use && is_held_by_one(*each.storage) && !must_keep_its_address;
+  };
   const auto is_wanted = [&](const Named& each) {
     return is_free_to_move(each) && (is_for_good || !each.is_fine_in_place);
   };

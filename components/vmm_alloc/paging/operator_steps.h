@@ -20,7 +20,8 @@ class OperatorSteps {
 
   void use(Caller& caller, const Request& request, bool tracks_new_storages);
   // Ends the operator's visit. With a `reason`, all that it has used is fixed in place.
-  void finish(Caller& caller, const Caller::Visit& visit, const char* reason);
+  void finish(const Caller& caller, const std::vector<Caller::Open>& used, const Caller::Visit& visit,
+              const char* reason);
 
  private:
   // A storage that the present call has named.

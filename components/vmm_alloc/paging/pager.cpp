@@ -5,7 +5,6 @@ namespace {
 
 constexpr const char* kPagingOwner = "paging";
 constexpr std::size_t kMostFreshBlocks = 64;
-constexpr std::uint64_t kOperatorsThatABlockStaysFresh = 64;
 constexpr Bytes kWorthARecovery = 64 * MiB;
 constexpr std::uint64_t kMostShortagesBetweenRecoveries = 1 << 14;
 
@@ -14,6 +13,33 @@ bool is_time_to_ask_others(std::uint64_t shortages) {
   const bool is_power_of_eight = (shortages & (shortages - 1)) == 0 && (shortages & 0x1249) != 0;
   return is_power_of_eight || shortages % kMostShortagesBetweenRecoveries == 0;
 }
+
+// Takes over the storages that a thread's operator has used, and keeps them alive. No lock may be held as it is made or
+// destroyed.
+class Retained {
+ public:
+  Retained(const Framework& framework, Caller& caller)
+      : framework_(framework), caller_(caller), all_(std::move(caller.open)) {
+    caller.open.clear();
+    for (Caller::Open& each : all_) each.is_retained = framework.retain(each.owner.get()) != 0;
+  }
+  ~Retained() {
+    for (const Caller::Open& each : all_) {
+      if (each.is_retained) framework_.release(each.owner.get());
+    }
+    all_.clear();
+    if (caller_.open.empty()) caller_.open.swap(all_);  // This saves an allocation in the next operator.
+  }
+  Retained(const Retained&) = delete;
+  Retained& operator=(const Retained&) = delete;
+
+  const std::vector<Caller::Open>& storages() const { return all_; }
+
+ private:
+  const Framework& framework_;
+  Caller& caller_;
+  std::vector<Caller::Open> all_;
+};
 
 }  // namespace
 
@@ -111,35 +137,28 @@ void Pager::use(Caller& caller, const OperatorSteps::Request& request) {
 void Pager::end(Caller& caller, bool was_on_gpu, const char* reason) {
   caller.is_in_operator = false;
   if (!was_on_gpu && !caller.has_allocated && caller.visits.empty()) return;
-  // Taking an address does not count, since one kernel's launch may take any number of them.
-  if (caller.op.kind != OperatorKind::kTakesAddress) ++caller.operators;
-  const auto is_stale = [&](const Caller::Fresh& each) {
-    return each.is_in_operator || each.operators + kOperatorsThatABlockStaysFresh < caller.operators;
-  };
-  caller.fresh.erase(std::remove_if(caller.fresh.begin(), caller.fresh.end(), is_stale), caller.fresh.end());
+  // Taking an address counts for little, since one kernel's launch may take hundreds.
+  caller.progress += caller.op.kind == OperatorKind::kTakesAddress ? 1 : Caller::kProgressOfAnOperator;
+  caller.fresh.clear();
   if (caller.visits.empty()) {
     ++caller.skipped;
-    if (caller.holds.empty() || caller.holds.front().until > caller.operators) return;
+    if (caller.holds.empty() || caller.holds.front().until > caller.progress) return;
     const Registry::Guard guard(registry_);
-    return end_holds(caller, caller.operators);
+    return end_holds(caller, caller.progress);
   }
 
-  const Framework& framework = registry_.framework();
-  for (Caller::Open& each : caller.open) each.is_retained = framework.retain(each.owner.get()) != 0;
-  const auto let_go = [&framework](Caller* ended) {
-    for (const Caller::Open& each : ended->open) {
-      if (each.is_retained) framework.release(each.owner.get());
-    }
-    ended->open.clear();
-    ended->visits.clear();
-    ended->serial = ended->skipped = 0;
-  };
-  const std::unique_ptr<Caller, decltype(let_go)> after_the_lock(&caller, let_go);
+  // Python may run once the lock has been released, and run operators on this thread. This one must be over by then.
+  const Retained retained(registry_.framework(), caller);
   const Registry::Guard guard(registry_);
-  for (const Caller::Visit& visit : caller.visits) on(visit.stream.device).steps.finish(caller, visit, reason);
-  end_holds(caller, caller.operators);
+  const std::vector<Caller::Visit> visits = std::exchange(caller.visits, {});
+  caller.serial = 0;
+  for (const Caller::Visit& visit : visits) {
+    on(visit.stream.device).steps.finish(caller, retained.storages(), visit, reason);
+  }
+  caller.skipped = 0;
+  end_holds(caller, caller.progress);
   if (mode_ == Mode::kWatching) return;
-  for (const Caller::Visit& visit : caller.visits) {
+  for (const Caller::Visit& visit : visits) {
     DeviceParts& parts = on(visit.stream.device).parts;
     parts.planner.after_step(visit.stream, parts.allocated);
   }
@@ -196,7 +215,7 @@ bool Pager::could_move(const Caller& caller, void* key) {
   if (const Storage* storage = registry_.find(key)) return !storage->fixed_by;
   const Address address{registry_.framework().address_of(key)};
   return std::any_of(caller.fresh.begin(), caller.fresh.end(),
-                     [&](const auto& each) { return each.address == address; });
+                     [&](const auto& each) { return each.is_in_operator && each.address == address; });
 }
 
 Pager::Stats Pager::stats(int device) {
@@ -275,6 +294,7 @@ bool Pager::make_room(Bytes size, int device) {
     parts.agenda.set_kept(true);
     const PagingRoom::Levels levels = parts.planner.levels(stream);
     missing = std::max(excess(size, levels.free + levels.recoverable), Policy::kOrdinaryPage);
+    if (parts.evictor.evictable(0, missing) < missing) parts.comparisons.note_shortage();
     can_fit = parts.evictor.evictable(0, missing) >= missing;
   }
   Device& target = allocator_.device(device);
@@ -300,7 +320,7 @@ void Pager::note_allocation(Caller& caller, const AllocResult& result, Bytes siz
   fresh.erase(std::remove_if(fresh.begin(), fresh.end(), is_same), fresh.end());
   if (!result.may_move || !stream.permanent || stream.handle == kPerThreadStream) return;
   if (fresh.size() == kMostFreshBlocks) fresh.erase(fresh.begin());
-  fresh.push_back({result.address, size, stream, result.spilled, caller.is_in_operator, caller.operators});
+  fresh.push_back({result.address, size, stream, result.spilled, caller.is_in_operator});
 }
 
 void Pager::end_holds(Caller& caller, std::uint64_t until) {

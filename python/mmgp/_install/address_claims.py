@@ -25,6 +25,7 @@ _CLAIMS = {
             *("torch.cuda.graphs", "torch._inductor.cudagraph_trees", "torch._inductor.cudagraph_utils"),
             *("torch.autograd.graph", "torch.nn.modules.rnn", "torch.multiprocessing"),
             *("torch.distributed._symmetric_memory", "accelerate.big_modeling", "diffusers.hooks"),
+            "torch._native.ops.foreach_mm",
         ),
         Claim.FOR_GOOD,
     ),

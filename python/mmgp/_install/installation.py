@@ -96,10 +96,10 @@ class Installation:
             self._update_pager()
             return before
 
-    def record_uses(self) -> None:
+    def record_uses(self, is_wanted: bool) -> None:
         """Makes a trace also tell when tensors are used, whether or not they are paged."""
         with self._lock:
-            self._records_uses = self._connect_pager("records no uses")
+            self._records_uses = is_wanted and self._connect_pager("records no uses")
             self._update_pager()
 
     def _connect_pager(self, otherwise: str) -> bool:

@@ -2,16 +2,14 @@
 
 import atexit
 import contextlib
-import functools
 import sys
-from collections.abc import Callable
-from typing import Any
 
-from mmgp import variables, wrappers
+from mmgp import variables
+from mmgp._install import pager_patches
 from mmgp._install.address_claims import LAUNCHERS, AddressClaims
 from mmgp._telemetry.recorder import VRAM
 from mmgp._torch import callbacks
-from mmgp.native.pager import Method, PagerLibrary
+from mmgp.native.pager import PagerLibrary
 from mmgp.native.paging_abi import Paging
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Core
@@ -52,8 +50,7 @@ class PagerConnection:
         VRAM.open(core.library)  # A site's line comes from the stacks that the ledger can read.
         for package in self._vouched:
             library.vouch(package)
-        _watch_addresses(torch, library)
-        _watch_the_profiler(torch.autograd.profiler, library)
+        pager_patches.apply(torch, library)
         atexit.register(self._stop)
 
     def set_mode(self, mode: Paging) -> None:
@@ -70,42 +67,3 @@ class PagerConnection:
         """Runs at exit, and waits for a thread that may be pinning RAM."""
         with contextlib.suppress(RuntimeError):  # A forked child has no such thread.
             self.set_mode(Paging.OFF)
-
-
-def _watch_the_profiler(profiler: Any, library: PagerLibrary) -> None:
-    """The library also notices a profiler itself, but only at the first operator that is no view."""
-    on_start = profiler._run_on_profiler_start
-
-    def show_and_start() -> None:
-        library.show_operators()
-        on_start()
-
-    profiler._run_on_profiler_start = show_and_start
-
-
-def _watch_addresses(torch: Any, library: PagerLibrary) -> None:
-    """Makes each of Python's ways to an address tell the pager first."""
-    library.wrap(Method.TENSOR_DATA_PTR, torch.Tensor, "data_ptr")
-    if hasattr(torch.Tensor, "const_data_ptr"):
-        library.wrap(Method.TENSOR_CONST_DATA_PTR, torch.Tensor, "const_data_ptr")
-    library.wrap(Method.STORAGE_DATA_PTR, torch.UntypedStorage, "data_ptr")
-    library.wrap(Method.STORAGE_RESIZE, torch.UntypedStorage, "resize_")
-
-    def fixing(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def wrapper(*arguments: Any, **options: Any) -> Any:
-            for each in arguments[:1]:
-                with torch._C.DisableTorchFunction():
-                    tensors = wrappers.leaves(each) if isinstance(each, torch.Tensor) else ()
-                    storages = [one.untyped_storage() for one in tensors if torch._C._has_storage(one)]
-                for storage in [each] if isinstance(each, torch.UntypedStorage) else storages:
-                    library.fix(storage._cdata, reason)
-            return function(*arguments, **options)
-
-        return wrapper
-
-    exported = "it was exported through DLPack"
-    torch.Tensor.__dlpack__ = fixing(torch.Tensor.__dlpack__, exported)
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = fixing(torch.utils.dlpack.to_dlpack, exported)
-    storage_class = torch.UntypedStorage
-    storage_class._share_cuda_ = fixing(storage_class._share_cuda_, "it was shared with another process")

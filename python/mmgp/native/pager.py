@@ -26,11 +26,12 @@ class Method(IntEnum):
     TENSOR_CONST_DATA_PTR = 1
     STORAGE_DATA_PTR = 2
     STORAGE_RESIZE = 3
+    INDUCTOR_EMPTY = 4
 
 
 class Interpreter(ctypes.Structure):
     _fields_ = (
-        abi.fields(c_void_p, "call globals has_gil")
+        abi.fields(c_void_p, "call call_with_tuple globals has_gil")
         + abi.fields(ClaimOfCaller, "claim_of_caller")
         + abi.fields(c_int64, "tensor_offset storage_offset")
     )
@@ -46,6 +47,8 @@ FUNCTIONS: abi.Signatures = {
     "mmgp_pager_show_operators": (None,),
     "mmgp_pager_vouch": (None, c_char_p),
     "mmgp_pager_wrap": (c_void_p, Method, c_void_p, c_char_p),
+    "mmgp_pager_note_new": (None, c_void_p),
+    "mmgp_pager_call": (py_object, c_void_p, py_object),
     "mmgp_pager_fix": (None, c_void_p, c_char_p),
 }
 
@@ -56,10 +59,13 @@ def pager_library(torch: Torch, library: Library) -> NativeLibrary:
 
 
 class PagerLibrary:
-    """The loaded library, which changes nothing until `connect`. PyTorch and vmm_alloc must be loaded first."""
+    """The loaded library, which changes nothing until `connect`. Its calls keep the GIL.
 
-    def __init__(self, torch: Torch, library: Library, loaded: ctypes.CDLL | None = None) -> None:
-        self._c = c = loaded or pager_library(torch, library).load()
+    PyTorch and vmm_alloc must be loaded first.
+    """
+
+    def __init__(self, torch: Torch, library: Library, loaded: ctypes.PyDLL | None = None) -> None:
+        self._c = c = loaded or pager_library(torch, library).load(ctypes.PyDLL)
         self._torch = torch
         self.path = Path(c._name)
         require_built_for(torch, c, ABI, lambda: (c.mmgp_pager_abi(), c.mmgp_pager_torch()))
@@ -69,9 +75,9 @@ class PagerLibrary:
 
     def connect(self, core: Core, claim_of_caller: Callable[[int], int], tensor: Any, on_cpu: bool = False) -> None:
         """Connects PyTorch to the core's pager for good. `tensor` only shows how such objects are laid out."""
-        functions = (pythonapi.PyObject_CallFunctionObjArgs, pythonapi.PyEval_GetGlobals, pythonapi.PyGILState_Check)
+        names = ("PyObject_CallFunctionObjArgs", "PyObject_CallObject", "PyEval_GetGlobals", "PyGILState_Check")
         self._interpreter = Interpreter(
-            *(ctypes.cast(each, c_void_p) for each in functions),
+            *(ctypes.cast(pythonapi[name], c_void_p) for name in names),
             ClaimOfCaller(claim_of_caller),
             _offset_of_impl(tensor),
             _offset_of_impl(tensor.untyped_storage()),
@@ -90,13 +96,25 @@ class PagerLibrary:
     def vouch(self, namespace: str) -> None:
         self._c.mmgp_pager_vouch(namespace.encode())
 
-    def wrap(self, method: Method, owner: type, name: str) -> None:
-        """Replaces a method of the class by a native one that first announces its caller."""
+    def wrap(self, method: Method, owner: object, name: str) -> None:
+        """Replaces a class's method, or a module's function, by a native one that tells the pager of its calls."""
         original = getattr(owner, name)
         pythonapi.Py_IncRef(py_object(original))
         definition = self._c.mmgp_pager_wrap(method, id(original), (original.__doc__ or "").encode())
-        new_method = ctypes.PYFUNCTYPE(py_object, py_object, c_void_p)(("PyDescr_NewMethod", pythonapi))
-        setattr(owner, name, new_method(getattr(original, "__objclass__", owner), definition))
+        if isinstance(owner, type):
+            new_method = ctypes.PYFUNCTYPE(py_object, py_object, c_void_p)(("PyDescr_NewMethod", pythonapi))
+            setattr(owner, name, new_method(getattr(original, "__objclass__", owner), definition))
+        else:
+            new_function = ctypes.PYFUNCTYPE(py_object, c_void_p, c_void_p, c_void_p)(("PyCFunction_NewEx", pythonapi))
+            setattr(owner, name, new_function(definition, None, None))
+
+    def note_new(self, storage_address: int) -> None:
+        """Tracks a StorageImpl that this thread has just made."""
+        self._c.mmgp_pager_note_new(storage_address)
+
+    def call(self, storage_address: int, function: Callable[[], Any]) -> Any:
+        """Calls a function that reads or writes a StorageImpl where it is, and keeps no address."""
+        return self._c.mmgp_pager_call(storage_address, function)
 
     def fix(self, storage_address: int, reason: str) -> None:
         """Brings a StorageImpl back to VRAM if it can, and leaves it in place for good."""

@@ -75,10 +75,7 @@ void Moves::fix_taken(Storage& storage) { fix(storage, "native code took its add
 Address Moves::bury(Storage& storage) {
   if (storage.is_arriving()) discard_spare_copy(storage);
   if (storage.is_resident()) {
-    // What the job had said with record_stream went with the block that it said it of.
-    if (storage.has_moved && storage.has_left_home) {
-      bus_.streams().for_each([&](StreamHandle each) { device_.record_stream(storage.block, {index_, each, true}); });
-    }
+    if (storage.has_moved) outlast_other_streams(storage);
     free_twin(storage);
     return storage.block;
   }
@@ -91,6 +88,17 @@ Address Moves::bury(Storage& storage) {
   paged_out_.remove(storage.size);
   device_.call(&PagingRoom::free_paged_out, storage.alias(), storage.size, storage.home);
   return Address{};
+}
+
+// What the job had said with record_stream went with the block that it said it of.
+void Moves::outlast_other_streams(Storage& storage) {
+  if (!storage.has_left_home && !storage.fixed_by) return;
+  try {
+    if (storage.fixed_by)
+      return bus_.streams().precede_with_unknown(storage.home.handle, JobStreams::NoCapture(bus_.streams()));
+  } catch (const DriverError&) {  // NOLINT(bugprone-empty-catch): in a capture, the known streams will have to do.
+  }
+  bus_.streams().for_each([&](StreamHandle each) { device_.record_stream(storage.block, {index_, each, true}); });
 }
 
 void Moves::await(Storage& storage) {

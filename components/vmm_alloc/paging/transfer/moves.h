@@ -42,6 +42,7 @@ class Moves {
   Stat& paged_out() { return paged_out_; }
 
  private:
+  void outlast_other_streams(Storage& storage);
   void await(Storage& storage);
   void follow_unknown_streams(Storage& storage);
   void free_block(Storage& storage);
