@@ -106,7 +106,7 @@ std::uint64_t address_of(void* key) {
 void* track(void* key, std::uint64_t size) {
   auto* storage = static_cast<c10::StorageImpl*>(key);
   void* address = storage->_mutable_data_ptr_no_checks().get();
-  if (!is_plainly_at(*storage, address, session.block_deleter) || storage->nbytes() != size ||
+  if (!is_plainly_at(*storage, address, session.block_deleter) || storage->nbytes() > size ||
       !Tripwire::can_be_laid(*storage)) {
     return nullptr;
   }

@@ -25,7 +25,8 @@ typedef enum {
 typedef struct {
   /* These three run under the pager's lock, while the storage is known to be alive. */
   uint64_t (*address_of)(void* key);
-  /* Returns an owner, or null unless the storage alone has a block of this size. Its deleter must call mmgp_bury. */
+  /* Returns an owner, or null unless the storage alone has its block, which has this size. Its deleter must call
+   * mmgp_bury. */
   void* (*track)(void* key, uint64_t size);
   /* Points the storage to an address. While it is watched, the framework must notice anybody who takes that address. If
    * somebody has, this returns 0 and changes nothing. */

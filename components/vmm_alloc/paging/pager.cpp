@@ -121,7 +121,7 @@ void Pager::use(Caller& caller, const OperatorSteps::Request& request) {
       request.count > 0 && std::all_of(request.operands, request.operands + request.count,
                                        [](const Operand& each) { return each.flags & Operand::kResult; });
   if (has_only_results && caller.fresh.empty()) return;
-  const Registry::Guard guard(registry_);
+  const Registry::Guard guard(registry_, request.count > 0);
   try {
     on(request.stream.device).steps.use(caller, request, !is_off());
   } catch (const std::exception&) {
@@ -147,7 +147,7 @@ void Pager::end(Caller& caller, bool was_on_gpu, const char* reason) {
     return end_holds(caller, caller.progress);
   }
 
-  // Python may run once the lock has been released, and run operators on this thread. This one must be over by then.
+  // Releasing a storage may run Python, and so operators on this thread. This one must be over by then.
   const Retained retained(registry_.framework(), caller);
   const Registry::Guard guard(registry_);
   const std::vector<Caller::Visit> visits = std::exchange(caller.visits, {});
@@ -266,7 +266,7 @@ void Pager::configure(int device, DeviceParts& parts) {
 // It returns nothing if the allocator's own steps should come first, or if evicting does not help.
 std::optional<AllocResult> Pager::allocate_by_evicting(Bytes size, StreamRef stream, AllocOptions options) {
   if (mode_ < Mode::kOn || allocator_.has_callbacks()) return std::nullopt;
-  const Registry::Guard guard(registry_);
+  const Registry::Guard guard(registry_, true);
   PerDevice& device = on(stream.device);
   DeviceParts& parts = device.parts;
   if (is_time_to_ask_others(++device.shortages) || parts.bus.streams().may_be_capturing()) return std::nullopt;
@@ -301,7 +301,7 @@ bool Pager::make_room(Bytes size, int device) {
   if (!can_fit && (size > 2 * target.call(&Reports::memory).total || allocator_.should_refuse_spill(target, size))) {
     return false;
   }
-  const Registry::Guard guard(registry_);
+  const Registry::Guard guard(registry_, true);
   DeviceParts& parts = on(device).parts;
   parts.planner.note_shortage(stream, can_fit ? size : 0);
   return parts.evictor.evict(missing, {}) > 0;

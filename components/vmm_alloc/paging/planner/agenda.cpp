@@ -12,7 +12,7 @@ NextUse place_of(const Storage& storage, NextUse next) {
 }  // namespace
 
 void Agenda::set_kept(bool is_kept) {
-  if (std::exchange(is_kept_, is_kept) == is_kept) return;
+  if (is_kept_.exchange(is_kept) == is_kept) return;
   for (const auto& storage : registry_.all_on(device_)) update(*storage);
 }
 

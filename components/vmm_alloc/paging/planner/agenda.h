@@ -13,7 +13,8 @@ class Agenda {
   Agenda(int device, const Registry& registry, const Predictor& predictor)
       : device_(device), registry_(registry), predictor_(predictor) {}
 
-  bool is_kept() const { return is_kept_; }
+  // This needs no lock.
+  bool is_kept() const { return is_kept_.load(std::memory_order_relaxed); }
   void set_kept(bool is_kept);
   // Puts a storage where its state says, which may be nowhere.
   void update(Storage& storage);
@@ -33,7 +34,7 @@ class Agenda {
   const int device_;
   const Registry& registry_;
   const Predictor& predictor_;
-  bool is_kept_ = false;
+  std::atomic<bool> is_kept_{false};
   Queue in_vram_;
   Queue away_;
   Bytes bytes_in_vram_ = 0;

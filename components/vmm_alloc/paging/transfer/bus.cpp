@@ -1,7 +1,5 @@
 #include "components/vmm_alloc/paging/transfer/bus.h"
 
-#include "components/base/tune.h"
-
 namespace mmgp::paging {
 namespace {
 
@@ -46,15 +44,10 @@ Copy Bus::copy(Direction direction, Address in_vram, Address in_ram, Bytes size)
   streams_.precede(stream, no_capture);
   const auto span = costs_.should_time_copy(size) ? stopwatch_.start(stream) : std::nullopt;
   try {
-    const Bytes piece = round_up(
-        std::max(static_cast<Bytes>(TUNE(CHUNK, 8)) * MiB, size / static_cast<Bytes>(TUNE(PIECES, 64))), kHugePage);
-    for (Bytes at = 0; at < size; at += piece) {
-      const Bytes bytes = std::min(piece, size - at);
-      check(driver_,
-            direction == Direction::kOut ? driver_.download(device_, in_ram + at, in_vram + at, bytes, stream)
-                                         : driver_.upload(device_, in_vram + at, in_ram + at, bytes, stream),
-            "copy a storage");
-    }
+    check(driver_,
+          direction == Direction::kOut ? driver_.download(device_, in_ram, in_vram, size, stream)
+                                       : driver_.upload(device_, in_vram, in_ram, size, stream),
+          "copy a storage");
     way.events.push_back(events_.record(stream));
   } catch (const DriverError&) {
     if (span) stopwatch_.cancel(*span);

@@ -7,11 +7,13 @@ constexpr std::size_t kMostSitesWithALine = 1024;
 
 }  // namespace
 
-Registry::Guard::Guard(Registry& registry) : registry_(registry) { registry_.mutex_.lock(); }
+Registry::Guard::Guard(Registry& registry, bool may_tell) : registry_(registry), may_tell_(may_tell) {
+  registry_.mutex_.lock();
+}
 
 Registry::Guard::~Guard() {
   const auto released = std::exchange(registry_.to_release_, {});
-  const auto notices = std::exchange(registry_.notices_, {});
+  const auto notices = may_tell_ ? std::exchange(registry_.notices_, {}) : std::vector<Pending>();
   registry_.mutex_.unlock();
   for (const Pending& each : notices) registry_.allocator_.tell(each.notice, each.device, each.size);
 }

@@ -36,13 +36,16 @@ class Registry {
   // Holds the lock. After that, it does what has been put off.
   class Guard {
    public:
-    explicit Guard(Registry& registry);
+    // The listener runs Python, which must not happen while one of Python's exceptions is on its way. So it is only
+    // told before an operator, or in an allocation.
+    explicit Guard(Registry& registry, bool may_tell = false);
     ~Guard();
     Guard(const Guard&) = delete;
     Guard& operator=(const Guard&) = delete;
 
    private:
     Registry& registry_;
+    const bool may_tell_;
   };
 
   explicit Registry(Allocator& allocator) : allocator_(allocator) {}
@@ -71,7 +74,7 @@ class Registry {
 
   // Numbers the operators of all threads.
   std::uint64_t next_number() { return ++last_number_; }
-  // The listener is told once the lock has been released.
+  // The listener is told later, with the lock released.
   void tell_later(Notice notice, int device, Bytes size) { notices_.push_back({notice, device, size}); }
 
  private:
