@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -112,10 +113,8 @@ def _record(job: Job, path: Path) -> None:
     give_all_back()
 
 
-def _simulate(bench: Bench, job: Job, live: int) -> dict[float, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        bench.run("mmgp", _record, job, Path(folder, "trace"))
-        trace = read_trace(Path(folder, "trace"))
+def _simulate(path: Path, live: int) -> dict[float, float]:
+    trace = read_trace(path)
     return {share: estimate(trace, int(share * live)).slowdown for share in SHARES}
 
 
@@ -129,7 +128,7 @@ def _measure(bench: Bench, name: str) -> dict[str, Any]:
             most = IN_PLACE_IS_STOPPED_AT * paged[share]["seconds"][0]
             in_place[share] = run_in(bench, share * free["live"], job, 1, "in_place", most)
         print(f"{name} at {share}: {ratios(paged[share], free)}", flush=True)
-    return {"free": free, "paged": paged, "in place": in_place, "simulated": _simulate(bench, job, free["live"])}
+    return {"free": free, "paged": paged, "in place": in_place}
 
 
 def _with_room(bench: Bench, name: str) -> float:
@@ -143,7 +142,16 @@ def _with_room(bench: Bench, name: str) -> float:
 def compare(bench: Bench) -> dict[str, Any]:
     warm_up(bench, list(workloads.ALL.values()))
     bench.has_run_workloads = True
-    results = {name: _measure(bench, name) for name in workloads.ALL}
+    results, simulations = {}, {}
+    # The simulation needs no GPU, so it runs on one core meanwhile.
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as simulator:
+        for name, job in workloads.ALL.items():
+            results[name] = _measure(bench, name)
+            bench.run("mmgp", _record, job, Path(folder, name))
+            simulations[name] = simulator.submit(_simulate, Path(folder, name), results[name]["free"]["live"])
+        with_room = {name: _with_room(bench, name) for name in ROUNDS_WITH_ROOM}
+    for name, simulation in simulations.items():
+        results[name]["simulated"] = simulation.result()
 
     def table(title: str, shares: tuple[float, ...], cell: Callable[[Run, float], str]) -> None:
         rows = [[name, *(cell(each, share) for share in shares)] for name, each in results.items()]
@@ -160,6 +168,5 @@ def compare(bench: Bench) -> dict[str, Any]:
     table("GiB of RAM held, of twice the shortfall plus 2", SHARES, ram)
     for name, each in results.items():
         print(f"{name}: {each['free']['seconds'][1]:.2f} s; {results_are(list(each['paged'].values()), each['free'])}")
-    with_room = {name: _with_room(bench, name) for name in ROUNDS_WITH_ROOM}
     print("With paging on and room to spare:", ", ".join(f"{name} {each:.3f}" for name, each in with_room.items()))
     return {**results, "with room": with_room}
