@@ -1,3 +1,3 @@
 """The server of mmgp's dashboard. `mmgp.dashboard.serve()` and `mmgp dashboard` start it."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -3,25 +3,31 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from mmgp_dashboard import models
 from mmgp_dashboard.hub import Hub
+
+_WHO = ["process", "rank"]
+_MOST_SITES = 20  # Each process lists this many for a GPU, and sums up the smaller ones.
+_LONGEST_LABEL = 200
+_OTHER_SITES = ("other", "")
 
 
 class Metrics(Collector):
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        who = ["process", "rank"]
+    def collect(self) -> Iterator[Metric]:
         info = GaugeMetricFamily(
-            "mmgp_process_info", "A running process.", labels=[*who, "pid", "command", "allocator"]
+            "mmgp_process_info", "A running process.", labels=[*_WHO, "pid", "command", "allocator"]
         )
-        vram = GaugeMetricFamily("mmgp_vram_bytes", "A GPU's memory.", labels=[*who, "device", "part"])
-        ram = GaugeMetricFamily("mmgp_ram_bytes", "The process's RAM.", labels=[*who, "part"])
-        held = GaugeMetricFamily("mmgp_model_bytes", "What a model's calls hold.", labels=[*who, "device", "model"])
-        failed = GaugeMetricFamily("mmgp_last_out_of_memory_timestamp_seconds", "Its latest failure.", labels=who)
+        vram = GaugeMetricFamily("mmgp_vram_bytes", "A GPU's memory.", labels=[*_WHO, "device", "part"])
+        ram = GaugeMetricFamily("mmgp_ram_bytes", "The process's RAM.", labels=[*_WHO, "part"])
+        held = GaugeMetricFamily("mmgp_model_bytes", "What a model's calls hold.", labels=[*_WHO, "device", "model"])
+        failed = GaugeMetricFamily("mmgp_last_out_of_memory_timestamp_seconds", "Its latest failure.", labels=_WHO)
+        paging = _Paging()
         for process in self._hub.processes.values():
             summary = process.summary()
             labels = [summary.id, "" if summary.rank is None else str(summary.rank)]
@@ -32,14 +38,62 @@ class Metrics(Collector):
             info.add_metric([*labels, str(summary.pid), summary.command, summary.allocator], 1)
             for name, value in summary.latest.items():
                 device, _, part = name.partition(".")
+                on_gpu = [*labels, device.removeprefix("gpu")]
                 if device == "ram":
                     ram.add_metric([*labels, part], value)
-                elif part:
-                    vram.add_metric([*labels, device.removeprefix("gpu"), part], value)
+                elif part and not paging.add_figure(on_gpu, part, value):
+                    vram.add_metric([*on_gpu, part], value)
+            paging.add_sites(labels, process.status.fixed)
             by_model: Counter[tuple[str, str]] = Counter()
             for view in (each for each in process.views if each.when == "now"):
                 for group in view.groups:
                     by_model[view.device.removeprefix("gpu"), group.model] += group.bytes
             for key, nbytes in by_model.items():
                 held.add_metric([*labels, *key], nbytes)
-        yield from (info, vram, ram, held, failed)
+        yield from (info, vram, ram, held, failed, *paging.families())
+
+
+class _Paging:
+    """The pager's metrics, for one scrape."""
+
+    def __init__(self) -> None:
+        gpu = [*_WHO, "device"]
+        self._paged_out = GaugeMetricFamily("mmgp_paged_out_bytes", "Live tensors that are paged out.", labels=gpu)
+        self._fixed = GaugeMetricFamily("mmgp_fixed_bytes", "Live tensors that cannot be paged.", labels=gpu)
+        self._sites = GaugeMetricFamily(
+            "mmgp_fixed_site_bytes", "What cannot be paged, by its cause.", labels=[*gpu, "reason", "line"]
+        )
+        self._moved = CounterMetricFamily(
+            "mmgp_paging_moved_bytes", "What paging has moved out of VRAM, or in.", labels=[*gpu, "direction"]
+        )
+        self._waited = CounterMetricFamily(
+            "mmgp_paging_waited_seconds", "How long the GPU has waited for paging.", labels=gpu
+        )
+
+    def families(self) -> list[Metric]:
+        return [self._paged_out, self._fixed, self._sites, self._moved, self._waited]
+
+    def add_figure(self, labels: list[str], name: str, value: float) -> bool:
+        """Adds one of a GPU's sampled figures. Returns False if it is not the pager's."""
+        match name:
+            case "paged_out":
+                self._paged_out.add_metric(labels, value)
+            case "fixed":
+                self._fixed.add_metric(labels, value)
+            case "moved_out" | "moved_in":
+                self._moved.add_metric([*labels, name.removeprefix("moved_")], value)
+            case "waited_us":
+                self._waited.add_metric(labels, value / 1e6)
+            case _:
+                return False
+        return True
+
+    def add_sites(self, labels: list[str], sites: list[models.Site]) -> None:
+        by_device: dict[str, Counter[tuple[str, str]]] = {}
+        for site in sorted(sites, key=lambda each: -each.bytes):
+            listed = by_device.setdefault(site.device.removeprefix("gpu"), Counter())
+            key = site.reason[:_LONGEST_LABEL], site.line[-_LONGEST_LABEL:]
+            listed[key if key in listed or len(listed) < _MOST_SITES else _OTHER_SITES] += site.bytes
+        for device, listed in by_device.items():
+            for key, nbytes in listed.items():
+                self._sites.add_metric([*labels, device, *key], nbytes)

@@ -17,12 +17,22 @@ class Hello(BaseModel):
     started: FiniteFloat
 
 
+class Site(BaseModel):
+    """The live tensors that cannot be paged, for one reason and because of one line."""
+
+    device: str
+    reason: str
+    line: str
+    bytes: int
+
+
 class Status(BaseModel):
     type: Literal["status"] = "status"
     allocator: Literal["mmgp", "pytorch", "simulated"] = "pytorch"
     debugging: bool = False
     phase: str = ""
     events_dropped: int = 0
+    fixed: list[Site] = []
 
 
 class Samples(BaseModel):

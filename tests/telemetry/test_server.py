@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -134,6 +135,36 @@ def test_a_job_is_served_and_the_server_ends_with_it(machine):
     assert job.end_with() == ""
     eventually(lambda: not is_up(url))
     assert os.listdir(os.environ["MMGP_RUNTIME_DIR"]) in ([], ["dashboard.lock"])
+
+
+def metrics(url, name):
+    families = text_string_to_metric_families(client(url).get("/metrics").text)
+    return [each for family in families for each in family.samples if each.name == name]
+
+
+def test_the_metrics_of_a_job_that_pages_are_its_statistics():
+    job = Job()
+    job.run("mmgp.install(spill=True, vram_limit='64MiB'); from tensors import filled")
+    job.run("held = filled(8, 0); held.data_ptr()")
+    job.run("kept = [filled(8, seed) for seed in range(16)]; _ = [each.clone().shape for each in kept]")
+    url = job.serve()
+
+    def agrees():
+        stats = json.loads(job.run("import json; print(json.dumps(mmgp.allocator.stats()))"))
+        moved = {each.labels["direction"]: each.value for each in metrics(url, "mmgp_paging_moved_bytes_total")}
+        return moved == {"out": stats["moved_out"], "in": stats["moved_in"]} and stats
+
+    stats = eventually(agrees)
+    assert min(stats["moved_in"], stats["paged_out"]) > 0
+    assert [each.value for each in metrics(url, "mmgp_paged_out_bytes")] == [stats["paged_out"]]
+    assert [each.value for each in metrics(url, "mmgp_fixed_bytes")] == [8 * MIB]
+    (site,) = metrics(url, "mmgp_fixed_site_bytes")
+    assert (site.labels["line"], site.value, "address" in site.labels["reason"]) == ("step2.py:1", 8 * MIB, True)
+    parts = {each.labels["part"]: each.value for each in metrics(url, "mmgp_vram_bytes")}
+    assert (parts["spilled"], parts["live"] + parts["spilled"]) == (stats["paged_out"], 17 * 8 * MIB)
+    job.run("del held")
+    eventually(lambda: not metrics(url, "mmgp_fixed_site_bytes"))
+    job.end_with()
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -19,7 +19,9 @@ export function drawChart(process, device, series, range, onZoom) {
     area("live", "y", "live", (of) => of(`${device}.live`));
     area("cached", "y", "cached", (of) => Math.max(of(`${device}.reserved`) - of(`${device}.live`), 0));
     area("other processes, context", "y", "others", (of) => of(`${device}.others`));
-    area("spilled to RAM", "y", "spilled", (of) => of(`${device}.spilled`));
+    // The sampled figure `spilled` includes what is paged out.
+    area("spilled to RAM", "y", "spilled", (of) => Math.max(of(`${device}.spilled`) - of(`${device}.paged_out`), 0));
+    area("paged out to RAM", "y", "paged", (of) => of(`${device}.paged_out`));
     add("peak of tensors", "y", values((of) => of(`${device}.peak`)), peakStyle);
     const limit = values((of) => of(`${device}.limit`));
     const used = Math.max(...values((of) => of(`${device}.peak_reserved`) + of(`${device}.others`)));

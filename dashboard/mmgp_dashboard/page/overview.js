@@ -27,15 +27,18 @@ export function drawTiles(process, device) {
   const of = (name) => process.latest[name] ?? 0;
   const gpu = (name) => of(`${device}.${name}`);
   const room = Math.min(gpu("limit"), gpu("total") - gpu("others")) - gpu("reserved");
+  const pages = `${device}.paged_out` in process.latest;
+  const inPlace = gpu("spilled") - gpu("paged_out");
   const tiles = device ? [
     ["Live", gpu("live"), "live"],
     ["Cached", gpu("reserved") - gpu("live"), "cached"],
     ["Others, context", gpu("others"), "others"],
     [`Free of ${size(gpu("limit"))}`, room],
-    ["Spilled", gpu("spilled"), "spilled"],
+    (!pages || inPlace > 0) && ["Spilled", inPlace, "spilled"],
+    pages && ["Paged out", gpu("paged_out"), "paged"],
     ["RAM", of("ram.resident")],
     ["Pinned RAM", of("ram.pinned"), "pinned"],
-  ] : [
+  ].filter(Boolean) : [
     ["RAM", of("ram.resident")],
     ["CPU tensors", of("ram.tensors"), "live"],
     ["Cache", of("ram.cache"), "cached"],

@@ -43,7 +43,18 @@ def status() -> Message:
         "debugging": VRAM.records_all or VRAM.is_debugging or RAM.is_debugging,
         "phase": VRAM.phase,
         "events_dropped": events.dropped(),
+        "fixed": _fixed(),
     }
+
+
+def _fixed() -> list[dict[str, Any]]:
+    """Lists what the pager has to leave in place, by its cause. The largest comes first."""
+    sites = VRAM.core.paging.sites() if VRAM.core and INSTALLATION.pager.library else []
+    return [
+        {"device": f"gpu{site.device}", "reason": site.reason, "line": site.line, "bytes": site.nbytes}
+        for site in sorted(sites, key=lambda each: -each.nbytes)[:_MOST_GROUPS]
+        if site.storages
+    ]
 
 
 def events_since(cursor: int) -> tuple[Message, int]:
