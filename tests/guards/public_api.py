@@ -31,6 +31,7 @@ MODULES = (
     "mmgp.errors",
     "mmgp.mapped",
     "mmgp.offload",
+    "mmgp.paging",
     "mmgp.pinned",
     "mmgp.replay",
     "mmgp.runtime",

@@ -13,13 +13,15 @@ from typing import Any
 import pytest
 
 from isolation import ROOT
-from mmgp.native import abi, backend, compiler, oom_error, ram_alloc
+from mmgp.native import abi, backend, compiler, oom_error, pager, paging_abi, ram_alloc
 
 COMPONENTS = ROOT / "components"
 PACKAGE = Path(abi.__file__).parents[1]
 HEADERS = (
     "vmm_alloc/api/vmm_alloc.h",
     "vmm_alloc/api/plugin.h",
+    "vmm_alloc/api/paging.h",
+    "pager/pager.h",
     "ram_alloc/torch/ram_alloc.h",
     "oom_error/oom_error.h",
 )
@@ -29,6 +31,8 @@ FUNCTIONS = {
     **abi.LEDGER_FUNCTIONS,
     **backend.FUNCTIONS,
     **oom_error.FUNCTIONS,
+    **pager.FUNCTIONS,
+    **paging_abi.FUNCTIONS,
     **ram_alloc.FUNCTIONS,
 }
 ENUM_PREFIXES = {
@@ -36,11 +40,15 @@ ENUM_PREFIXES = {
     abi.Spill: "MMGP_SPILL_",
     abi.Notice: "MMGP_NOTICE_",
     abi.Likeness: "MMGP_",
+    pager.Method: "MMGP_",
+    paging_abi.Claim: "MMGP_CLAIM_",
+    paging_abi.Paging: "MMGP_PAGING_",
     ram_alloc.RamCause: "MMGP_RAM_",
 }
 SCALARS = {
     None: "void",
     c_void_p: "void*",
+    ctypes.py_object: "void*",
     ctypes.c_char_p: "char*",
     c_double: "double",
     c_int32: "int32_t",
@@ -114,13 +122,14 @@ def test_the_signatures_match() -> None:
 
 def test_the_structures_match() -> None:
     structures = declared(ctypes.Structure)
-    assert {abi.Counters, ram_alloc.RamStats} <= set(structures)
+    assert {abi.Counters, pager.Interpreter, paging_abi.Record, ram_alloc.RamStats} <= set(structures)
     assert compiler_errors([check for each in structures for check in structure_checks(each)]) == ""
 
 
 def test_the_enums_and_the_abi_numbers_match() -> None:
     assert set(declared(enum.IntEnum)) == set(ENUM_PREFIXES)
     numbers = {"MMGP_VMM_ABI": abi.NUMBER, "MMGP_RAM_ABI": ram_alloc.ABI, "MMGP_OOM_ERROR_ABI": oom_error.ABI}
+    numbers |= {"MMGP_PAGER_ABI": pager.ABI, "MMGP_CLAIM_OF_THE_MODULE": pager.CLAIM_OF_THE_MODULE}
     checks = [check for each in ENUM_PREFIXES.items() for check in enum_checks(*each)]
     assert compiler_errors([*checks, *(f"static_assert({name} == {value});" for name, value in numbers.items())]) == ""
 
@@ -136,6 +145,7 @@ def test_the_enums_and_the_abi_numbers_match() -> None:
         pytest.param("mmgp_add_reclaim_hook", (abi.Result, c_void_p, abi.Listener), id="callback"),
         pytest.param("mmgp_ram_release", (c_int32,), id="result of ram_alloc"),
         pytest.param("mmgp_backend_adopt", (None, c_uint64), id="parameter of the backend"),
+        pytest.param("mmgp_pager_set_mode", (ctypes.c_char_p, paging_abi.Claim), id="enum of the pager"),
     ],
 )
 def test_a_wrong_signature_is_caught(name: str, signature: Sequence[Any]) -> None:
