@@ -1,4 +1,4 @@
-"""Train a real model with varying shapes under PyTorch's allocators and mmgp's, and compare them."""
+"""Train a real model with varying shapes under PyTorch's allocators and mmgp's, and show what paging costs."""
 
 import argparse
 import contextlib
@@ -7,14 +7,17 @@ import json
 import os
 import subprocess
 import sys
+from typing import Any
 
 import mmgp
 from mmgp._torch import driver_probe, requirements
-from mmgp.cli import demo_live, replay
+from mmgp.cli import demo_live, demo_paging, replay
 from mmgp.errors import UnavailableError
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 from mmgp.replay import bundled_traces, read_trace, simulate
+from mmgp.replay.paging import BUS_RATE
+from mmgp.replay.trace import bundled_traces_with_uses
 from mmgp.sizes import in_words
 
 _SETTINGS = {
@@ -26,7 +29,7 @@ _SETTINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With no GPU, it replays a bundled trace on the simulated one."
+    parser.epilog = "With no GPU, it replays bundled traces on the simulated one."
     parser.add_argument(
         "--dashboard", action="store_true", help="run under mmgp until Ctrl-C, and show it in a browser"
     )
@@ -43,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     print("Training GPT-2 (124M parameters, random weights), with another sequence length at each step.\n")
     print(f"{'allocator':<20}{'tensors':>10}{'VRAM taken':>12}{'ratio':>8}{'seconds':>9}{'last loss':>11}", flush=True)
     completed = {name: _show_run(name) for name in _SETTINGS if sys.platform == "linux" or "expandable" not in name}
-    return 0 if completed["mmgp"] else 1
+    return 0 if completed["mmgp"] and _show_measured_curve() else 1
 
 
 def _check_machine() -> None:
@@ -77,24 +80,50 @@ def _replay_instead() -> int:
     print("Replaying a bundled trace instead: fine-tuning Llama 3.2 1B, with another sequence length at each step.\n")
     try:
         print(replay.describe(simulate(read_trace(bundled_traces()["llama_finetune"]))))
+        _show_simulated_curve()
     except UnavailableError as error:
         print(error, file=sys.stderr)
         return 1
     return 0
 
 
-def _show_run(name: str) -> bool:
-    """Runs the job in a new process, because a process cannot change its allocator back."""
+def _show_simulated_curve() -> None:
+    print("\nWith spill=True, a job runs in less VRAM than its peak. This one trains a ResNet-50.")
+    print(f"The figures are simulated, from a trace of an H200 and a bus of {BUS_RATE / 1e9:g} GB/s.\n")
+    print(demo_paging.HEADING, flush=True)
+    for point in demo_paging.simulate(read_trace(bundled_traces_with_uses()["resnet_train"])):
+        print(point.row(), flush=True)
+
+
+def _show_measured_curve() -> bool:
+    print("\nWith spill=True, the job runs in less VRAM than its peak. The figures are measured on this GPU.\n")
+    print(demo_paging.HEADING, flush=True)
+    points = _run_job("paging")
+    for point in points or ():
+        print(demo_paging.Point(*point).row())
+    return points is not None
+
+
+def _run_job(name: str) -> Any:
+    """Runs the job in a new process, because a process cannot change its allocator back.
+
+    Returns the job's result, or prints why it failed and returns None.
+    """
     environment = {key: value for key, value in os.environ.items() if not key.endswith("ALLOC_CONF")}
-    environment["PYTORCH_CUDA_ALLOC_CONF"] = _SETTINGS[name]
+    environment["PYTORCH_CUDA_ALLOC_CONF"] = _SETTINGS.get(name, "")
     environment["MMGP_INSTALL"] = "0"
     command = [sys.executable, "-m", "mmgp.cli.demo_job", name]
     job = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     if job.returncode != 0:
         last_line = (job.stderr.strip().splitlines() or [f"exit status {job.returncode}"])[-1]
         print(f"{name:<20}failed: {last_line[:200]}", flush=True)
+        return None
+    return json.loads(job.stdout.splitlines()[-1])
+
+
+def _show_run(name: str) -> bool:
+    if (result := _run_job(name)) is None:
         return False
-    result = json.loads(job.stdout.splitlines()[-1])
     live, taken = result["live"], result["taken"]
     figures = f"{in_words(live):>10}{in_words(taken):>12}{taken / live:>8.3f}{result['seconds']:>9.2f}"
     print(f"{name:<20}{figures}{result['loss']:>11.4f}", flush=True)

@@ -1,4 +1,7 @@
-"""The job that `mmgp demo` runs, in a process of its own, under the allocator that its argument names."""
+"""The job that `mmgp demo` runs, in a process of its own, under the allocator that its argument names.
+
+With the argument `paging`, it measures the paging curve instead.
+"""
 
 import json
 import random
@@ -9,8 +12,10 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import mmgp
+from mmgp.cli import demo_paging
 
 _STEPS = 24
+_STEPS_UNDER_PAGING = 12
 
 
 def train(steps: int) -> tuple[float, int]:
@@ -37,6 +42,9 @@ def driver_free() -> int:
 
 
 def main() -> None:
+    if sys.argv[1] == "paging":
+        print(json.dumps(list(demo_paging.measure(lambda: train(_STEPS_UNDER_PAGING)))))
+        return
     if sys.argv[1] == "mmgp":
         mmgp.allocator.install()
     train(_STEPS)  # This run loads the kernels, whose VRAM belongs to no allocator.

@@ -9,6 +9,7 @@ from pathlib import Path
 from mmgp.native.vmm_alloc import ShortageError
 from mmgp.replay import Outcome, Slowdown, TraceError, bundled_traces, estimate, read_trace, simulate
 from mmgp.replay.paging import BUS_RATE
+from mmgp.replay.trace import bundled_traces_with_uses
 from mmgp.sizes import in_words, parse_size
 
 CONTEXT_NOTE = "These figures are for tensors alone. A CUDA context needs more on top, often 0.3 to 1 GiB."
@@ -21,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "trace", metavar="TRACE", help=f"a trace, a snapshot of PyTorch's, or one of: {', '.join(bundled_traces())}"
     )
     parser.add_argument("--vram", metavar="SIZE", help="what is free for tensors: 12GiB, or 102%% of the live peak")
-    parser.add_argument("--spill", action="store_true", help="estimate the slowdown under paging, in that VRAM")
+    parser.add_argument(
+        "--spill",
+        action="store_true",
+        help="estimate the slowdown under paging, in that VRAM. It needs a trace from `mmgp run --record`, or "
+        + ", ".join(bundled_traces_with_uses()),
+    )
     parser.add_argument(
         "--bus",
         type=float,
@@ -41,8 +47,9 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.parser.error("--spill needs --vram")
     if arguments.bus is not None and not (arguments.spill and _SLOWEST_BUS <= arguments.bus <= _FASTEST_BUS):
         arguments.parser.error(f"--bus needs --spill, and a rate from {_SLOWEST_BUS:g} to {_FASTEST_BUS:g} GB/s")
+    bundled = bundled_traces() | (bundled_traces_with_uses() if arguments.spill else {})
     try:
-        trace = read_trace(path if path.exists() else bundled_traces().get(arguments.trace, path))
+        trace = read_trace(path if path.exists() else bundled.get(arguments.trace, path))
         nbytes = None if vram is None else vram.of(trace.peak_live)
         outcome: Outcome | Slowdown
         if arguments.spill and nbytes is not None:

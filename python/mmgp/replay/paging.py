@@ -38,11 +38,13 @@ class Slowdown:
 def estimate(trace: Trace, vram: int, bus_rate: float = BUS_RATE) -> Slowdown:
     """Plays each of the trace's GPUs alone, and describes the one that slows down most.
 
-    It raises TraceError if the trace has no uses, and ShortageError if the job cannot run even with paging.
+    It raises TraceError if the trace has no uses or times, and ShortageError if the job cannot run even with paging.
     """
     devices = sorted({use.numbers[1] for use in trace.uses if use.kind == "o"})
     if not devices:
         raise TraceError("this trace does not say when tensors are used. Record one with `mmgp run --record`")
+    if not any(use.kind == "t" for use in trace.uses):
+        raise TraceError("this trace does not say how long its operators take. Record more of the job")
     return max((_estimate(trace, each, vram, bus_rate) for each in devices), key=lambda each: each.slowdown)
 
 

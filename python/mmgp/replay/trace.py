@@ -37,6 +37,7 @@ _LARGEST = {"size": LARGEST, "kind": 3, "flags": 7, "idle": 1} | dict.fromkeys(
     ("operator", "skipped", "slot"), 2**32 - 1
 )
 _LARGEST |= dict.fromkeys(("cpu", "gap", "busy"), 2**60)
+_BUNDLED = Path(__file__).with_name("traces")
 _GZIP_MAGIC = b"\x1f\x8b"
 _LONGEST_LINE = 4096
 _CHARACTERS_SHOWN = 60
@@ -92,7 +93,16 @@ class Trace:
 
 
 def bundled_traces() -> dict[str, Path]:
-    return {path.name.split(".")[0]: path for path in sorted(Path(__file__).with_name("traces").glob("*.trace.gz"))}
+    return _traces_in(_BUNDLED)
+
+
+def bundled_traces_with_uses() -> dict[str, Path]:
+    """Returns second recordings of some of the bundled jobs, which also tell when tensors are used."""
+    return _traces_in(_BUNDLED / "with_uses")
+
+
+def _traces_in(folder: Path) -> dict[str, Path]:
+    return {path.name.split(".")[0]: path for path in sorted(folder.glob("*.trace.gz"))}
 
 
 def read_trace(path: Path) -> Trace:
@@ -152,7 +162,9 @@ def _parse(line: str, version: int) -> tuple[str, dict[str, int]]:
     fields = dict(zip(names, map(int, words), strict=False))
     for name, number in fields.items():
         if number > _LARGEST.get(name, number):
-            raise ValueError(f"the {name} is too large")
+            raise ValueError(
+                f"the {name} is too large" if name == "size" else f"{name.upper()} is at most {_LARGEST[name]}"
+            )
     return kind, fields
 
 
