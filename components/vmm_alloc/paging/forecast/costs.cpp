@@ -16,7 +16,10 @@ constexpr std::uint64_t kOneTimedIn = 64;
 constexpr Bytes kSmallestTimedCopy = 4 * MiB;
 constexpr double kWeightOfNewTime = 0.3;
 
-bool is_due_for_timing(std::uint64_t& seen) { return seen++ < kTimedAtFirst || seen % kOneTimedIn == 0; }
+bool is_due_for_timing(std::uint64_t& seen) {
+  ++seen;
+  return seen <= kTimedAtFirst || seen % kOneTimedIn == 0;
+}
 
 }  // namespace
 
