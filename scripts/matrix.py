@@ -23,7 +23,7 @@ PLUG_IN_ONLY = {"2.3": "plugin", "2.6": "(plugin or test_ram)"}  # The tests tha
 FOR_OLD_TORCH = {"2.3": ["numpy<2", "nvidia-cuda-nvcc-cu12==12.1.105"]}  # The stand-in needs its headers.
 EMULATED_TORCH = "2.9.1"
 CONTRACT = "backend backend_simulated graph_helpers history hooks install pinned pools ram regions sharing spill"
-TEST_PACKAGES = ["pytest", "pytest-xdist", "setuptools"]
+TEST_PACKAGES = ["pytest", "pytest-xdist", "safetensors", "setuptools"]
 INSTALLED = ["--override-ini", "pythonpath=. tests/support", "-p", "no:cacheprovider", "--quiet"]
 
 
@@ -93,14 +93,16 @@ def test_torch(release: str, scratch: Path) -> str:
     )
     packages = [f"torch=={VERSIONS[release]}", *FOR_OLD_TORCH.get(release, ["numpy"]), *TEST_PACKAGES]
     run("uv", "pip", "install", "--python", python, wheel_for("manylinux*_x86_64"), *packages)
-    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in CONTRACT.split()]
+    names = CONTRACT.split() + ([] if release in PLUG_IN_ONLY else ["paging"])  # The pager needs the backend.
+    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in names]
     chosen = PLUG_IN_ONLY.get(release, "test_") + " and not operator_database"  # That takes minutes, in scripts/test.
     pytest = ["-m", "pytest", *INSTALLED, "--numprocesses=auto", "--maxprocesses=8", "-m", "not gpu"]
     result = tally(run(python, *pytest, *files, "-k", chosen, XDG_CACHE_HOME=cache))
-    compiled = sorted(path.name for path in cache.glob(f"mmgp/*torch{VERSIONS[release]}*/*.so"))
+    cached = cache.glob(f"mmgp/*torch{VERSIONS[release]}*/*.so")
+    compiled = sorted(path.name for path in cached if path.name != "libextension.so")  # The tests build that one.
     if compiled != (["liboom_error.so"] if release == "2.3" else []):
         raise ValueError(f"these were compiled: {compiled}")
-    ways = "plug-in" if release in PLUG_IN_ONLY else "backend and plug-in"
+    ways = "plug-in" if release in PLUG_IN_ONLY else "backend, pager and plug-in"
     return f"{ways}, {run(python, '--version').strip()}: {result}"
 
 

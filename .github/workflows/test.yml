@@ -77,7 +77,7 @@ jobs:
           MMGP_STAND_IN="$(bazel info --config=msvc bazel-bin)/tests/support/stand_in"
           export MMGP_STAND_IN
           pytest --override-ini "pythonpath=. tests/support" tests/windows tests/telemetry/test_portable.py
-          for library in oom_error ram_alloc vmm_backend; do python -m mmgp.native.trial "$library"; done
+          for library in oom_error ram_alloc vmm_backend pager; do python -m mmgp.native.trial "$library"; done
           mmgp demo
       - uses: actions/upload-artifact@v4
         with:
@@ -90,4 +90,4 @@ jobs:
           pip install --force-reinstall --no-deps dist/*.tar.gz
           pip install nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
           python -m mmgp.allocator.build
-          for library in oom_error ram_alloc vmm_backend; do python -m mmgp.native.trial "$library"; done
+          for library in oom_error ram_alloc vmm_backend pager; do python -m mmgp.native.trial "$library"; done

@@ -1,10 +1,15 @@
 """`mmgp run`, `doctor` and `demo`."""
 
+import json
 import re
+import subprocess
 
 import pytest
+import torch
 
-from isolation import MACHINES, environment_for, has_gpu, python
+from isolation import MACHINES, environment_for, has_gpu, in_child, python
+from mmgp.cli import demo, demo_paging, main
+from tensors import MIB, empty, filled, holds
 
 JOB = """
 import sys, torch, neighbour
@@ -101,7 +106,18 @@ def test_doctor_names_the_way_into_pytorch(machine):
     assert "Way into PyTorch: the backend" in result.stdout
     assert "PROBLEM" not in result.stdout
     versioned = re.findall(r"^(\w+) +\d+\.\d+\.\d+,", result.stdout, re.MULTILINE)
-    assert {"mmgp", "vmm_alloc", "ram_alloc", "oom_error", "Dashboard"} <= set(versioned)
+    assert {"mmgp", "vmm_alloc", "pager", "ram_alloc", "oom_error", "Dashboard"} <= set(versioned)
+
+
+def test_doctor_says_that_the_plug_in_cannot_page():
+    result = python("-m", "mmgp", "doctor", env=environment_for("simulated", MMGP_BINDING="plugin"))
+    assert re.search(r"^pager +none, because paging needs the backend", result.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize("machine", ["any", *MACHINES])
+def test_the_pager_passes_its_trial(machine):
+    result = python("-m", "mmgp.native.trial", "pager", env=environment_for(machine))
+    assert result.returncode == 0, result.stderr
 
 
 def test_doctor_says_what_to_do():
@@ -116,3 +132,47 @@ def test_demo_replays_a_trace_when_there_is_no_gpu():
     assert result.returncode == 0
     assert "no NVIDIA GPU" in result.stdout
     assert "On a simulated GPU" in result.stdout
+    rows = re.findall(r"^(\d\.\d\d) +\S+ GiB +(\S+) ", result.stdout.partition("are simulated")[2], re.MULTILINE)
+    assert [float(share) for share, _ in rows] == [1.0, 0.9, 0.75, 0.6, 0.5, 0.35]
+    slowdowns = [float(slowdown) for _, slowdown in rows]
+    assert 1 <= slowdowns[0] < slowdowns[2] < slowdowns[-1]
+    answer = python("-m", "mmgp", "replay", "resnet_train", "--spill", "--vram", "50%").stdout
+    assert f"takes {slowdowns[4]:.2f} times as long" in answer
+
+
+def test_on_a_gpu_the_demo_prints_the_curve_that_its_job_reports(monkeypatch, capsys):
+    points = [demo_paging.Point(0.5, 64 * MIB, 1.5, 96 * MIB), demo_paging.Point(0.35, 45 * MIB)]
+
+    def run(command, **unused):
+        result = points if command[-1] == "paging" else {"live": MIB, "taken": MIB, "seconds": 1, "loss": 7}
+        return subprocess.CompletedProcess(command, 0, json.dumps(result))
+
+    monkeypatch.setattr(demo, "_check_machine", lambda: None)
+    monkeypatch.setattr(subprocess, "run", run)
+    assert main(["demo"]) == 0
+    *_, half, least = capsys.readouterr().out.partition("measured on this GPU")[2].splitlines()
+    assert half.split() == ["0.50", "64.00", "MiB", "1.50", "96.00", "MiB"]
+    assert least.endswith("45.00 MiB  out of memory")
+
+
+@in_child()
+def test_the_demo_measures_a_job_in_each_share_of_its_peak():
+    def job():
+        tensors = [filled(8, seed) for seed in range(20)]
+        assert all(holds(each.clone(), seed) for seed, each in enumerate(tensors))
+
+    points = list(demo_paging.measure(job))
+    assert [each.vram for each in points] == [int(share * 21 * 8 * MIB) for share in demo_paging.SHARES]
+    assert all(each.slowdown > 0 for each in points)
+    assert points[-1].moved_in > points[0].moved_in
+
+
+@in_child("simulated")
+def test_the_demos_curve_goes_on_after_a_share_that_is_too_small():
+    def job():
+        empty(64)
+        if 40 * MIB < torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 50 * MIB:
+            empty(1 << 24)
+
+    rows = [each.row() for each in demo_paging.measure(job)]
+    assert [each.endswith("out of memory") for each in rows] == [False, False, True, False, False, False]

@@ -9,6 +9,7 @@ import mmgp_dashboard
 from isolation import ROOT
 from mmgp.native import compiler, ram_alloc
 from mmgp.native.oom_error import load_oom_error
+from mmgp.native.pager import PagerLibrary
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
 
@@ -40,5 +41,6 @@ def test_each_changelog_starts_with_the_present_version():
     oom_error.restype = ctypes.c_char_p
     native = [(COMPONENTS / "vmm_alloc", Library().version), (COMPONENTS / "oom_error", oom_error().decode())]
     native.append((COMPONENTS / "ram_alloc", ram_alloc.load_ram_alloc(Torch.installed()).mmgp_ram_version().decode()))
+    native.append((COMPONENTS / "pager", PagerLibrary(Torch.installed(), Library()).version))
     for folder, version in [(ROOT, mmgp.__version__), (ROOT / "dashboard", mmgp_dashboard.__version__), *native]:
         assert re.findall(r"^## (\S+)", (folder / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version

@@ -84,9 +84,8 @@ def test_the_wheel_needs_no_compiler(tmp_path):
     new.check_job()
     report = new.run("mmgp", "doctor")
     assert "No C++ compiler" in report
-    assert (
-        len(re.findall(r"^(?:vmm_alloc|Binding|ram_alloc|oom_error) .*/venv/.*/prebuilt/", report, re.MULTILINE)) == 4
-    )
+    prebuilt = re.findall(r"^(\w+) .*/venv/.*/prebuilt/", report, re.MULTILINE)
+    assert prebuilt == ["vmm_alloc", "Binding", "pager", "ram_alloc", "oom_error"]
 
 
 def test_the_sdist_compiles_the_rest_for_the_installed_pytorch(tmp_path):
@@ -95,7 +94,7 @@ def test_the_sdist_compiles_the_rest_for_the_installed_pytorch(tmp_path):
     new.check_demo_and_dashboard()
     new.add_pytorch_and_a_gpu()
     built = re.findall(r"(\w+)\.so: needs glibc 2\.\d+", new.run("python", "-m", "mmgp.allocator.build"))
-    assert built == ["libvmm_alloc", "liboom_error", "libram_alloc", "libvmm_backend"]
+    assert built == ["libvmm_alloc", "liboom_error", "libram_alloc", "libvmm_backend", "libpager"]
     new.check_job()
 
 
@@ -147,6 +146,10 @@ def test_vmm_alloc_needs_only_glibc_2_17_and_the_others_only_what_pytorch_has(tm
         assert f"Tag: {wheel.stem.split('-', 2)[2]}\n" in next(folder.glob("*.dist-info/WHEEL")).read_text()
         libraries = list(folder.glob("mmgp/native/prebuilt/**/*.so"))
         assert {"libvmm_alloc.so", "liboom_error.so", "libram_alloc.so"} <= {path.name for path in libraries}
+        with_backend, with_pager = (
+            {path.parent for path in libraries if path.name == name} for name in ("libvmm_backend.so", "libpager.so")
+        )
+        assert with_pager == with_backend
         for path in libraries:
             facts = subprocess.check_output(
                 ["readelf", "--wide", "--file-header", "--dynamic", "--dyn-syms", path], text=True
@@ -156,4 +159,5 @@ def test_vmm_alloc_needs_only_glibc_2_17_and_the_others_only_what_pytorch_has(tm
             assert max(int(minor) for minor in re.findall(r"@GLIBC_2\.(\d+)", facts)) <= 17
             needed = set(re.findall(r"Shared library: \[(?:lib)?([^.\]]+)", facts))
             others = needed - {"c", "m", "dl", "pthread", "gcc_s", "ld-linux-x86-64", "ld-linux-aarch64"}
-            assert others <= (set() if path.name == "libvmm_alloc.so" else {"stdc++", "c10", "c10_cuda", "vmm_alloc"})
+            allowed = {"stdc++", "c10", "c10_cuda", "vmm_alloc", *["torch_cpu"] * (path.name == "libpager.so")}
+            assert others <= (set() if path.name == "libvmm_alloc.so" else allowed)

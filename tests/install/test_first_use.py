@@ -32,12 +32,10 @@ case "$name" in *.so) echo "$name" >> "$HERE/linked"; sleep 0.3; cp "$HERE/real/
 class Machine:
     """One on which nothing has been compiled yet."""
 
-    def __init__(self):
+    def __init__(self, *more):
         core, installed = NativeLibrary("vmm_alloc").compile(), Torch.installed()
-        real = [
-            core,
-            *(NativeLibrary(name, installed, core).compile() for name in ("oom_error", "ram_alloc", "vmm_backend")),
-        ]
+        names = ("oom_error", "ram_alloc", "vmm_backend", *more)
+        real = [core, *(NativeLibrary(name, installed, core).compile() for name in names)]
         self.root = Path(os.environ["MMGP_RUNTIME_DIR"], "machine")
         for name in ("real", "tmp", "empty"):
             (self.root / name).mkdir(parents=True)
@@ -236,6 +234,23 @@ def test_for_a_newer_pytorch_what_is_compiled_is_tried_first(is_sound):
         assert "was built for another PyTorch or mmgp" in verdict.read_text()
 
 
+@pytest.mark.parametrize("is_sound", [True, False])
+@in_child("simulated")
+def test_for_a_newer_pytorch_the_pager_is_tried_first_and_spill_works_without_it(is_sound):
+    machine = Machine("pager")
+    sources.spec()["TORCH_RELEASES"] = {"2.7": {}}
+    if not is_sound:
+        shutil.copy(machine.root / "real/liboom_error.so", machine.root / "real/libpager.so")
+    mmgp.install()
+    assert machine.take_linked() == USED
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mmgp.install(spill=True)
+    assert machine.take_linked() == ["libpager.so"]
+    assert mmgp.allocator.describe().endswith("to RAM." if is_sound else "to RAM, in place.")
+    assert ["cannot have its pager" in str(each.message) for each in caught] == ([] if is_sound else [True])
+
+
 @pytest.mark.parametrize("fits", ["yes", "another ABI", "it does not load"])
 @in_child("simulated")
 def test_the_packages_libraries_are_used_only_where_they_fit(fits):
@@ -253,18 +268,19 @@ def test_the_packages_libraries_are_used_only_where_they_fit(fits):
     assert machine.take_linked() == ([] if fits == "yes" else ["libram_alloc.so", "libvmm_backend.so"])
 
 
-@pytest.mark.parametrize("name", ["vmm_backend", "oom_error", "ram_alloc"])
+@pytest.mark.parametrize("name", ["vmm_backend", "oom_error", "ram_alloc", "pager"])
 @in_child("simulated")
 def test_a_library_under_another_releases_name_is_refused(name):
-    from mmgp.native import backend, oom_error, ram_alloc, vmm_alloc
+    from mmgp.native import backend, oom_error, pager, ram_alloc, vmm_alloc
 
-    machine = Machine()
+    machine = Machine("pager")
     other = dataclasses.replace(Torch.installed(), version="2.8.0")
     libraries.PREBUILT = machine.root / "prebuilt"
     shutil.copytree(machine.root / "real", libraries.PREBUILT / other.abi)
     loaders = {
         "vmm_backend": lambda torch: backend.Backend(torch, vmm_alloc.Library()),
         "oom_error": oom_error.load_oom_error,
+        "pager": lambda torch: pager.PagerLibrary(torch, vmm_alloc.Library()),
         "ram_alloc": ram_alloc.load_ram_alloc,
     }
     with pytest.raises(RuntimeError, match="was built for another PyTorch"):

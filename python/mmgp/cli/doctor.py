@@ -14,6 +14,7 @@ from mmgp._torch import driver_probe, requirements, torch_settings
 from mmgp.errors import UnavailableError
 from mmgp.native import compiler
 from mmgp.native.oom_error import OomErrorLibrary
+from mmgp.native.pager import PagerLibrary
 from mmgp.native.pytorch import Torch
 from mmgp.native.ram_alloc import RamAllocator
 from mmgp.native.vmm_alloc import Library
@@ -35,6 +36,8 @@ def execute(arguments: argparse.Namespace) -> int:
     passed = [_check("vmm_alloc", _library), _check("PyTorch", _torch), _check("Driver", _driver)]
     if passed[0] and passed[1]:
         passed.append(_check("Binding", _binding))
+        if passed[-1]:
+            _check("pager", _pager_library)
     _check("ram_alloc", _ram_library)
     _check("oom_error", _oom_library)
     _show("Dashboard", _dashboard())
@@ -87,6 +90,16 @@ def _ram_library() -> str:
 
 def _oom_library() -> str:
     library = OomErrorLibrary(Torch.installed())
+    return f"{library.version}, {library.path}"
+
+
+def _pager_library() -> str:
+    if not _choice().backend:
+        return "none, because paging needs the backend; spill=True spills in place"
+    try:
+        library = PagerLibrary(Torch.installed(), Library())
+    except UnavailableError as error:
+        raise UnavailableError(f"{error} Until then, spill=True spills in place.") from None
     return f"{library.version}, {library.path}"
 
 
