@@ -98,7 +98,7 @@ def test_a_backend_setting_that_comes_after_the_install_is_harmless():
     assert torch.cuda.memory_allocated() == tensor.nbytes
 
 
-@pytest.mark.parametrize("spill", [False, True])
+@pytest.mark.parametrize("spill", [False, True, "in_place"])
 @in_child("simulated", both_bindings=True)
 def test_a_neighbour_that_watches_ordinary_allocations_is_asked_first(spill):
     mmgp.install(spill=spill)
@@ -152,7 +152,7 @@ def test_the_plug_in_leaves_gpus_without_peer_access_to_pytorch():
 
 @in_child("simulated", STAND_IN_VERSION=12040, STAND_IN_RAM_PAGES=1)
 def test_an_old_drivers_pages_in_ram_are_not_used():
-    mmgp.install(spill=True, vram_limit="16MiB")
+    mmgp.install(spill="in_place", vram_limit="16MiB")
     stand_in.controls().stand_in_fail(b"create_ram_page", 999, 10_000)
     calls = stand_in.controls().stand_in_faults
     with pytest.warns(RuntimeWarning, match="begun to spill"):
@@ -201,9 +201,10 @@ def no_descriptor_left():
         yield
 
 
+@pytest.mark.parametrize("spill", [True, "in_place"])
 @in_child("gpu")
-def test_spill_goes_on_when_no_descriptor_is_left():
-    mmgp.install(spill=True, vram_limit="64MiB")
+def test_spill_goes_on_when_no_descriptor_is_left(spill):
+    mmgp.install(spill=spill, vram_limit="64MiB")
     warnings.simplefilter("ignore")
     kept = [empty(40).fill_(1)]
     with no_descriptor_left():

@@ -58,7 +58,8 @@ show()
         MMGP_SPILL="true",
         MMGP_VRAM_LIMIT="64 MiB",
     )
-    assert result.stdout == "limit: 64.00 MiB. It may spill to RAM. SourceFileLoader\n"
+    how = ", in place" if binding == "plugin" else ""
+    assert result.stdout == f"limit: 64.00 MiB. It may spill to RAM{how}. SourceFileLoader\n"
     lines = result.stderr.splitlines()
     assert (lines[0], lines[-1]) == ("0 1 0", "1 2 1")
     assert ("plug-in" in result.stderr) == (binding == "plugin")

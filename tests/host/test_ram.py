@@ -261,7 +261,7 @@ def test_each_sample_of_the_operator_database_gives_the_same_bits_with_every_ten
 def test_the_cache_goes_before_a_spill_is_refused(ram_first):
     if ram_first:
         ram.install(pressure_gb=0)
-    mmgp.allocator.install(spill=True)
+    mmgp.allocator.install(spill="in_place")
     mmgp.allocator.set_vram_limit("4MiB")
     ram.install(pressure_gb=0)
     events.start()

@@ -58,7 +58,8 @@ def test_without_pages_in_ram_a_tensor_goes_whole():
 @in_child()
 def test_short_ram_is_an_out_of_memory_error_and_a_later_install_changes_the_setting():
     mmgp.install(vram_limit="32MiB")
-    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"limited to 32\.00 MiB.* Try next: raise the VRAM limit\.$"):
+    advice = r"Try next: raise the VRAM limit, or mmgp\.install\(spill=True\)"
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=rf"limited to 32\.00 MiB.* {advice}"):
         empty(40)
     assert "may spill" in str(mmgp.install(spill="in_place"))
     mmgp.install()

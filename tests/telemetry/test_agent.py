@@ -30,7 +30,7 @@ def first(messages, kind):
 
 @in_child()
 def test_a_peak_between_two_samples_is_not_lost_and_pages_have_their_kinds():
-    mmgp.install(spill=True, vram_limit=200 * MIB)
+    mmgp.install(spill="in_place", vram_limit=200 * MIB)
     assert not torch.cuda.is_initialized()
     empty(150)
     torch.cuda.empty_cache()

@@ -139,6 +139,19 @@ def test_a_job_from_its_start_to_its_death(page, monkeypatch):
         expect(page.locator("#groups tr").first).to_contain_text("270 MiB3")
 
 
+def test_what_is_paged_out_is_shown_once(page, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    job = Job()
+    job.run("mmgp.install(spill=True, vram_limit='64MiB'); kept = [empty(8) for _ in range(24)]")
+    page.goto(job.serve())
+    paged_out = int(job.run("print(mmgp.allocator.stats()['paged_out'] >> 20)"))
+    expect(page.locator("#tiles")).to_contain_text(f"Paged out{paged_out} MiB")
+    expect(page.locator("#chart")).to_contain_text("paged out to RAM")
+    expect(page.locator("#tiles")).not_to_contain_text("Spilled")
+    expect(page.locator("#chart")).not_to_contain_text("spilled to RAM")
+    job.end_with()
+
+
 def test_the_demo_with_no_gpu_says_that_it_is_simulated(page):
     command = [sys.executable, "-m", "mmgp", "demo", "--dashboard"]
     demo = subprocess.Popen(command, env=environment(CUDA_VISIBLE_DEVICES=""), stdout=subprocess.PIPE, text=True)

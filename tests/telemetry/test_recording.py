@@ -37,10 +37,25 @@ def test_a_recorded_job_replays_with_its_streams_and_pools(tmp_path, machine):
     env = environment_for(machine, RANK=1, WORLD_SIZE=2)
     result = python("-m", "mmgp", "run", "--record", tmp_path / "job.trace.gz", tmp_path / "job.py", env=env)
     lines = gzip.decompress((path := tmp_path / "job.rank1.trace.gz").read_bytes()).decode().splitlines()
-    assert lines[0] == "mmgp-trace 2"
-    assert [line[0] for line in lines[1:10]] == list("sasraffap")
+    assert lines[0] == "mmgp-trace 3"
+    assert [line[0] for line in lines[1:] if line[0] not in "ouxet"][:9] == list("sasraffap")
     outcome = replay(path)
     assert (outcome["peak_live"], outcome["peak_reserved"]) == (70 * MIB, int(result.stdout))
+
+
+@pytest.mark.parametrize("options", [[], ["--no-uses"]])
+def test_a_recording_has_uses_unless_they_are_declined(tmp_path, options):
+    (script := tmp_path / "job.py").write_text(
+        "from tensors import filled\nkept = [filled(8, seed) for seed in range(12)]\n[each.clone() for each in kept]"
+    )
+    env = environment_for("simulated", STAND_IN_EAGER=1)  # An operator's time is known only once its events are done.
+    python("-m", "mmgp", "run", "--record", path := tmp_path / "job.trace", *options, script, env=env)
+    assert replay(path)["fits"]
+    result = python("-m", "mmgp", "replay", "--json", "--spill", "--vram", "50%", path)
+    if options:
+        assert (result.returncode, "does not say when tensors are used" in result.stderr) == (2, True)
+    else:
+        assert json.loads(result.stdout)["moved_in"] > 0
 
 
 def test_a_job_that_is_killed_leaves_a_readable_trace(tmp_path):
@@ -84,7 +99,7 @@ class Intruder:
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda: "mmgp-trace 3\n", "up to version 2"),
+        (lambda: "mmgp-trace 4\n", "up to version 3"),
         (lambda: "mmgp-trace 2\nr 1 0\n", "line 2: allocation 1 is not live"),
         (lambda: "mmgp-trace 2\ncut\n", "could not keep up"),
         (lambda: pickle.dumps({"segments": [], "device_traces": [[Intruder()]]}), "Nothing was run"),
