@@ -25,8 +25,9 @@ class Settings:
     @staticmethod
     def from_environment() -> "Settings":
         variables.read(variables.VOUCH, parse_packages)
+        spill = variables.read(variables.SPILL, parse_spill)
         return Settings(
-            variables.read(variables.SPILL, parse_spill),
+            spill,
             variables.read(variables.VRAM_LIMIT, parse_limit),
             variables.read(variables.HEADROOM, parse_headroom),
         )
