@@ -46,9 +46,12 @@ def test_a_recorded_job_replays_with_its_streams_and_pools(tmp_path, machine):
 @pytest.mark.parametrize("options", [[], ["--no-uses"]])
 def test_a_recording_has_uses_unless_they_are_declined(tmp_path, options):
     (script := tmp_path / "job.py").write_text(
-        "from tensors import filled\nkept = [filled(8, seed) for seed in range(12)]\n[each.clone() for each in kept]"
+        "import torch, tensors\n"
+        "kept = [tensors.filled(8, seed) for seed in range(12)]\n"
+        "copies = [each.clone() for each in kept]\n"
+        "torch.cuda.synchronize()  # An operator's time is known only once the GPU has run it.\n"
     )
-    env = environment_for("simulated", STAND_IN_EAGER=1)  # An operator's time is known only once its events are done.
+    env = environment_for("simulated")
     python("-m", "mmgp", "run", "--record", path := tmp_path / "job.trace", *options, script, env=env)
     assert replay(path)["fits"]
     result = python("-m", "mmgp", "replay", "--json", "--spill", "--vram", "50%", path)
