@@ -39,7 +39,7 @@ MMGP_API const char* mmgp_pager_version(void);
 /* Connects PyTorch to the pager of `core`, which must be behind its CUDA allocator. With `on_cpu`, it must be behind
  * the CPU allocator instead, as in tests. This function and the next return null, or else why they failed. */
 MMGP_API const char* mmgp_pager_connect(mmgp_allocator* core, const mmgp_interpreter* interpreter,
-                                        const char* torch_folder, int32_t on_cpu);
+                                        const char* const* own_folders, int32_t on_cpu);
 MMGP_API const char* mmgp_pager_set_mode(mmgp_paging mode);
 /* Says that a profiler is about to start. */
 MMGP_API void mmgp_pager_show_operators(void);

@@ -294,13 +294,13 @@ def test_another_process_keeps_what_it_was_sent():
 def test_a_dlpack_view_shares_its_bytes_for_good():
     install()
     first, second, crowd = filled(8, 98), filled(8, 99), Crowd()
-    views = [torch.from_dlpack(first), torch.from_dlpack(torch.utils.dlpack.to_dlpack(second))]
+    views, line = [torch.from_dlpack(first), torch.from_dlpack(torch.utils.dlpack.to_dlpack(second))], here()
     crowd.push()
     for view, tensor in zip(views, (first, second), strict=True):
         view.copy_(pattern(8, 7))
         assert holds(tensor, 7)
         assert mmgp.allocator.owns_tensor(tensor)
-    assert set(reasons()) == {"it was exported through DLPack"}
+    assert [(each.reason, each.line) for each in mmgp.paging.fixed()] == [("it was exported through DLPack", line)]
 
 
 @in_child()

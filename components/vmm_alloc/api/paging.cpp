@@ -35,7 +35,8 @@ paging::Caller& new_caller(mmgp_allocator* allocator) {
 
 }  // namespace mmgp::api
 
-mmgp_result mmgp_connect_framework(mmgp_allocator* allocator, const mmgp_framework* framework, const char* own_folder) {
+mmgp_result mmgp_connect_framework(mmgp_allocator* allocator, const mmgp_framework* framework,
+                                   const char* const* own_folders) {
   return with_core(allocator, [&](Allocator&) {
     mmgp_allocator* before = nullptr;
     if (!paging_allocator.compare_exchange_strong(before, allocator)) {
@@ -43,7 +44,9 @@ mmgp_result mmgp_connect_framework(mmgp_allocator* allocator, const mmgp_framewo
     }
     paging::Framework functions{};
     std::memcpy(static_cast<void*>(&functions), framework, sizeof functions);
-    allocator->pager.connect(functions, [folder = std::string(own_folder)] { return Origins::line_of_caller(folder); });
+    std::vector<std::string> folders;
+    for (const char* const* each = own_folders; *each; ++each) folders.emplace_back(*each);
+    allocator->pager.connect(functions, [folders] { return Origins::line_of_caller(folders); });
   });
 }
 

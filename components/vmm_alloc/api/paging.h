@@ -93,9 +93,10 @@ typedef struct {
   uint64_t moved_out, moved_in, used_in_place, peak_paged_out, ram;
 } mmgp_estimate;
 
-/* The framework must outlive the allocator. A site's line is the innermost Python frame that is not in `own_folder`. */
+/* The framework must outlive the allocator. A site's line is the innermost Python frame that is in none of
+ * `own_folders`, a list that ends with a null pointer. */
 MMGP_API mmgp_result mmgp_connect_framework(mmgp_allocator* allocator, const mmgp_framework* framework,
-                                            const char* own_folder);
+                                            const char* const* own_folders);
 MMGP_API mmgp_result mmgp_set_paging(mmgp_allocator* allocator, mmgp_paging paging);
 MMGP_API mmgp_result mmgp_tracks_any(mmgp_allocator* allocator, int32_t* answer);
 

@@ -1,5 +1,6 @@
 #include "components/vmm_alloc/ledger/origins.h"
 
+#include <algorithm>
 #include <array>
 
 namespace mmgp {
@@ -40,14 +41,17 @@ std::uint64_t Origins::key_of_caller() {
   return key;
 }
 
-std::string Origins::line_of_caller(const std::string& outside) {
+std::string Origins::line_of_caller(const std::vector<std::string>& outside) {
   const python::Layout* known = layout.load(std::memory_order_acquire);
   if (!known) return {};
   python::Walk walk(*known);
   python::Frame frame{};
   for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
     const std::string file = walk.file_of(frame);
-    if (file.rfind(outside, 0) != 0 && walk.line_of(frame) > 0) return file + ':' + std::to_string(walk.line_of(frame));
+    const auto holds_file = [&](const std::string& folder) { return file.rfind(folder, 0) == 0; };
+    if (walk.line_of(frame) > 0 && std::none_of(outside.begin(), outside.end(), holds_file)) {
+      return file + ':' + std::to_string(walk.line_of(frame));
+    }
   }
   return {};
 }

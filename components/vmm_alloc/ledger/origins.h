@@ -27,8 +27,8 @@ class Origins {
   static std::uint32_t note_deaths(const std::uint64_t* modules, std::size_t count);
   // Returns a hash of the calling thread's origin. It needs no lock.
   static std::uint64_t key_of_caller();
-  // Returns `file:line` of the calling thread's innermost frame outside a folder, or nothing. It needs no lock.
-  static std::string line_of_caller(const std::string& outside);
+  // Returns `file:line` of the calling thread's innermost frame outside these folders, or nothing. It needs no lock.
+  static std::string line_of_caller(const std::vector<std::string>& outside);
   OriginId find_or_add(std::uint64_t key);
 
   // Returns fields that each end in a null byte: the tag; the epoch; the address, class's address and class's name of

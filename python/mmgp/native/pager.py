@@ -42,7 +42,7 @@ FUNCTIONS: abi.Signatures = {
     "mmgp_pager_vmm_abi": (c_int32,),
     "mmgp_pager_torch": (c_int32,),
     "mmgp_pager_version": (c_char_p,),
-    "mmgp_pager_connect": (c_char_p, c_void_p, POINTER(Interpreter), c_char_p, c_int32),
+    "mmgp_pager_connect": (c_char_p, c_void_p, POINTER(Interpreter), POINTER(c_char_p), c_int32),
     "mmgp_pager_set_mode": (c_char_p, Paging),
     "mmgp_pager_show_operators": (None,),
     "mmgp_pager_vouch": (None, c_char_p),
@@ -83,8 +83,9 @@ class PagerLibrary:
             _offset_of_impl(tensor.untyped_storage()),
         )
         pythonapi.Py_IncRef(py_object(self))  # Its callback may be called while the interpreter is being torn down.
-        folder = os.fsencode(self._torch.root) + os.sep.encode()
-        _check(self._c.mmgp_pager_connect(core.handle, self._interpreter, folder, on_cpu))
+        folders = [os.fsencode(each) + os.sep.encode() for each in (self._torch.root, Path(__file__).parents[1])]
+        own_folders = (c_char_p * (len(folders) + 1))(*folders)
+        _check(self._c.mmgp_pager_connect(core.handle, self._interpreter, own_folders, on_cpu))
 
     def set_mode(self, mode: Paging) -> None:
         _check(self._c.mmgp_pager_set_mode(mode))
