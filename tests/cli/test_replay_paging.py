@@ -58,6 +58,7 @@ def test_less_vram_or_a_slower_bus_is_slower(replay: Replay) -> None:
     assert (roomy["slowdown"], roomy["moved_in"], roomy["ram"]) == (pytest.approx(1, abs=0.02), 0, 0)
     assert roomy["slowdown"] < tight["slowdown"] < tighter["slowdown"]
     assert estimate(replay, "35%")["slowdown"] < tighter["slowdown"]
+    assert estimate(replay, "35%", "--bus", "10GB/s") == tighter
     assert tighter["seconds"] >= tighter["moved_in"] / 10e9 > 0
 
 
@@ -90,6 +91,7 @@ def test_a_trace_without_uses_opens_but_gives_no_estimate(replay: Replay, header
         (["--spill"], "--spill needs --vram"),
         (["--vram", "50%", "--bus", "25"], "--bus needs --spill"),
         ([*HALF, "--bus", "fast"], "--bus"),
+        *((["--spill", "--vram", size], "give a unit") for size in ("12", "0", "0%")),
         *(([*HALF, f"--bus={rate}"], "a rate from") for rate in ("0", "-1", "nan", "inf", "25e9")),
     ],
 )

@@ -1,6 +1,7 @@
 """Say whether a traced job would fit on a card, or how slow paging would make it, on a simulated GPU."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
@@ -10,14 +11,17 @@ from mmgp.native.vmm_alloc import ShortageError
 from mmgp.replay import Outcome, Slowdown, TraceError, bundled_traces, estimate, read_trace, simulate
 from mmgp.replay.paging import BUS_RATE
 from mmgp.replay.trace import bundled_traces_with_uses
-from mmgp.sizes import in_words, parse_size
+from mmgp.sizes import MIB, in_words, parse_size
 
 CONTEXT_NOTE = "These figures are for tensors alone. A CUDA context needs more on top, often 0.3 to 1 GiB."
 _SLOWEST_BUS, _FASTEST_BUS = 0.01, 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 if the job fits, 1 if it does not, 2 if there is no answer."
+    parser.epilog = (
+        "Exit status: 0 if the job fits, 1 if it does not, 2 if there is no answer. "
+        "With --spill, a job fits if it finishes under paging."
+    )
     parser.add_argument(
         "trace", metavar="TRACE", help=f"a trace, a snapshot of PyTorch's, or one of: {', '.join(bundled_traces())}"
     )
@@ -30,11 +34,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--bus",
-        type=float,
+        type=_bus_rate,
         metavar="GB/s",
         help=f"the bus's rate each way: by default {BUS_RATE / 1e9:g}, for PCIe 5 x16. PCIe 4 x16 has 25",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _bus_rate(text: str) -> float:
+    """Reads a rate in GB/s, with or without that unit, and returns it in bytes a second."""
+    with contextlib.suppress(ValueError):
+        if _SLOWEST_BUS <= (rate := float(text.lower().removesuffix("gb/s"))) <= _FASTEST_BUS:
+            return rate * 1e9
+    raise argparse.ArgumentTypeError(f"{text!r} is not a rate from {_SLOWEST_BUS:g} to {_FASTEST_BUS:g} GB/s")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -45,15 +57,17 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.parser.error(str(error))
     if arguments.spill and vram is None:
         arguments.parser.error("--spill needs --vram")
-    if arguments.bus is not None and not (arguments.spill and _SLOWEST_BUS <= arguments.bus <= _FASTEST_BUS):
-        arguments.parser.error(f"--bus needs --spill, and a rate from {_SLOWEST_BUS:g} to {_FASTEST_BUS:g} GB/s")
+    if arguments.spill and vram is not None and not vram.share and vram.nbytes < MIB:
+        arguments.parser.error(f"--vram {arguments.vram} is less than 1 MiB: give a unit, as in 12GiB")
+    if arguments.bus is not None and not arguments.spill:
+        arguments.parser.error("--bus needs --spill")
     bundled = bundled_traces() | (bundled_traces_with_uses() if arguments.spill else {})
     try:
         trace = read_trace(path if path.exists() else bundled.get(arguments.trace, path))
         nbytes = None if vram is None else vram.of(trace.peak_live)
         outcome: Outcome | Slowdown
         if arguments.spill and nbytes is not None:
-            outcome = estimate(trace, nbytes, BUS_RATE if arguments.bus is None else arguments.bus * 1e9)
+            outcome = estimate(trace, nbytes, arguments.bus or BUS_RATE)
         else:
             outcome = simulate(trace, nbytes)
     except ShortageError as error:
