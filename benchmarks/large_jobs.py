@@ -124,7 +124,7 @@ def _offloaded_optimizer() -> float:
 
 @contextlib.contextmanager
 def _one_rank() -> Iterator[None]:
-    distributed = torch.distributed
+    distributed: Any = torch.distributed
     distributed.init_process_group("cuda:nccl,cpu:gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         yield
@@ -144,7 +144,7 @@ def _fsdp_offload() -> float:
         return workloads.llama_finetune(make)
 
 
-class _Pair(DiffusionPipeline):
+class _Pair(DiffusionPipeline):  # type: ignore[misc]
     model_cpu_offload_seq = "unet->vae"
 
     def __init__(self, unet: Any, vae: Any) -> None:

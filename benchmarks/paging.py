@@ -26,6 +26,7 @@ from mmgp.sizes import GIB
 SHARES = (1.0, 0.9, 0.75, 0.5, 0.35)
 SHARES_IN_PLACE = (0.9, 0.75, 0.5)
 IN_PLACE_IS_STOPPED_AT = 1.2  # This is a multiple of paging's first run.
+COUNTS = ("moved_out", "moved_in", "waited_us", "mappings_made", "driver_calls", "recoveries")
 ROUNDS_WITH_ROOM = {"llama_generate": 5, "wan_video": 2}
 
 # A job returns its checksum, or else the time of one of its steps and its checksum.
@@ -37,10 +38,11 @@ def run(job: Job, passes: int, spill: Spill = False, most_seconds: float = 0) ->
     """Runs in a worker. The first pass starts with no cache, no pinned RAM, and nothing learned about the machine."""
     warnings.filterwarnings("ignore", "GPU . is full")
     INSTALLATION.set_spill(spill)
-    result: Run = {"seconds": [], "checksums": []}
+    result: Run = {"seconds": [], "checksums": [], "counts": []}
     try:
         for _ in range(passes):
             gc.collect()
+            before = mmgp.allocator.stats()
             start = time.perf_counter()
             with _stopped_after(most_seconds):
                 outcome = job()
@@ -48,6 +50,8 @@ def run(job: Job, passes: int, spill: Spill = False, most_seconds: float = 0) ->
             seconds, checksum = outcome if isinstance(outcome, tuple) else (time.perf_counter() - start, outcome)
             result["seconds"].append(seconds)
             result["checksums"].append(checksum)
+            after = mmgp.allocator.stats()
+            result["counts"].append({name: after[name] - before[name] for name in COUNTS})
     except TimeoutError:
         result["stopped"] = most_seconds
     except RuntimeError as error:  # Libraries raise many kinds of error when VRAM is short.
