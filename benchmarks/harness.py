@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import mmgp
 from benchmarks.card import Card
 from mmgp._install.installation import INSTALLATION
+from mmgp._install.settings import Spill
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ class Bench:
     def __init__(self, rounds: int) -> None:
         self.rounds = rounds
         self.card = Card()
-        self.spills = False
+        self.spills: Spill = False
         self.has_run_workloads = False  # The default's worker and mmgp's have loaded the workloads' kernels.
         os.environ["PYTHONHASHSEED"] = "0"  # Every worker lays out its dictionaries alike.
         spawn = multiprocessing.get_context("spawn")
@@ -48,7 +49,7 @@ class Bench:
         futures = [worker.submit(job, *arguments) for worker in self.workers.values()]
         return [future.result() for future in futures]
 
-    def set_spill(self, spill: bool) -> None:
+    def set_spill(self, spill: Spill) -> None:
         self.spills = spill
         self.run("mmgp", _set_spill, spill)
 
@@ -106,7 +107,7 @@ def _set_up(name: str) -> None:
     give_all_back()
 
 
-def _set_spill(spill: bool) -> None:
+def _set_spill(spill: Spill) -> None:
     INSTALLATION.set_spill(spill)
 
 

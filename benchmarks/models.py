@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.harness import ALLOCATORS, Bench, give_all_back, in_turns, print_table
 
 TIGHT = 1.03
-_IN_EVERY_ROUND = ("default", "mmgp", "mmgp tight", "mmgp with spill")
+_IN_EVERY_ROUND = ("default", "mmgp", "mmgp tight", "mmgp in place")
 
 Run = dict[str, Any]
 
@@ -46,11 +46,11 @@ def _warm_up(first: int) -> None:
 def _measure(bench: Bench, name: str) -> dict[str, list[Run]]:
     """The default and mmgp get every round, with two passes. The other cases get one pass."""
     runs: dict[str, list[Run]] = {f"{each}{place}": [] for each in ALLOCATORS for place in ("", " tight")}
-    runs["mmgp with spill"] = []
+    runs["mmgp in place"] = []
     always_spills = bench.spills
 
     def take(case: str, passes: int) -> None:
-        bench.set_spill(always_spills or case.endswith("spill"))
+        bench.set_spill("in_place" if case.endswith("in place") else always_spills)
         with bench.card.shrinkable():
             if case.endswith("tight"):
                 bench.card.shrink_to(int(TIGHT * runs["default"][0]["live"]))
@@ -95,12 +95,12 @@ def compare(bench: Bench) -> dict[str, Any]:
     results = {name: _measure(bench, name) for name in workloads.ALL}
     print_table(
         f"Workloads from an empty cache, over the default's time: with room to spare, in {TIGHT} times the live peak",
-        ["workload", *ALLOCATORS, "mmgp with spill"],
+        ["workload", *ALLOCATORS, "mmgp in place"],
         [
             [
                 name,
                 *(f"{_time(runs, each, 0)}, {_time(runs, each + ' tight', 0)}" for each in ALLOCATORS),
-                _time(runs, "mmgp with spill", 0),
+                _time(runs, "mmgp in place", 0),
             ]
             for name, runs in results.items()
         ],

@@ -39,6 +39,9 @@ def run(job: Job, passes: int, spill: Spill = False, most_seconds: float = 0) ->
     warnings.filterwarnings("ignore", "GPU . is full")
     INSTALLATION.set_spill(spill)
     result: Run = {"seconds": [], "checksums": [], "counts": []}
+    left_behind = torch.cuda.memory_stats()[
+        "requested_bytes.all.current"
+    ]  # torchao's optimizer keeps its models alive.
     try:
         for _ in range(passes):
             gc.collect()
@@ -56,7 +59,7 @@ def run(job: Job, passes: int, spill: Spill = False, most_seconds: float = 0) ->
         result["stopped"] = most_seconds
     except RuntimeError as error:  # Libraries raise many kinds of error when VRAM is short.
         result["error"] = str(error)[:200]
-    result["live"] = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    result["live"] = torch.cuda.memory_stats()["requested_bytes.all.peak"] - left_behind
     result["ram"] = mmgp.allocator.stats()["peak_spill_reserved"]
     gc.collect()
     give_all_back()
@@ -102,6 +105,8 @@ def results_are(runs: list[Run], free: Run) -> str:
     ours, theirs = [value for each in runs for value in each["checksums"]], free["checksums"]
     if len({*ours, *theirs}) == 1:
         return "identical"
+    if len(theirs) == 1:
+        return f"{max(abs(value / theirs[0] - 1) for value in ours):.0e} from the default's one run"
     spreads = (max(abs(value / theirs[0] - 1) for value in values) for values in (theirs, ours))
     return "the default's vary by {:.0e}, mmgp's by {:.0e}".format(*spreads)
 

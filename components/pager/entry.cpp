@@ -22,8 +22,8 @@ int32_t mmgp_pager_torch() { return MMGP_TORCH_RELEASE; }
 
 const char* mmgp_pager_version() { return MMGP_PAGER_VERSION; }
 
-const char* mmgp_pager_connect(mmgp_allocator* core, const mmgp_interpreter* interpreter, const char* const* own_folders,
-                               int32_t on_cpu) {
+const char* mmgp_pager_connect(mmgp_allocator* core, const mmgp_interpreter* interpreter,
+                               const char* const* own_folders, int32_t on_cpu) {
   if (mmgp_connect_framework(core, &framework(), own_folders) != MMGP_OK) return mmgp_last_error();
   session.core = core;
   session.device_type = on_cpu ? c10::kCPU : c10::kCUDA;
