@@ -146,7 +146,8 @@ TEST_CASE("the message says what is where, and what to try") {
                     "CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0 has a total capacity of 4.00 GiB of which "
                     "512.00 MiB is free. mmgp holds 512.00 MiB: tensors use 512.00 MiB, of which 0 bytes is spilled to "
                     "RAM, and 0 bytes is free but lies in pages that are partly in use. Other processes hold 3.00 GiB. "
-                    "Try next: stop the other processes on this GPU.");
+                    "Try next: stop the other processes on this GPU, or mmgp.install(spill=True) or "
+                    "`mmgp run --spill`, which keeps idle tensors in RAM.");
   CHECK_THROWS_WITH(rig.make(8 * GiB), doctest::Contains("Try next: mmgp.install(spill=True)"));
   CHECK_THROWS_WITH(rig.make(800 * GiB), doctest::Contains("Try next: a smaller batch"));
   rig.allocator().set_limit(600 * MiB, 1);
