@@ -149,9 +149,9 @@ def test_a_package_that_is_vouched_for_fixes_nothing():
 @in_child()
 def test_a_custom_operator_fixes_its_operands_until_it_is_vouched_for():
     install()
-    double = torch.library.custom_op(
-        "theirs::copy", lambda x: x.clone(), mutates_args=(), schema="(Tensor x) -> Tensor"
-    )
+    torch.library.define("theirs::copy", "(Tensor x) -> Tensor")
+    torch.library.impl("theirs::copy", "cuda", lambda x: x.clone())
+    double = torch.ops.theirs.copy
     first, second = filled(8, 1), filled(8, 2)
     result = double(first)
     assert (set(reasons()), mib("fixed")) == ({"it was given to the custom operator theirs::copy"}, 16)
@@ -159,6 +159,22 @@ def test_a_custom_operator_fixes_its_operands_until_it_is_vouched_for():
     assert holds(double(second), 2)
     assert holds(result, 1)
     assert mib("fixed") == 16
+
+
+@in_child()
+def test_an_address_that_a_custom_op_keeps_stays_right():
+    """PyTorch 2.14 calls such a function without its dispatcher, so that no operator is announced."""
+    install()
+    kept = []
+    keep = torch.library.custom_op(
+        "theirs::keep", lambda x: kept.append(x.data_ptr()), mutates_args=["x"], schema="(Tensor(a!) x) -> ()"
+    )
+    tensor, crowd = filled(8, 99), Crowd()
+    keep(tensor)
+    crowd.push()
+    assert mib("fixed") == 8
+    assert kept == [tensor.data_ptr()]
+    assert holds(tensor, 99)
 
 
 @pytest.mark.parametrize("name", ["", "a b", "a..b", 3, None])

@@ -37,6 +37,7 @@ class Pager:
 @pytest.mark.parametrize("share", range(SHARES))
 @on_the_cpu
 def test_each_sample_of_the_operator_database_gives_the_same_bits(share):
+    torch.cuda.is_available = lambda: False  # Some samples would otherwise launch kernels on the simulated GPU.
     chosen, pager = operators.share_of("cpu", share, SHARES), Pager()
     expected, found = (
         pager.run(mode, lambda: {each.full_name: list(operators.results_of(each, "cpu")) for each in chosen})
