@@ -78,6 +78,9 @@ class FakeGpu:
     def total_ram(self):
         return 64 * GIB
 
+    def in_place(self, ram):
+        return ram.untyped_storage()
+
     def is_pinned(self, tensor):
         return False
 

@@ -7,18 +7,9 @@ import pytest
 import torch
 
 from mmgp import offload
-from zoo import LEAST, film, llama, resident, wan_pipeline
+from zoo import LEAST, continuation, film, llama, prompt, resident, wan_pipeline
 
 SETTINGS = [(1, {}), (2, {}), (3, {}), (4, {"budgets": 0.2}), (5, {}), (2, {"budgets": LEAST})]
-
-
-def prompt(machine):
-    return torch.randint(300, (2, 7), generator=torch.Generator().manual_seed(2)).to(machine.device)
-
-
-def continuation(model, machine):
-    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    return torch.stack(model.generate(prompt(machine), pad_token_id=0, **options).logits)
 
 
 @pytest.mark.parametrize(("profile", "options"), SETTINGS)
@@ -161,15 +152,27 @@ def test_only_the_models_that_ask_are_quantized(machine):
     assert (film(pipe) - expected).abs().mean() < 0.02
 
 
-def test_a_model_that_accelerate_has_placed_is_refused():
-    from accelerate import cpu_offload
+def test_a_model_that_accelerate_has_placed_works_after_the_call_that_the_error_names(machine):
+    from accelerate import cpu_offload, hooks
 
-    with pytest.raises(ValueError, match="accelerate"):
-        offload.all(cpu_offload(llama(), "cpu"))
-
-
-def test_saving_says_to_release_first(machine, tmp_path):
     model = llama()
+    expected = continuation(resident(model, machine), machine)
+    with pytest.raises(ValueError, match=r"accelerate\.hooks\.remove_hook_from_module\(model, recurse=True\)"):
+        offload.all(cpu_offload(model, "cpu"))
+    hooks.remove_hook_from_module(model, recurse=True)
     machine.offload(model)
-    with pytest.raises(RuntimeError, match=r"release\(\) first"):
-        model.save_pretrained(tmp_path)
+    assert torch.equal(continuation(model, machine), expected)
+
+
+def test_a_pipeline_of_transformers(machine):
+    from transformers import ByT5Tokenizer, pipeline
+
+    model = llama(vocab_size=384)
+    twin, pipe = (
+        pipeline("text-generation", each, tokenizer=ByT5Tokenizer(), device=device)
+        for each, device in ((copy.deepcopy(model), machine.device), (model, "cpu"))
+    )
+    manager = machine.offload(pipe, budgets=LEAST)
+    options = {"max_new_tokens": 4, "do_sample": False, "return_tensors": True}
+    assert pipe("a cat", **options) == twin("a cat", **options)
+    assert manager.active_models_ids == ["transformer"]

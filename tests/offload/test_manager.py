@@ -44,7 +44,7 @@ def test_loading_and_unloading_by_hand(machine):
     models, _ = three(machine)
     manager = machine.offload(models, 1, coTenantsMap={"vae": "encoder"})
     before = machine.allocated()
-    manager.gpu_load("encoder"), manager.gpu_load("vae")
+    manager.gpu_load("encoder"), manager.ensure_model_loaded("vae")
     assert machine.allocated() - before > 24 * LAYER
     manager.unload_all(keep=["vae"])
     assert manager.active_models_ids == ["vae"]
@@ -307,7 +307,7 @@ def test_training_gets_a_clear_error(machine, profile, is_frozen):
     model, x = Tower(4).requires_grad_(not is_frozen), noise(machine).requires_grad_(is_frozen)
     manager, before = machine.offload(model, profile), machine.allocated()
     loss = model(x).sum()
-    with pytest.raises(RuntimeError, match="training through it cannot work"):
+    with pytest.raises(RuntimeError, match=r"backward\(\) has reached transformer.*install\(spill=True\)"):
         loss.backward()
     manager.unload_all()
     assert machine.allocated() - before < LAYER, "the graph keeps weights"
@@ -334,22 +334,18 @@ def test_threads_take_turns(machine):
         assert all(threads.map(lambda name: torch.equal(models[name](x), twins[name](x)), list(models) * 10))
 
 
-def test_a_compiled_model_runs_eagerly(machine):
-    def backend(graph, inputs):
-        traced.extend(node.target for node in graph.graph.nodes if node.op.startswith("call_"))
-        return graph
-
-    traced = []
-    torch.compiler.reset()
-    model = Tower(3)
-    twin, x = resident(model, machine), noise(machine)
-    machine.offload(model, budgets=LEAST)
-    compiled = torch.compile(model, backend=backend)
-    with torch.no_grad():
-        assert all(torch.equal(compiled(x), twin(x)) for _ in range(2))
-        assert traced == []
-        torch.compile(twin, backend=backend)(x)
-    assert traced, "the backend does see the operations of a model that is not offloaded"
+@pytest.mark.parametrize(
+    ("ram_layers", "vram_layers", "chosen"),
+    [(99, 99, 1), (99, 20, 2), (20, 99, 3), (20, 20, 4), (10, 20, 4), (2, 20, 5)],
+)
+@pytest.mark.filterwarnings("ignore:.*is not pinned")
+def test_auto_chooses_by_the_ram_and_the_vram(machine, capsys, ram_layers, vram_layers, chosen):
+    (models, twins), x = three(machine), noise(machine)
+    machine.shrink_to(vram_layers * LAYER)
+    share = (machine.pinned() + ram_layers * LAYER) / machine.gpu.total_ram()
+    machine.offload(models, offload.profile_type.Auto, verboseLevel=1, perc_reserved_mem_max=share)
+    assert f"Auto chose profile {chosen}, {offload.profile_type(chosen).name}." in capsys.readouterr().out
+    assert all(torch.equal(models[name](x), twins[name](x)) for name in models)
 
 
 def test_it_says_what_it_does(machine, capsys, monkeypatch):

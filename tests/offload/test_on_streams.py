@@ -194,3 +194,59 @@ def test_a_capture_is_refused():
     with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         model()
     assert are_right(model())
+
+
+@in_child()
+@pytest.mark.parametrize("profile", [2, 5])
+def test_a_model_that_is_sent_to_the_cpu_holds_no_vram_and_streams_again_when_it_is_back(profile):
+    allocator.install()
+    model = Copier([9] * 6)
+    offload.profile(model, profile, budgets=20)
+    assert are_right(model())
+    weight = model.to("cpu").layers[2].weight
+    assert (type(weight), weight.device.type, allocator.stats()["allocated"]) == (nn.Parameter, "cpu", 0)
+    weight.copy_(pattern(9, 7))
+    assert weight is model.cuda().layers[2].weight
+    assert (weight.device.type, allocator.stats()["allocated"]) == ("cuda", 0)
+    copies = model()
+    assert holds(copies.pop(2), 7)
+    assert are_right(copies)
+    del copies
+    assert allocator.stats()["allocated"] <= 20 * MIB
+
+
+class Experts(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        rows = [pattern(2, seed).view(2, -1) for seed in range(first, first + 8)]
+        self.weight = nn.Parameter(torch.stack(rows), requires_grad=False)
+
+    def forward(self, pick):
+        return empty(2).copy_(self.weight[pick].view(-1))
+
+
+class Mixture(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.experts = first, Experts(first)
+
+    def forward(self, tokens, pick):
+        return {self.first + pick: self.experts(pick)}
+
+
+class Mixtures(nn.ModuleList):
+    def forward(self, tokens, pick):
+        return [each(torch.empty(tokens, 1), pick) for each in self]
+
+
+@in_child()
+@pytest.mark.parametrize("profile", [2, 5])
+def test_picked_experts_are_ordered_like_streamed_ones(profile):
+    allocator.install()
+    model = Mixtures(Mixture(8 * number) for number in range(4))
+    manager = offload.profile(model, profile, autoPreload=False)
+    results = [*model(1, 3), *model(99, 0), *model(1, 7)]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results += [*model(1, 2), *model(99, 5), *model(1, 1)]
+    manager.release()
+    assert are_right(*results)

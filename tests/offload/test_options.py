@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,8 +56,27 @@ def test_the_preload_is_on_with_our_allocator_and_no_budget():
     assert not parse(can_preload=False)["vae"].preloads
 
 
-def test_an_option_that_we_lack_may_ask_for_nothing():
-    assert parse(loras=[], compile=False) == parse()
+def test_what_applications_of_the_older_package_pass():
+    assert parse(loras=[], compile="") == parse(loras=["transformer"]) == parse()
+    assert options.parse(IDS, 5, {"perc_reserved_mem_max": 0}, True) == options.parse(IDS, 5, {}, True)
+    with pytest.warns(RuntimeWarning, match="no model 'unet'"):
+        assert parse(budgets={"unet": 1, "vae": 2}) == parse(budgets={"vae": 2})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mmgp.offload.shared_state",
+        "mmgp.offload.get_cache",
+        "mmgp.offload.split_linear_modules",
+        "from mmgp import safetensors2",
+        "import mmgp.quant_router",
+    ],
+)
+def test_what_only_the_older_package_has_points_to_the_page(line):
+    with pytest.raises((AttributeError, ImportError), match=r"docs/migrating\.md"):
+        exec(line)
+    assert re.split("[ .]", line)[-1] in (Path(__file__).parents[2] / "docs/migrating.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +88,7 @@ def test_an_option_that_we_lack_may_ask_for_nothing():
         ({"budgets": True}, "True is not a size"),
         ({"budgets": float("nan")}, "nan is not a size"),
         ({"budgets": "120%"}, "120%"),
-        ({"budgets": {"unet": 1}}, "no model 'unet'"),
+        ({"workingVRAM": {"unet": 1}}, "no model 'unet'"),
         ({"workingVRAM": {"transformer": []}}, "workingVRAM['transformer']"),
         ({"pinnedMemory": ["clip"]}, "no model 'clip'"),
         ({"pinnedMemory": 3}, "pinnedMemory"),
@@ -84,8 +104,8 @@ def test_an_option_that_we_lack_may_ask_for_nothing():
         ({"verboseLevel": "loud"}, "verboseLevel"),
         ({"profile_no": 6}, "no profile 6"),
         ({"autoPreload": True}, "mmgp.install()"),
-        ({"loras": ["transformer"]}, "loras"),
-        ({"compile": True}, "compile"),
+        ({"loras": ["clip"]}, "loras: there is no model 'clip'"),
+        ({"compile": "clip"}, "compile: there is no model 'clip'"),
     ],
 )
 def test_a_bad_option_is_named_and_changes_nothing(given, named):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from mmgp.offload.execution import hooks
 from zoo import LEAST, WIDTH, Tower, noise, resident
 
 PLACES = [
@@ -194,40 +193,6 @@ def test_weights_at_rest_can_be_read_copied_and_pickled(machine):
     assert torch.equal(copy.deepcopy(model)(x), twin(x))
     torch.save(model, file := io.BytesIO())
     same_state(torch.load(io.BytesIO(file.getvalue()), weights_only=False), twin)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.half(),
-        lambda model: model.to("meta"),
-        lambda model: model.to(memory_format=torch.channels_last),
-        lambda model: setattr(model.weight, "data", model.weight[:1].clone()),
-        lambda model: model.weight.detach().transpose_(0, 1),
-        lambda model: model.weight.untyped_storage(),
-    ],
-)
-def test_what_cannot_work_says_so_and_loses_nothing(machine, change):
-    model = nn.Conv2d(2, 2, 3)
-    model.rope = nn.Module()
-    model.rope.register_buffer("frequencies", torch.rand(3))
-    twin, x = resident(model, machine), noise(machine)
-    manager = machine.offload(model)
-    with pytest.raises(RuntimeError, match=r"release\(\) first"):
-        change(model)
-    assert torch.equal(model(x), twin(x))
-    manager.release()
-    same_state(model, twin)
-
-
-def test_a_conversion_is_checked_once_for_the_whole_model(machine, monkeypatch):
-    checked, check = [], hooks._check_conversion
-    monkeypatch.setattr(hooks, "_check_conversion", lambda module, fn: (checked.append(module), check(module, fn)))
-    machine.offload(model := Tower(3))
-    model.to(machine.device)
-    assert checked == [model]
-    with pytest.raises(RuntimeError, match="dtype and layout cannot change"):
-        model.blocks[1].half()
 
 
 @pytest.mark.parametrize("place", PLACES)

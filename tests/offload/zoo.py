@@ -43,14 +43,14 @@ def llama(**settings):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 4, "num_attention_heads": 4}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=300, tie_word_embeddings=True, **sizes, **settings)).eval()
+    return LlamaForCausalLM(LlamaConfig(**{"vocab_size": 300, "tie_word_embeddings": True, **sizes, **settings})).eval()
 
 
-def wan_transformer():
+def wan_transformer(**settings):
     from diffusers import WanTransformer3DModel
 
     sizes = {"num_attention_heads": 2, "attention_head_dim": 24, "text_dim": 32, "ffn_dim": 128, "num_layers": 4}
-    return WanTransformer3DModel(**sizes, rope_max_seq_len=32).eval()
+    return WanTransformer3DModel(**sizes | settings, rope_max_seq_len=32).eval()
 
 
 def wan_pipeline():
@@ -75,3 +75,18 @@ def wan_pipeline():
 def film(pipe, **options):
     sizes = {"height": 16, "width": 16, "num_frames": 5, "num_inference_steps": 3, "max_sequence_length": 16}
     return pipe("a cat", generator=torch.Generator().manual_seed(1), output_type="pt", **sizes, **options).frames
+
+
+def wan_inputs(machine, dtype=torch.float32):
+    chance = torch.Generator().manual_seed(4)
+    latents, text = torch.randn(1, 16, 2, 4, 4, generator=chance), torch.randn(1, 6, 32, generator=chance)
+    return latents.to(machine.device, dtype), torch.tensor([500]).to(machine.device), text.to(machine.device, dtype)
+
+
+def prompt(machine):
+    return torch.randint(300, (2, 7), generator=torch.Generator().manual_seed(2)).to(machine.device)
+
+
+def continuation(model, machine):
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(prompt(machine), pad_token_id=0, **options).logits)

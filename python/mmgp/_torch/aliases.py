@@ -29,3 +29,9 @@ def view_of(storage: "torch.UntypedStorage", like: "torch.Tensor", shift: int = 
 
     view = torch.empty(0, dtype=like.dtype, device=storage.device)
     return view.set_(storage, like.storage_offset() + shift // like.element_size(), like.shape, like.stride())
+
+
+def bytes_of(storage: "torch.UntypedStorage") -> "torch.Tensor":
+    import torch
+
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

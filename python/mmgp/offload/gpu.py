@@ -71,6 +71,13 @@ class Gpu:
         with torch.cuda.device(self.device), torch.inference_mode(False):
             return pinned.empty(nbytes, torch.uint8, owner=owner)
 
+    def in_place(self, ram: torch.Tensor) -> torch.UntypedStorage | None:
+        """Returns a storage through which the GPU reads this pinned RAM, or None if somebody else has pinned it."""
+        try:
+            return pinned.on_device(ram, self.device).untyped_storage()
+        except ValueError:
+            return None
+
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.is_pinned()
 

@@ -1,24 +1,24 @@
 """Sets offloading up, and takes it down."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from mmgp import allocator, mapped, pinned
+from mmgp import allocator, pinned
 from mmgp._install.installation import INSTALLATION
 from mmgp._telemetry import holdings
 from mmgp.allocator import debug, events
 from mmgp.offload import options
 from mmgp.offload.execution import hooks
-from mmgp.offload.execution.model import OffloadedModel
-from mmgp.offload.execution.scheduler import Scheduler
+from mmgp.offload.execution.attachment import Attachment
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.loading import convert
-from mmgp.offload.transfer import pinning
+from mmgp.offload.planning import auto
 from mmgp.offload.transfer.uploader import Uploader
-from mmgp.offload.weights import discovery, grouping, swap
+from mmgp.offload.weights import discovery
 from mmgp.sizes import MIB, in_words
 
 
@@ -32,14 +32,16 @@ class Manager:
         quantizes = any(each.quantized for each in self._options.models.values())
         qtype = convert.quantization_type(self._options.quantization) if quantizes else None
         self._uploader = Uploader(Gpu())
-        self._scheduler = Scheduler(self._uploader)
-        self._hooks: list[hooks.Hook] = []
-        self._modules: list[nn.Module] = []
         self._is_released = False
+        # Such a pipeline keeps the device to which it sends its inputs.
+        self._pipeline = pipe if discovery.is_transformers_pipeline(pipe) else None
         with torch.inference_mode(False), torch.no_grad():
             self._convert(qtype)
+            lines = [self._choose_profile(given)] if profile_no == options.profile_type.Auto else []
+            self._attachment = Attachment(self.models, self._options, self._uploader)
+            self._scheduler = self._attachment.scheduler
             try:
-                self._set_up()
+                self._set_up(lines)
             except BaseException:
                 self.release()
                 raise
@@ -56,6 +58,8 @@ class Manager:
             raise RuntimeError("This manager is released. Call profile() again.")
         offloaded = next(each for each in self._scheduler.models if each.name == model_id)
         self._scheduler.exclusively(lambda: self._scheduler.load(offloaded))
+
+    ensure_model_loaded = gpu_load
 
     def unload_all(self, keep: Iterable[str] = ()) -> None:
         """Frees the VRAM of all models but those in `keep`, and any that is running."""
@@ -89,49 +93,48 @@ class Manager:
             if self._options.models[name].quantized:
                 convert.quantize(name, model, qtype, self._options.is_verbose)
 
-    def _set_up(self) -> None:
-        gpu, scheduler, settings = self._uploader.gpu, self._scheduler, self._options
-        cap = int(settings.ram_share * gpu.total_ram())
+    def _choose_profile(self, given: Mapping[str, Any]) -> str:
+        """Resolves `profile_type.Auto`, and returns the reason for its choice."""
+        gpu = self._uploader.gpu
+        sizes = {name: discovery.bytes_in(model) for name, model in self.models.items()}
+        on_gpu = sum(
+            discovery.bytes_in(model, gpu.device) for model in self.models.values() if gpu.device.type != "cpu"
+        )
+        held = sum(each.nbytes for each in pinned.by_owner().values())
+        profile, reason = auto.choose(
+            sizes, int(self._options.ram_share * gpu.total_ram()) - held, gpu.memory()[0] + on_gpu
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They have been given once.
+            self._options = options.parse(list(self.models), profile, given, can_preload=allocator.active == "vmm")
+        return reason
+
+    def _set_up(self, lines: list[str]) -> None:
         debug.name_models(self.models)
         holdings.note_owners(self.models)
-        self._modules = swap.modules_of(self.models)
-        mapped.map_parameters(self.models, max(cap, 1), int(settings.is_verbose))
-        staying = swap.to_placeholders(self._modules, gpu, scheduler)
-        weights = grouping.group_weights(self.models)
-        scheduler.models = [
-            OffloadedModel(name, each, settings.models[name], self._uploader, scheduler.copies)
-            for name, each in weights.items()
-        ]
-        pinning.pin(self._uploader, weights, settings, cap)
-        self._hooks = list(hooks.make(scheduler, scheduler.models, self.models))
-        for hook in self._hooks:
-            hook.install()
-        if any(each.preloads for each in settings.models.values()):
-            INSTALLATION.pressure.add_reclaim_hook(scheduler.make_room)
-        gpu.synchronize()  # The small buffers may next be read on any stream.
-        gpu.empty_cache()  # A model may have come from the GPU.
-        lines = [offloaded.describe() for offloaded in scheduler.models]  # It also warns of a model that is too large.
+        staying = self._attachment.attach()
+        self._set_pipelines_device(self._uploader.gpu.device)
+        if any(each.preloads for each in self._options.models.values()):
+            INSTALLATION.pressure.add_reclaim_hook(self._scheduler.make_room)
+        lines += [each.describe() for each in self._scheduler.models]  # It also warns of a model that is too large.
         if staying >= MIB:
             lines.append(f"{in_words(staying)} of buffers and recurrent layers stay on the GPU, outside the budgets.")
-        if settings.is_verbose:
+        if self._options.is_verbose:
             print("\n".join(f"mmgp: {line}" for line in lines))
+
+    def _set_pipelines_device(self, device: torch.device) -> None:
+        if self._pipeline is not None:
+            self._pipeline.device = device
 
     def _tear_down(self) -> None:
         """Undoes `_set_up`, or as much of it as was done. It can be repeated after an interruption."""
         names = list(self._options.models)
         events.record("release", ", ".join(names), models=names)
         holdings.note_release(self.models)
-        self._scheduler.unload(self._scheduler.models)
         INSTALLATION.pressure.remove_reclaim_hook(self._scheduler.make_room)
-        self._uploader.staging = None
-        for offloaded in self._scheduler.models:
-            pinning.unpin(offloaded.name, offloaded.weights, self._options.is_verbose)
-        swap.restore(list(dict.fromkeys([*self._modules, *swap.modules_of(self.models)])))
-        for hook in self._hooks:
-            hook.remove()
-        for offloaded in self._scheduler.models:
-            offloaded.weights.break_cycles()
-        self._hooks, self._modules, self._scheduler.models, self.models = [], [], [], {}
+        self._attachment.detach()
+        self._set_pipelines_device(torch.device("cpu"))
+        self.models, self._pipeline = {}, None
         self._is_released = True
         self._uploader.gpu.empty_cache()
         left = sum(each.nbytes for each in pinned.by_owner().values())

@@ -3,6 +3,7 @@
 import difflib
 import enum
 import numbers
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ MAIN_IDS = ("transformer", "unet")
 
 
 class profile_type(enum.IntEnum):
+    Auto = -1
     HighRAM_HighVRAM = 1
     HighRAM_LowVRAM = 2
     LowRAM_HighVRAM = 3
@@ -26,8 +28,10 @@ _DEFAULTS: dict[str, Any] = {
     "autoPreload": None,
     "budgets": None,
     "coTenantsMap": {},
+    "compile": False,
     "convertWeightsFloatTo": None,
     "extraModelsToQuantize": (),
+    "loras": (),
     "partialPinning": False,
     "perc_reserved_mem_max": 0.4 if is_under_windows() else 0.8,
     "pinnedMemory": False,
@@ -38,7 +42,6 @@ _DEFAULTS: dict[str, Any] = {
     "vram_safety_coefficient": 0.8,
     "workingVRAM": None,
 }
-_NOT_IMPLEMENTED = ("loras", "compile")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class ModelOptions:
     co_tenants: frozenset[str]
     pinned: bool
     quantized: bool
+    compiled: bool
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ def parse(ids: Sequence[str], profile_no: int | None, given: Mapping[str, Any], 
     quantized = _ids("extraModelsToQuantize", values["extraModelsToQuantize"], ids)
     if _flag("quantizeTransformer", values):
         quantized |= _ids("quantizeTransformer", main or MAIN_IDS[0], ids)
+    compiled = _ids("compile", values["compile"] or False, ids)
+    _ids("loras", values["loras"] or False, ids)  # Any model takes LoRAs, so this is only checked.
     co_tenants = _co_tenants(values["coTenantsMap"], ids)
     largest_share = _share("vram_safety_coefficient", values)
     models = {
@@ -95,13 +101,14 @@ def parse(ids: Sequence[str], profile_no: int | None, given: Mapping[str, Any], 
             co_tenants=co_tenants.get(name, frozenset()),
             pinned=name in pinned_ids,
             quantized=name in quantized,
+            compiled=name in compiled,
         )
         for name in ids
     }
     return Options(
         models=models,
         pins_only_blocks=_flag("partialPinning", values),
-        ram_share=_share("perc_reserved_mem_max", values),
+        ram_share=_share("perc_reserved_mem_max", values) or _DEFAULTS["perc_reserved_mem_max"],
         quantization=values["quantizationType"],
         dtype=values["convertWeightsFloatTo"],
         is_verbose=_checked("verboseLevel", values, "a whole number", lambda each: isinstance(each, int)) >= 1,
@@ -115,11 +122,8 @@ def check_id(what: str, name: object, ids: Sequence[str]) -> str:
 
 
 def _check_names(given: Mapping[str, Any]) -> None:
-    for name, value in given.items():
-        if name in _NOT_IMPLEMENTED:
-            if value:
-                raise ValueError(f"mmgp.offload does not implement the option {name}")
-        elif name not in _DEFAULTS:
+    for name in given:
+        if name not in _DEFAULTS:
             near = difflib.get_close_matches(name, _DEFAULTS, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(_DEFAULTS)}."
             raise ValueError(f"there is no option {name}. {hint}")
@@ -127,7 +131,7 @@ def _check_names(given: Mapping[str, Any]) -> None:
 
 def _profile(number: Any) -> profile_type | None:
     if number is not None and (isinstance(number, bool) or number not in list(profile_type)):
-        raise ValueError(f"there is no profile {number!r}: profile_no must be from 1 to {len(profile_type)}")
+        raise ValueError(f"there is no profile {number!r}: profile_no must be from 1 to 5, or profile_type.Auto")
     return None if number is None else profile_type(number)
 
 
@@ -169,6 +173,11 @@ def _sizes(option: str, values: Mapping[str, Any], ids: Sequence[str]) -> dict[s
     if not isinstance(value, Mapping):
         return {} if value is None else dict.fromkeys(ids, _size(option, value))
     default = dict.fromkeys(ids, _size(f"{option}['*']", value["*"])) if "*" in value else {}
+    if option == "budgets":  # Applications pass one table for all of their pipelines.
+        for name in [name for name in value if isinstance(name, str) and name not in (*ids, "*")]:
+            text = f"budgets: there is no model {name!r}. The models are {', '.join(map(repr, ids))}."
+            warnings.warn(text, RuntimeWarning, stacklevel=5)
+            value = {key: each for key, each in value.items() if key != name}
     named = {check_id(option, name, ids): each for name, each in value.items() if name != "*"}
     return default | {name: _size(f"{option}[{name!r}]", each) for name, each in named.items()}
 

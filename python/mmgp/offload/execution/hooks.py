@@ -3,29 +3,26 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import skip_code
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from mmgp import wrappers
-from mmgp.offload.execution.model import OffloadedModel
-from mmgp.offload.execution.scheduler import HookPoint, Scheduler
-from mmgp.offload.weights import discovery
+from mmgp.offload.execution.compiled import OTHER_WAY, ToCompile, set_eval_frame
+from mmgp.offload.execution.hook_point import HookPoint
+from mmgp.offload.execution.scheduler import Scheduler
 from mmgp.offload.weights.formats import format_of
-from mmgp.offload.weights.placeholder import RELEASE_FIRST, OffloadedTensor
 
 _DEFAULT_ENTRY_POINTS = ("forward", "encode", "decode", "generate")
+# With a static cache, transformers would by itself capture the model in a CUDA graph.
+_AUTO_COMPILE = "_valid_auto_compile_criteria"
 
 Route = Callable[[Callable[..., Any], Any, Any], Any]
-
-# While an `_apply` runs, this holds its conversion and the modules for which that is known to be harmless.
-_checked: ContextVar[tuple[object, frozenset[nn.Module]]] = ContextVar("checked", default=(None, frozenset()))
 
 
 def entry_points(path: str, module: nn.Module, is_model: bool) -> list[str]:
@@ -49,21 +46,31 @@ class Hook:
     A deep copy or a pickle of the module gets the original method instead of the hook.
     """
 
-    __slots__ = ("__weakref__", "__wrapped__", "_attributes", "_name", "_route", "_was_own")
+    __slots__ = ("__weakref__", "__wrapped__", "_attributes", "_is_hidden", "_name", "_route", "_was_own")
 
     def __init__(self, module: nn.Module, name: str, route: Route) -> None:
         self.__wrapped__ = getattr(module, name)
         self._attributes = vars(module)
         self._name = name
+        self._is_hidden = False
         self._was_own = name in vars(module)
         self._route: Route | None = route
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            if self._route is None or self._is_hidden:
+                return self.__wrapped__(*args, **kwargs)
+            # Dynamo then gives up following this call, and the hook runs as it does below.
+            torch._dynamo.graph_break(msg=f"An offloaded module cannot be a part of its caller's graph. {OTHER_WAY}")
         if self._route is None:
             return self.__wrapped__(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._route)(self.__wrapped__, args, kwargs)  # type: ignore[no-untyped-call]
-        return self._route(self.__wrapped__, args, kwargs)
+        callback = set_eval_frame(None)
+        if callback is None:
+            return self._route(self.__wrapped__, args, kwargs)
+        try:
+            return self._route(ToCompile(self.__wrapped__, callback), args, kwargs)
+        finally:
+            set_eval_frame(callback)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__self__", "__annotations__"):
@@ -84,31 +91,40 @@ class Hook:
 
     def remove(self) -> None:
         """Restores the method. If another library has wrapped the hook since, the hook stays and only forwards."""
+        self.hide()
+        self._route = None
+
+    def hide(self) -> None:
+        """Restores the method until `show`. Dynamo would otherwise tie a graph to this very hook."""
+        self._is_hidden = True
         if self._attributes.get(self._name) is self:
             del self._attributes[self._name]
             if self._was_own:
                 self._attributes[self._name] = self.__wrapped__
-        self._route = None
+
+    def show(self) -> None:
+        if self._attributes.get(self._name) is (self.__wrapped__ if self._was_own else None):
+            self.install()
+        self._is_hidden = False
 
 
-def make(scheduler: Scheduler, offloaded: Iterable[OffloadedModel], models: Mapping[str, nn.Module]) -> Iterator[Hook]:
-    """Yields the hooks for all modules of the offloaded models. The caller installs them."""
-    owners: dict[nn.Module, list[OffloadedModel]] = {}
-    # A module of a model that is nested in another one belongs to the inner, smaller model first.
-    for owner in sorted(offloaded, key=lambda each: len(each.weights.layers_of)):
-        for module in owner.weights.layers_of:
-            owners.setdefault(module, []).append(owner)
-    for module, its_owners in owners.items():
-        groups, derived = its_owners[0].weights.layers_of[module], _derived_weights(module)
-        for name in entry_points(type(module).__name__, module, is_model=module in models.values()):
-            is_step = name != "generate"
-            route = functools.partial(scheduler.call, HookPoint(its_owners, groups if is_step else (), is_step))
-            yield Hook(
-                module, name, functools.partial(_call_and_drop_derived, module, derived, route) if derived else route
-            )
-        yield Hook(module, "_apply", functools.partial(_apply_if_harmless, scheduler, module))
-        if weight_format := format_of(module._parameters.get("weight")):
-            yield Hook(module, "_save_to_state_dict", functools.partial(weight_format.save, module))
+# Dynamo must not start a graph in a hook's frame.
+skip_code(Hook.__call__.__code__)
+
+
+def make(scheduler: Scheduler, module: nn.Module, points: Mapping[str, HookPoint], apply: Route) -> list[Hook]:
+    """Returns the hooks for one module, whose `_apply` goes through `apply`. The caller installs them."""
+    made, derived = [Hook(module, "_apply", apply)], _derived_weights(module)
+    for name, point in points.items():
+        route: Route = functools.partial(scheduler.call, point)
+        if derived:
+            route = functools.partial(_call_and_drop_derived, module, derived, route)
+        made.append(Hook(module, name, route))
+    if (weight_format := format_of(module._parameters.get("weight"))) and weight_format.save:
+        made.append(Hook(module, "_save_to_state_dict", functools.partial(weight_format.save, module)))
+    if hasattr(module, _AUTO_COMPILE):
+        made.append(Hook(module, _AUTO_COMPILE, lambda *call: False))
+    return made
 
 
 def _derived_weights(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -118,7 +134,11 @@ def _derived_weights(module: nn.Module) -> dict[str, torch.Tensor]:
         for each in module._forward_pre_hooks.values()
         if isinstance(each, WeightNorm | SpectralNorm | BasePruningMethod)
     ]
-    return {name: vars(module)[name].detach().cpu() for name in names if name in vars(module)}
+    return {
+        name: vars(module)[name].detach().cpu()
+        for name in names
+        if name in vars(module) and not vars(module)[name].is_meta
+    }
 
 
 def _call_and_drop_derived(module: nn.Module, derived: Mapping[str, torch.Tensor], route: Route, *call: Any) -> Any:
@@ -127,39 +147,3 @@ def _call_and_drop_derived(module: nn.Module, derived: Mapping[str, torch.Tensor
         return route(*call)
     finally:
         vars(module).update({name: value for name, value in derived.items() if name in vars(module)})
-
-
-def _apply_if_harmless(
-    scheduler: Scheduler, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    """Runs `_apply`, on which `to`, `half` and the like are built, unless it would change an offloaded weight.
-
-    The check comes first, because `_apply` would convert some buffers before it reached a weight that refuses. It
-    covers all submodules, so their own hooks do not repeat it when `_apply` recurses.
-    """
-    convert = args[0] if args else kwargs["fn"]
-    checked_convert, checked_modules = _checked.get()
-    if convert is checked_convert and module in checked_modules:
-        return original(*args, **kwargs)
-    if scheduler.is_running and discovery.has_diffusers_hook(module, "layerwise_casting"):
-        return original(*args, **kwargs)
-    _check_conversion(module, convert)
-    token = _checked.set((convert, frozenset(module.modules())))
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _checked.reset(token)
-
-
-def _check_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Tries the conversion on a small sample of each kind of offloaded weight, and raises if it changes one."""
-    leaves = (leaf for each in (*module.parameters(), *module.buffers()) for leaf in wrappers.leaves(each))
-    offloaded = (leaf for leaf in leaves if isinstance(leaf, OffloadedTensor))
-    for dtype, device, order in {(each.dtype, each.device, _dimensions_by_stride(each)) for each in offloaded}:
-        sample = torch.empty_permuted([2] * len(order), order, dtype=dtype, device=device)
-        if convert(sample) is not sample:
-            raise RuntimeError(f"An offloaded model's device, dtype and layout cannot change. {RELEASE_FIRST}")
-
-
-def _dimensions_by_stride(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))

@@ -1,9 +1,11 @@
 """Tracks which of one model's weights are on the GPU, and uploads and evicts them."""
 
+import dataclasses
 import warnings
 from collections.abc import Collection, Iterable
 
 import torch
+from torch import nn
 
 from mmgp._telemetry import recorder
 from mmgp.allocator import events
@@ -16,9 +18,11 @@ from mmgp.offload.planning.planner import Planner, Vram
 from mmgp.offload.transfer import pinning
 from mmgp.offload.transfer.prefetch import PrefetchBuffer, UploadBatch
 from mmgp.offload.transfer.uploader import PendingUpload, ReuseFence, Uploader
+from mmgp.offload.weights import discovery
 from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable
-from mmgp.offload.weights.groups import WeightGroup, bytes_in
+from mmgp.offload.weights.groups import Slot, WeightGroup, bytes_in
 from mmgp.offload.weights.model_weights import ModelWeights
+from mmgp.offload.weights.placeholder import kind_of
 from mmgp.sizes import in_words
 
 _GROWTH_BEFORE_REORDERING = 1.25
@@ -36,27 +40,71 @@ class OffloadedModel:
     """
 
     def __init__(
-        self, name: str, weights: ModelWeights, options: ModelOptions, uploader: Uploader, copies: DeviceCopyTable
+        self, name: str, module: nn.Module, options: ModelOptions, uploader: Uploader, copies: DeviceCopyTable
     ) -> None:
         self.name = name
-        self.weights = weights
+        self.module = module
         self.options = options
+        self.is_stale = False
         self.is_in_step = False
         self.fixed: list[WeightGroup] = []
         self.preloaded: list[WeightGroup] = []
         self._uploader = uploader
         self._gpu = uploader.gpu
         self._copies = copies
-        self._planner = Planner(weights.sizes, bytes_in(weights.tiny), options)
-        self._order = LayerOrder(weights.layers)
         self._buffer: PrefetchBuffer | None = None
         self._estimator = ActivationEstimator(self._gpu.device) if options.preloads else None
         self._loaded: Event | None = None
         self._streamed: dict[DeviceCopy, UploadBatch] = {}  # This tells which upload brought each streamed copy.
         self._released: set[DeviceCopy] = set()
         self._steps = 0
-        self._ordered = 0  # This many layers had been used when pinned RAM was last reordered.
         self._has_warned = False
+        blocks = discovery.blocks_to_compile(module)
+        self._compiled_kinds = {type(each) for each in blocks if options.compiled or each._compiled_call_impl}
+        self.set_weights(ModelWeights())
+
+    def set_weights(self, weights: ModelWeights) -> None:
+        """Plans for these weights. The model must not be loaded."""
+        self.weights = weights
+        compiled = [weights.layers_under(each) for each in weights.layers_of if type(each) in self._compiled_kinds]
+        together = {group: bytes_in(layers) for layers in compiled for group in layers}
+        pairs = zip(weights.layers, weights.sizes, strict=True)
+        sizes = [dataclasses.replace(size, compiled_bytes=together.get(group, 0)) for group, size in pairs]
+        self._planner = Planner(sizes, bytes_in(weights.tiny), self.options)
+        self._experts = frozenset(group for mixture in weights.mixtures.values() for group in mixture.layers)
+        # A quantized parameter's library may read its bytes in ways that a placeholder does not see.
+        self._pickable = {group for group in self._experts if not any(map(_is_dressed, group.slots))}
+        self._order = LayerOrder(weights.layers)
+        self._order_when_picking = LayerOrder([each for each in weights.layers if each not in self._experts])
+        self._is_picking = False
+        self._ordered = 0  # This many layers had been used when pinned RAM was last reordered.
+
+    def forget_weights(self) -> None:
+        for group in self.weights.groups:
+            group.dissolve()
+        self.set_weights(ModelWeights())
+
+    def note_compiled(self, module: nn.Module) -> None:
+        """Says that all layers under such a module are needed at once. The next plan makes room for that."""
+        if self.streams and type(module) not in self._compiled_kinds:
+            self._compiled_kinds.add(type(module))
+            self.is_stale = True
+
+    def set_picking(self, is_picking: bool) -> None:
+        """Says whether the mixtures get so few tokens that their experts should move only when they are picked."""
+        if self._buffer is not None and is_picking != self._is_picking:
+            self._is_picking = is_picking
+            self._buffer.follow(self._order_when_picking if is_picking else self._order)
+
+    def picks_from(self, group: WeightGroup) -> bool:
+        return self._is_picking and group in self._pickable and group not in self._copies
+
+    def stop_picking_from(self, groups: Iterable[WeightGroup]) -> None:
+        self._pickable.difference_update(groups)
+
+    @property
+    def streams(self) -> bool:
+        return self._buffer is not None
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +140,7 @@ class OffloadedModel:
         """Uploads the fixed groups, and allocates the prefetch buffer if any layer is streamed."""
         placement = self._place(held_by_others)
         recorder.begin_phase(self.name)
-        self._steps = 0
+        self._steps, self._is_picking = 0, False
         self._make_resident(
             [*self.weights.tiny, *(self.weights.layers[each] for each in sorted(placement.resident))], self.fixed
         )
@@ -127,8 +175,10 @@ class OffloadedModel:
 
     def acquire(self, group: WeightGroup) -> DeviceCopy:
         """Puts the group's GPU tensors in its modules until `release`, and uploads them first if necessary."""
-        if self._buffer is not None:
+        if self._buffer is not None and not self._is_picking:
             self._order.record(group)
+        elif self._buffer is not None and group not in self._experts:
+            self._order_when_picking.record(group)
         copy = self._copies.get(group) or self._stream_in(group)
         copy.swap_in()
         if copy in self._streamed:
@@ -178,7 +228,10 @@ class OffloadedModel:
         return freed
 
     def _preload_more(self, buffer: PrefetchBuffer, estimator: ActivationEstimator, held_by_others: int) -> None:
-        layers, used = self.weights.layers, self._order.first_uses
+        layers, used = (
+            self.weights.layers,
+            {*self._order.first_uses, *self._order_when_picking.first_uses, *self._experts},
+        )
         candidates = self._planner.preload_candidates(lambda at: layers[at] not in self._copies and layers[at] in used)
         if candidates:
             vram = self._vram(held_by_others)
@@ -236,3 +289,7 @@ class OffloadedModel:
 
     def _send(self, group: WeightGroup, memory: torch.Tensor) -> PendingUpload:
         return self._uploader.send([group], memory, [ReuseFence(group.nbytes, [self._gpu.mark()])])
+
+
+def _is_dressed(slot: Slot) -> bool:
+    return kind_of(slot.table[slot.key]) is not None

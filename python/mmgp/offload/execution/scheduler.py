@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 
 from mmgp.allocator import events
+from mmgp.offload.execution import experts
+from mmgp.offload.execution.compiled import CompiledCalls, ToCompile
+from mmgp.offload.execution.hook_point import HookPoint
 from mmgp.offload.execution.model import OffloadedModel
 from mmgp.offload.transfer.uploader import Uploader
 from mmgp.offload.weights import inference_only
@@ -22,14 +25,6 @@ _STATE_LOCK_SECONDS = 10
 _EXTRA_EVICTION = 64 * MIB  # Each eviction waits for the GPU, so it frees extra to put off the next one.
 
 
-class HookPoint(NamedTuple):
-    """Describes one hooked method of a module."""
-
-    models: Sequence[OffloadedModel]  # The module is part of each of these models.
-    groups: Sequence[WeightGroup]  # These layers hold the module's own weights, and not its children's.
-    is_step: bool  # This is false for a method that runs many steps, such as `generate`.
-
-
 class Scheduler:
     """Runs the calls of all models of one manager, and owns the table of their weights' copies on the GPU.
 
@@ -37,10 +32,14 @@ class Scheduler:
     that no half-updated state survives. The scheduler is also the placeholders' `Materializer`.
     """
 
-    def __init__(self, uploader: Uploader) -> None:
+    def __init__(self, uploader: Uploader, refresh: Callable[[], None]) -> None:
+        """`refresh` plans the stale models anew."""
         self.models: list[OffloadedModel] = []
         self.active: list[OffloadedModel] = []
         self.copies = DeviceCopyTable()
+        self.compiled_calls: dict[OffloadedModel, CompiledCalls] = {}
+        self._refresh = refresh
+        self._picker = experts.ExpertPicker(uploader)
         self._uploader = uploader
         self._gpu = uploader.gpu
         self._call_lock = threading.Lock()
@@ -86,7 +85,23 @@ class Scheduler:
             return self._call_step(model, point, function, args, kwargs)
         held = len(self._acquired)
         try:
-            for group in point.groups:
+            compiled = self.compiled_calls[model]
+            if not isinstance(function, ToCompile) and compiled.wants(point):
+                function = ToCompile(function, compiled.inherited)
+            if isinstance(function, ToCompile):
+                return cast(T, compiled.call(point, function, args, kwargs, functools.partial(self._acquire, model)))
+            if mixture := model.weights.mixtures.get(point.module):
+                with self._state_lock:
+                    model.set_picking(experts.picks_few(point.module, mixture.experts, args, kwargs))
+            groups = model.weights.layers_of.get(point.module, ()) if point.is_step else ()
+            if groups and all(map(model.picks_from, groups)):
+                try:
+                    return function(*args, **kwargs)
+                except RuntimeError as error:
+                    if not experts.needs_addresses(error):
+                        raise
+                    model.stop_picking_from(groups)
+            for group in groups:
                 self._acquire(model, group)
             return function(*args, **kwargs)
         finally:
@@ -94,6 +109,8 @@ class Scheduler:
 
     def load(self, model: OffloadedModel) -> None:
         """Loads the model, after unloading those that `coTenantsMap` does not allow beside it."""
+        if not self._running and any(each.is_stale for each in self.models):
+            self._refresh()
         if model not in self.active:
             self.unload([each for each in self.active if each.name not in model.options.co_tenants])
             with self._state_lock:
@@ -157,6 +174,13 @@ class Scheduler:
             return None
         return self._acquire(self._running[-1], host_slice.group).bytes_of(host_slice).data_ptr()
 
+    def note_replaced(self, host_slice: HostSlice) -> None:
+        for model in self.models:
+            model.is_stale |= host_slice.group in model.weights.groups
+
+    def picks_from(self, host_slice: HostSlice) -> experts.ExpertPicker | None:
+        return self._picker if self.is_running and self._running[-1].picks_from(host_slice.group) else None
+
     def _copy_of(self, group: WeightGroup) -> DeviceCopy | None:
         """Returns the group's copy on the GPU, if it has one. A layer of the running model is acquired for this."""
         if self.is_running and group in self._running[-1].weights:
@@ -171,7 +195,7 @@ class Scheduler:
         swapped = [] if model in self._running else model.enter()
         self._running.append(model)
         try:
-            with inference_only.no_saved_tensors():
+            with inference_only.no_saved_tensors(model.name):
                 return self.call(point, function, args, kwargs)
         finally:
             self._running.pop()

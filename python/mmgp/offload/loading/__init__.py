@@ -1,1 +1,1 @@
-"""Reads checkpoints, converts dtypes and quantizes. Importing these modules must not import torch."""
+"""Reads and writes checkpoints, converts dtypes and quantizes."""

@@ -8,6 +8,7 @@ from mmgp.sizes import GIB
 
 _GOLDEN = (5**0.5 - 1) / 2
 _LAYERS_IN_FLIGHT = 3  # One layer computes, one is uploaded, and one covers the work between two layers.
+_EXPERTS_IN_FLIGHT = 2  # One layer can hold all experts of a block, beside which the work between layers is short.
 _LARGEST_DEFAULT_WINDOW = GIB
 
 
@@ -18,6 +19,8 @@ class Layer:
     nbytes: int
     block: int | None = None  # This numbers the repeated block that the layer is in, if it is in one.
     ancestor_bytes: int = 0  # The modules that call the layer keep this many bytes in use while it runs.
+    is_expert: bool = False
+    compiled_bytes: int = 0  # The layer is in a compiled block, whose layers take this much and are all needed at once.
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ def cap_on_weights(usable: int, largest_share: float, working: int) -> int:
 
 def min_buffer_size(layers: Iterable[Layer]) -> int:
     """Returns the size of the smallest prefetch buffer with which the layers can run."""
-    return max((layer.nbytes + layer.ancestor_bytes for layer in layers), default=0)
+    # Beside a compiled block, up to one layer's bytes are lost where the buffer wraps around.
+    return max((layer.nbytes + max(layer.ancestor_bytes, layer.compiled_bytes) for layer in layers), default=0)
 
 
 def wanted_buffer_size(layers: Sequence[Layer], window: int | None) -> int:
@@ -48,7 +52,10 @@ def wanted_buffer_size(layers: Sequence[Layer], window: int | None) -> int:
     largest = max((layer.nbytes for layer in repeated), default=0)
     block = max(blocks.values(), default=largest)
     if window is None:
-        wanted = max(_LAYERS_IN_FLIGHT * largest, min(block, _LARGEST_DEFAULT_WINDOW))
+        in_flight = (_EXPERTS_IN_FLIGHT if layer.is_expert else _LAYERS_IN_FLIGHT for layer in repeated)
+        wanted = max((count * layer.nbytes for count, layer in zip(in_flight, repeated, strict=True)), default=0)
+        compiled = max((layer.compiled_bytes for layer in layers), default=0)
+        wanted = max(wanted, min(block, _LARGEST_DEFAULT_WINDOW), 2 * compiled + largest)
     else:
         wanted = (window + 1) * block if window else 0
     return min(max(wanted, min_buffer_size(layers)), sum(layer.nbytes for layer in layers))
@@ -74,8 +81,9 @@ def ranking(layers: Sequence[Layer]) -> list[int]:
     """Returns the layers' indices in the order in which they become resident.
 
     Every prefix of it is spread evenly over the model, so that uploads overlap with computation throughout a step.
+    Experts come last, because a token needs only a few of them.
     """
-    return sorted(range(len(layers)), key=lambda index: index * _GOLDEN % 1)
+    return sorted(range(len(layers)), key=lambda index: (layers[index].is_expert, index * _GOLDEN % 1))
 
 
 def fill(layers: Sequence[Layer], candidates: Iterable[int], room: int) -> list[int]:

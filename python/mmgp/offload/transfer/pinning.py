@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -18,7 +19,7 @@ from mmgp.offload.planning import plan
 from mmgp.offload.progress import progress
 from mmgp.offload.transfer import staging
 from mmgp.offload.transfer.uploader import LARGEST_BATCH, Uploader
-from mmgp.offload.weights.groups import HostLocation, WeightGroup, bytes_in
+from mmgp.offload.weights.groups import HostLocation, HostSlice, WeightGroup, aligned, bytes_in
 from mmgp.offload.weights.model_weights import ModelWeights
 from mmgp.sizes import MIB, in_words
 
@@ -26,23 +27,25 @@ _LARGEST_CHUNK = 256 * MIB
 _LEAST_CHUNKS = 16
 
 
-def pin(uploader: Uploader, weights: Mapping[str, ModelWeights], options: Options, cap: int) -> None:
-    """Pins the models that ask for it, the main model first, until all pinned RAM reaches `cap`.
+def pin(
+    uploader: Uploader, weights: Mapping[str, ModelWeights], new: Iterable[str], options: Options, cap: int
+) -> None:
+    """Pins those of the `new` models that ask for it, the main model first, until all pinned RAM reaches `cap`.
 
     If any weights stay pageable, the uploader gets a staging ring for them. A warning tells what could not be pinned.
     """
     everything = {group for each in weights.values() for group in each.groups}
     room = cap - sum(each.nbytes for each in pinned.by_owner().values())
-    names = [name for name in weights if options.models[name].pinned]
+    names = [name for name in new if options.models[name].pinned]
     names.sort(key=lambda name: not name.startswith(MAIN_IDS))
     wanted = _choose(weights, names, bytes_in(everything), options.pins_only_blocks)
     pageable = {group for group in everything if not group.is_pinned}
-    if pageable.difference(*wanted.values()) or bytes_in(pageable) > room:
+    if uploader.staging is None and (pageable.difference(*wanted.values()) or _pageable_bytes(pageable) > room):
         room -= _make_ring(uploader, pageable, room)
     chosen = _choose(weights, names, room, options.pins_only_blocks)
     reason = f"perc_reserved_mem_max allows {in_words(cap)} in all"
     chunks: list[Sequence[WeightGroup]] = []
-    with progress("Pinning", sum(map(bytes_in, chosen.values())), options.is_verbose) as bar:
+    with progress("Pinning", sum(map(_pageable_bytes, chosen.values())), options.is_verbose) as bar:
         try:
             for name, groups in chosen.items():
                 _pin_model(uploader.gpu, name, groups, chunks, bar.update)
@@ -50,14 +53,14 @@ def pin(uploader: Uploader, weights: Mapping[str, ModelWeights], options: Option
             reason = str(error).rstrip(".")
     if uploader.staging is None and not all(group.is_pinned for group in everything):
         _make_ring_by_unpinning(uploader, pageable, room, chunks)
-    left = {name: bytes_in(each for each in groups if not each.is_pinned) for name, groups in wanted.items()}
+    left = {name: _pageable_bytes(groups) for name, groups in wanted.items()}
     if which := ", ".join(f"{in_words(nbytes)} of {name}" for name, nbytes in left.items() if nbytes):
-        warnings.warn(f"{which} is not pinned, and so moves more slowly: {reason}.", RuntimeWarning, stacklevel=5)
+        warnings.warn(f"{which} is not pinned, and so moves more slowly: {reason}.", RuntimeWarning, stacklevel=7)
 
 
-def unpin(name: str, weights: ModelWeights, is_verbose: bool) -> None:
+def unpin(name: str, weights: Iterable[HostSlice], is_verbose: bool) -> None:
     """Moves the model's pinned weights to pageable RAM."""
-    slices = [host_slice for group in weights.groups for host_slice in group.slices if host_slice.location.is_pinned]
+    slices = [host_slice for host_slice in weights if host_slice.location.is_pinned]
     nbytes = sum(host_slice.nbytes for host_slice in slices)
     with progress(f"Unpinning {name}", nbytes, is_verbose) as bar:
         for host_slice in slices:
@@ -81,7 +84,8 @@ def reorder_by_use(uploader: Uploader, layers: Sequence[WeightGroup], first_uses
     for groups in chunks.values():
         groups.sort(key=lambda each: each.slices[0].location.start)
         ordered = sorted(groups, key=lambda each: first_uses.get(each, len(first_uses)))
-        chunk, start, _, is_original = groups[0].slices[0].location
+        locations = (host_slice.location for group in groups for host_slice in group.slices)
+        chunk, start, _, is_original = min(locations, key=lambda each: each.start)
         is_ours = not is_original and start + bytes_in(groups) == len(chunk)
         if is_ours and shared_copies(ordered) > shared_copies(groups):
             uploader.finish()
@@ -104,7 +108,11 @@ def _choose(
             *((each, plan.Layer(each.nbytes)) for each in model.tiny),
             *zip(model.layers, model.sizes, strict=True),
         ]
-        rows[name] = [(group, size) for group, size in pairs if not group.is_pinned and group not in seen]
+        rows[name] = [
+            (group, dataclasses.replace(size, nbytes=group.pageable_bytes))
+            for group, size in pairs
+            if not group.is_pinned and group not in seen
+        ]
         seen.update(group for group, _ in pairs)
     chosen = plan.to_pin([[size for _, size in row] for row in rows.values()], room, only_blocks)
     return {name: [rows[name][index][0] for index in indices] for name, indices in zip(rows, chosen, strict=True)}
@@ -118,10 +126,10 @@ def _pin_model(
     advance: Callable[[int], object],
 ) -> None:
     """Pins the groups a chunk at a time, and appends the groups of each new chunk to `chunks`."""
-    limit = min(_LARGEST_CHUNK, max(bytes_in(groups) // _LEAST_CHUNKS, LARGEST_BATCH))
-    for run in plan.runs([group.nbytes for group in groups], limit):
+    limit = min(_LARGEST_CHUNK, max(_pageable_bytes(groups) // _LEAST_CHUNKS, LARGEST_BATCH))
+    for run in plan.runs([group.pageable_bytes for group in groups], limit):
         row = groups[run.start : run.stop]
-        chunk = gpu.pin(bytes_in(row), name)
+        chunk = gpu.pin(_pageable_bytes(row), name)
         holdings.note_pooled(chunk.data_ptr())
         _lay_out(row, chunk, 0)
         chunks.append(row)
@@ -130,11 +138,14 @@ def _pin_model(
 
 
 def _lay_out(groups: Iterable[WeightGroup], chunk: torch.Tensor, start: int) -> None:
-    """Moves the groups into the chunk end to end, as they will lie on the GPU."""
-    for group in groups:
-        for host_slice in group.slices:
-            host_slice.move_to(chunk, start + host_slice.offset)
-        start += group.nbytes
+    """Moves what is pageable in the groups into the chunk end to end, as it will lie on the GPU."""
+    for host_slice in (each for group in groups for each in group.slices if not each.location.is_pinned):
+        host_slice.move_to(chunk, start)
+        start += aligned(host_slice.nbytes)
+
+
+def _pageable_bytes(groups: Iterable[WeightGroup]) -> int:
+    return sum(group.pageable_bytes for group in groups)
 
 
 def _make_ring_by_unpinning(

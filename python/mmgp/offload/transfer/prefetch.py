@@ -93,6 +93,11 @@ class PrefetchBuffer:
         self._predicted.clear()
         self._order.rewind()
 
+    def follow(self, order: LayerOrder[WeightGroup]) -> None:
+        """Predicts by another order from now on."""
+        self._order = order
+        self.cancel_predictions()
+
     def prefetch(self) -> None:
         """Starts to upload the predicted layers, for as long as the buffer has room."""
         while self._prefetches and len(self._prefetched) < _MOST_AHEAD and (first := self._predict(0)):

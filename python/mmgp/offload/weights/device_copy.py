@@ -11,9 +11,7 @@ from mmgp.errors import RamShortError
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.weights import inference_only
 from mmgp.offload.weights.groups import HostSlice, WeightGroup
-from mmgp.offload.weights.placeholder import OffloadedTensor, Placeholder, attributes_of
-
-_set_data = vars(torch._C.TensorBase)["data"].__set__
+from mmgp.offload.weights.placeholder import OffloadedTensor, Placeholder, attributes_of, dress, set_data
 
 
 class DeviceWeight(OffloadedTensor):
@@ -22,6 +20,7 @@ class DeviceWeight(OffloadedTensor):
     was_assigned = False
     is_recast = False
     _mmgp_weight: Placeholder
+    _mmgp_plain: torch.Tensor | None = None
 
     def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
         self._mmgp_weight.requires_grad_(requires_grad)
@@ -33,13 +32,28 @@ class DeviceWeight(OffloadedTensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not self.is_recast:
-            self.check_assignment(value)
-        if (value.data_ptr(), value.stride()) != (self.data_ptr(), self.stride()):
-            self.was_assigned = True
+        self.check_assignment(value, self._mmgp_weight.host_slice.group.owner)
+        if _layout(value) != _layout(self):
+            self.was_assigned, self._mmgp_plain = True, None
             with torch.inference_mode(False), torch.no_grad():
                 source = value.clone() if isinstance(value, Placeholder) else value
-                _set_data(self, view_of(source.untyped_storage(), source))
+                set_data(self, view_of(source.untyped_storage(), source))
+
+    def plain(self, records_grad: bool) -> torch.Tensor:
+        """Returns an alias of the class that the weight had before offloading, for a compiler. It has no gradient."""
+        if self._mmgp_plain is not None:
+            return self._mmgp_plain
+        weight = self._mmgp_weight
+        kind = torch.nn.Parameter if isinstance(weight, torch.nn.Parameter) else torch.Tensor
+        with torch.inference_mode(False):
+            alias: torch.Tensor = torch.Tensor._make_subclass(kind, self, weight.requires_grad and not records_grad)
+        vars(alias).update(attributes_of(self))
+        self._mmgp_plain = dress(alias, weight._mmgp_kind)
+        return self._mmgp_plain
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def write_back(gpu: Gpu, host_slice: HostSlice, memory: torch.Tensor) -> None:
@@ -93,7 +107,7 @@ class DeviceCopy:
             for slot in self.group.slots:
                 table = slot.table
                 weight = table.get(slot.key)
-                if type(weight) is Placeholder and weight.host_slice.group is self.group:
+                if isinstance(weight, Placeholder) and weight.host_slice.group is self.group:
                     key = (id(weight), weight.requires_grad, records_grad)
                     if key not in self._device_weights:
                         self._device_weights[key] = (weight, self._make_weight(weight, records_grad))
@@ -125,7 +139,7 @@ class DeviceCopy:
             for host_slice in self.group.slices:
                 write_back(self._gpu, host_slice, self.bytes_of(host_slice))
         for weight, device_weight in assigned.values():
-            weight.data = device_weight.detach().to(weight.dtype)
+            weight.data = device_weight.detach().to(weight.dtype if device_weight.is_recast else device_weight.dtype)
         self._saved_version = version
         self._swapped.clear()
         self.users = 0
@@ -145,15 +159,17 @@ class DeviceCopy:
     def _make_weight(self, weight: Placeholder, records_grad: bool) -> DeviceWeight:
         with torch.inference_mode(False):
             device_weight: Any = torch.Tensor._make_subclass(DeviceWeight, self._version_counter)
-            _set_data(device_weight, view_of(self.storage(), weight, weight.host_slice.offset))
+            set_data(device_weight, view_of(self.storage(), weight, weight.host_slice.offset))
             if weight.requires_grad and records_grad:
-                device_weight = inference_only.without_gradient(device_weight).as_subclass(DeviceWeight)
+                device_weight = inference_only.without_gradient(device_weight, self.group.owner).as_subclass(
+                    DeviceWeight
+                )
             elif weight.requires_grad:  # Kernels are chosen by this flag, so it must be the weight's.
                 device_weight.requires_grad = True
         vars(device_weight).update(
             attributes_of(weight), _is_param=isinstance(weight, torch.nn.Parameter), _mmgp_weight=weight
         )
-        return cast(DeviceWeight, device_weight)
+        return cast(DeviceWeight, dress(device_weight, weight._mmgp_kind))
 
 
 class DeviceCopyTable(dict[WeightGroup, DeviceCopy]):

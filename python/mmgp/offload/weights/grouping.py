@@ -7,9 +7,9 @@ from torch import nn
 
 from mmgp import wrappers
 from mmgp.offload.planning import plan
-from mmgp.offload.weights import discovery
+from mmgp.offload.weights import discovery, slots
 from mmgp.offload.weights.groups import HostSlice, Slot, WeightGroup, bytes_in
-from mmgp.offload.weights.model_weights import ModelWeights
+from mmgp.offload.weights.model_weights import Mixture, ModelWeights
 from mmgp.offload.weights.placeholder import Placeholder
 from mmgp.sizes import KIB, MIB
 
@@ -40,7 +40,7 @@ def group_weights(models: Mapping[str, nn.Module]) -> dict[str, ModelWeights]:
         key = tuple(modules) if host_slice in large else frozenset(owners[host_slice])
         by_users.setdefault(key, []).append(host_slice)
     for members in by_users.values():
-        WeightGroup(members)  # The constructor sets each member's `group`.
+        WeightGroup(members, min(owners[members[0]]))  # The constructor sets each member's `group`.
     for slot, host_slice in (each for pairs in found.values() for each in pairs):
         host_slice.group.slots.append(slot)
     own = {module: list(dict.fromkeys(host_slice.group for _, host_slice in pairs)) for module, pairs in found.items()}
@@ -48,9 +48,15 @@ def group_weights(models: Mapping[str, nn.Module]) -> dict[str, ModelWeights]:
     return {name: _weights(model, own, layers) for name, model in models.items()}
 
 
+def slices_of(modules: list[nn.Module]) -> list[HostSlice]:
+    return list(dict.fromkeys(host_slice for module in modules for _, host_slice in _placeholders(module)))
+
+
 def _weights(model: nn.Module, own: Mapping[nn.Module, list[WeightGroup]], layers: set[WeightGroup]) -> ModelWeights:
     groups = dict.fromkeys(group for module in model.modules() for group in own[module])
-    has_weights = [module for module in model.modules() if any(own[each] for each in module.modules())]
+    has_weights = [
+        module for module in model.modules() if any(any(slots.registered(each)) for each in module.modules())
+    ]
     layers_of = {module: [each for each in own[module] if each in layers] for module in [model, *has_weights]}
     block_of = {
         group: number
@@ -70,8 +76,13 @@ def _weights(model: nn.Module, own: Mapping[nn.Module, list[WeightGroup]], layer
 
     visit(model, frozenset(), frozenset([model]))
     ordered = [group for group in groups if group in layers]
-    sizes = [plan.Layer(group.nbytes, block_of.get(group), ancestor_bytes[group]) for group in ordered]
-    return ModelWeights([group for group in groups if group not in layers], ordered, sizes, layers_of)
+    mixtures = {
+        router: Mixture(count, frozenset(group for each in experts.modules() for group in layers_of.get(each, ())))
+        for router, experts, count in discovery.mixtures(model)
+    }
+    experts = {group for mixture in mixtures.values() for group in mixture.layers}
+    sizes = [plan.Layer(each.nbytes, block_of.get(each), ancestor_bytes[each], each in experts) for each in ordered]
+    return ModelWeights([group for group in groups if group not in layers], ordered, sizes, layers_of, mixtures)
 
 
 def _placeholders(module: nn.Module) -> Iterator[tuple[Slot, HostSlice]]:
@@ -80,9 +91,14 @@ def _placeholders(module: nn.Module) -> Iterator[tuple[Slot, HostSlice]]:
     def within(holder: Any, entries: Mapping[str, Any]) -> Iterator[tuple[Slot, HostSlice]]:
         for key, tensor in entries.items():
             if isinstance(tensor, Placeholder):
-                yield Slot(holder, key, discovery.has_diffusers_hook(module, "layerwise_casting")), tensor.host_slice
+                yield (
+                    Slot(module, holder, key, discovery.has_diffusers_hook(module, "layerwise_casting")),
+                    tensor.host_slice,
+                )
             elif wrappers.is_wrapper(tensor):
                 yield from within(tensor, wrappers.parts(tensor))
 
-    for table in discovery.tables(module):
-        yield from within(table, table)
+    for table, key in slots.registered(module):
+        yield from within(table, {key: table[key]})
+    for holder, key in slots.companions(module):
+        yield from within(holder, {key: vars(holder)[key]})

@@ -26,12 +26,11 @@ class HostLocation(NamedTuple):
 class HostSlice:
     """The bytes in RAM of one tensor, or of several tensors that overlap."""
 
-    group: "WeightGroup"
-    offset: int  # The slice starts at this byte of its group's copy on the GPU.
-
     def __init__(self, location: HostLocation, nbytes: int) -> None:
         self.location = location
         self.nbytes = nbytes
+        self.group = UNGROUPED
+        self.offset = 0  # The slice starts at this byte of its group's copy on the GPU.
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -50,6 +49,7 @@ class HostSlice:
 class Slot(NamedTuple):
     """A place where a module keeps a weight: a key of one of its dicts, or an attribute of a quantized tensor."""
 
+    module: torch.nn.Module
     holder: Any
     key: str
     is_recast: bool  # diffusers casts the weight up for each call and down again, which is not an edit.
@@ -65,8 +65,9 @@ class WeightGroup:
     A group of the first kind is called a layer.
     """
 
-    def __init__(self, slices: Sequence[HostSlice]) -> None:
+    def __init__(self, slices: Sequence[HostSlice], owner: str) -> None:
         self.slices = slices
+        self.owner = owner  # Messages call the group's model by this name.
         self.slots: list[Slot] = []
         self.version = 0  # Each edit increases it, which marks earlier uploads as stale.
         self.nbytes = 0
@@ -77,6 +78,21 @@ class WeightGroup:
     @property
     def is_pinned(self) -> bool:
         return all(host_slice.location.is_pinned for host_slice in self.slices)
+
+    @property
+    def pageable_bytes(self) -> int:
+        """A layer that has got an adapter is pinned in part."""
+        return sum(aligned(each.nbytes) for each in self.slices if not each.location.is_pinned)
+
+    def dissolve(self) -> None:
+        """Unlinks the group from its slices, so that each one's RAM is freed as soon as no placeholder needs it."""
+        for host_slice in self.slices:
+            host_slice.group, host_slice.offset = UNGROUPED, 0
+        self.slots, self.slices = [], ()
+
+
+# No model has this group. Its members are uploaded anew for each operation, which is slow, and always right.
+UNGROUPED = WeightGroup((), "the model")
 
 
 def bytes_in(groups: Iterable[WeightGroup]) -> int:

@@ -5,21 +5,25 @@ brought to the GPU for as long as the operation takes.
 """
 
 import contextlib
+import copy
 import functools
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch.utils import _pytree
 
-from mmgp._torch.aliases import view_of
-from mmgp.offload.weights.groups import HostSlice, WeightGroup
+from mmgp._torch.aliases import bytes_of, view_of
+from mmgp.offload.weights.groups import HostLocation, HostSlice
+
+Tensor = TypeVar("Tensor", bound=torch.Tensor)
 
 RELEASE_FIRST = "Do it before offloading, or call the manager's release() first."
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OWN_ATTRIBUTES = ("_mmgp_handle", "_mmgp_weight", "_is_param", "was_assigned", "is_recast")
+_OWN_ATTRIBUTES = ("_mmgp_handle", "_mmgp_weight", "_is_param", "was_assigned", "is_recast", "_mmgp_plain")
+set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
 class Materializer(Protocol):
@@ -39,6 +43,17 @@ class Materializer(Protocol):
     def address(self, host_slice: HostSlice) -> int | None:
         """Returns a GPU address that is valid until the running module returns, or None if its model is not running."""
 
+    def note_replaced(self, host_slice: HostSlice) -> None:
+        """Says that a weight has left this slice for a new one, so that its models must be planned again."""
+
+    def picks_from(self, host_slice: HostSlice) -> "Picker | None":
+        """Returns a picker if the slice holds experts of which the running call needs only a few."""
+
+
+class Picker(Protocol):
+    def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operation that only reads, and moves only the bytes that it reads."""
+
 
 class Handle:
     """Links placeholders to their bytes. Aliases share one handle, so that they can all be redirected at once."""
@@ -53,23 +68,52 @@ class OffloadedTensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def _as_ordinary(self, copy: torch.Tensor) -> torch.Tensor:
+    _mmgp_kind: type | None = None  # See `dress`.
+
+    def _as_ordinary(self, values: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
         if isinstance(self, torch.nn.Parameter):
-            copy = torch.nn.Parameter(copy, self.requires_grad)
-        vars(copy).update(attributes_of(self))
-        return copy
+            values = torch.nn.Parameter(values, self.requires_grad)
+        vars(values).update(attributes)
+        return dress(values, self._mmgp_kind)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._as_ordinary(self.detach().clone())
+        attributes = attributes_of(self)
+        values = self.detach().clone()
+        return self._as_ordinary(values, copy.deepcopy(attributes, memo) if self._mmgp_kind else attributes)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._as_ordinary(self.detach().to("cpu", copy=True)).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        ordinary = self._as_ordinary(self.detach().to("cpu", copy=True), attributes_of(self))
+        return ordinary.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
-    def check_assignment(self, value: torch.Tensor) -> None:
-        """Raises RuntimeError unless `value` has this weight's device, dtype and shape."""
-        for name in ("device", "dtype", "shape"):
-            if (old := getattr(self, name)) != (new := getattr(value, name)):
-                raise RuntimeError(f"An offloaded weight's {name} cannot change from {old} to {new}. {RELEASE_FIRST}")
+    def check_assignment(self, value: torch.Tensor, owner: str) -> None:
+        """Raises RuntimeError unless `value` is on this weight's device."""
+        if value.device != self.device:
+            raise RuntimeError(
+                f"A weight of {owner} is offloaded to {self.device}, so `.data =` cannot move it to {value.device}. "
+                'Move its module with `.to("cpu")`, or call the manager\'s release() first.'
+            )
+
+
+def kind_of(tensor: torch.Tensor) -> type | None:
+    """Returns the subclass of `nn.Parameter` that the tensor has, or had before it was offloaded."""
+    if isinstance(tensor, OffloadedTensor):
+        return tensor._mmgp_kind
+    kind = type(tensor)
+    return kind if issubclass(kind, torch.nn.Parameter) and kind is not torch.nn.Parameter else None
+
+
+def dress(tensor: Tensor, kind: type | None) -> Tensor:
+    """Makes the tensor an instance of `kind` too, because libraries tell their quantized parameters by their class."""
+    if kind is not None:
+        tensor.__class__ = _dressed(type(tensor), kind) if isinstance(tensor, OffloadedTensor) else kind
+    return tensor
+
+
+@functools.cache
+def _dressed(ours: type, kind: type) -> type:
+    # The library's own ways to move a parameter would wrap the result's storage, which a placeholder does not have.
+    moves = {name: getattr(torch.Tensor, name) for name in ("to", "cpu", "cuda")}
+    return type(kind.__name__, (ours, kind), {"_mmgp_kind": kind, **moves})
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
@@ -104,9 +148,24 @@ class Placeholder(OffloadedTensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        self.check_assignment(value)
-        if not (isinstance(value, Placeholder) and value._view_key() == self._view_key()):
-            self._mmgp_handle.materializer.exclusively(functools.partial(self._assign, value.detach().clone()))
+        self.check_assignment(value, self.host_slice.group.owner)
+        exclusively = self._mmgp_handle.materializer.exclusively
+        if (value.dtype, value.shape, value.stride()) != (self.dtype, self.shape, self.stride()):
+            exclusively(functools.partial(self._replace, value))
+        elif not (isinstance(value, Placeholder) and value._view_key() == self._view_key()):
+            exclusively(functools.partial(self._assign, value.detach().clone()))
+
+    def _replace(self, value: torch.Tensor) -> None:
+        """Implements `.data = value` for another dtype, shape or layout, which needs a slice of its own."""
+        materializer = self._mmgp_handle.materializer
+        with torch.inference_mode(False), torch.no_grad():
+            values = torch.empty_like(value, device="cpu").copy_(value)
+            ram = bytes_of(values.untyped_storage())
+            handle = Handle(HostSlice(HostLocation(ram, 0, False), len(ram)), materializer)
+            new = Placeholder.of(handle, values, self.device)
+            materializer.note_replaced(self.host_slice)
+            set_data(self, new)
+            self._mmgp_handle = handle
 
     def _view_key(self) -> tuple[object, ...]:
         return self.host_slice, self.storage_offset(), self.stride()
@@ -117,7 +176,7 @@ class Placeholder(OffloadedTensor):
         former = weakref.ref(self._mmgp_handle)
         self._mmgp_handle = Handle(host_slice, materializer)
         if (aliases := former()) is not None:
-            aliases.host_slice = WeightGroup([HostSlice(host_slice.pageable_copy(), host_slice.nbytes)]).slices[0]
+            aliases.host_slice = HostSlice(host_slice.pageable_copy(), host_slice.nbytes)
         self.detach().copy_(value)
 
     def data_ptr(self) -> int:
@@ -125,8 +184,13 @@ class Placeholder(OffloadedTensor):
         address = self._mmgp_handle.materializer.address(self.host_slice) or self.host_slice.tensor.data_ptr()
         return address + int(self.storage_offset()) * self.element_size()
 
-    def untyped_storage(self) -> torch.UntypedStorage:
-        raise RuntimeError(f"An offloaded weight has no storage to save or to share. {RELEASE_FIRST}")
+    def untyped_storage(self) -> Any:
+        return _AbsentStorage(self.host_slice, self.device)
+
+    def in_ram(self) -> torch.Tensor:
+        """Returns a CPU tensor over the weight's own bytes."""
+        ram, start, _, _ = self.host_slice.location
+        return view_of(ram.untyped_storage(), self, start)
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
@@ -144,7 +208,32 @@ class Placeholder(OffloadedTensor):
         if op.is_view and isinstance(args[0], Placeholder):
             return _view(op, args, kwargs)
         weights = [each for each in _pytree.tree_leaves((args, kwargs)) if isinstance(each, Placeholder)]
-        return weights[0]._mmgp_handle.materializer.exclusively(functools.partial(_compute, op, args, kwargs, weights))
+        materializer = weights[0]._mmgp_handle.materializer
+        if len(weights) == 1 and not op._schema.is_mutable and (pick := materializer.picks_from(weights[0].host_slice)):
+            return pick(op, args, kwargs)
+        return materializer.exclusively(functools.partial(_compute, op, args, kwargs, weights))
+
+
+class _AbsentStorage:
+    """Has what `save_pretrained` reads to find tied weights, and refuses all else."""
+
+    def __init__(self, host_slice: HostSlice, device: torch.device) -> None:
+        self.device = device
+        self._host_slice = host_slice
+
+    def data_ptr(self) -> int:
+        return self._host_slice.tensor.data_ptr()
+
+    def nbytes(self) -> int:
+        return self._host_slice.nbytes
+
+    size = nbytes
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        owner = self._host_slice.group.owner
+        raise RuntimeError(f"A weight of {owner} is offloaded, so it has no storage for `{name}`. {RELEASE_FIRST}")
 
 
 @functools.cache
@@ -158,7 +247,8 @@ def _change_metadata(op: Any, args: Any) -> Any:
         return None
     if op is torch.ops.aten.detach_.default:
         return args[0]
-    raise RuntimeError(f"{op} would change an offloaded weight's shape or storage. {RELEASE_FIRST}")
+    owner = args[0].host_slice.group.owner
+    raise RuntimeError(f"{op} would change the shape or storage of an offloaded weight of {owner}. {RELEASE_FIRST}")
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:

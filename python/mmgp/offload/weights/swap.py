@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +10,16 @@ import torch
 from torch import nn
 
 from mmgp import pinned, wrappers
-from mmgp._torch.aliases import view_of
+from mmgp._torch.aliases import bytes_of, view_of
 from mmgp.offload.gpu import Gpu
-from mmgp.offload.weights import discovery
+from mmgp.offload.weights import slots
 from mmgp.offload.weights.formats import format_of
+from mmgp.offload.weights.formats.base import WeightFormat
 from mmgp.offload.weights.groups import HostLocation, HostSlice
-from mmgp.offload.weights.placeholder import Handle, Materializer, Placeholder, attributes_of
+from mmgp.offload.weights.placeholder import Handle, Materializer, Placeholder, attributes_of, dress, kind_of
 from mmgp.sizes import MIB
 
+STREAMED_PREFIX = "_mmgp_"  # A buffer with such a name is never written, and so is treated as a weight.
 _SMALL_BUFFER = MIB
 _ALL_SMALL_BUFFERS = 16 * MIB
 
@@ -34,15 +36,74 @@ class _Extent:
     largest_element: int = 1
 
 
-def modules_of(models: Mapping[str, nn.Module]) -> list[nn.Module]:
-    return list(dict.fromkeys(module for model in models.values() for module in model.modules()))
+def is_offloaded(tensor: torch.Tensor) -> bool:
+    return any(isinstance(leaf, Placeholder) for leaf in wrappers.leaves(tensor))
 
 
 def to_placeholders(modules: list[nn.Module], gpu: Gpu, materializer: Materializer) -> int:
-    """Replaces the modules' parameters and buffers with placeholders.
+    """Replaces the modules' parameters and buffers with placeholders, unless they are that already.
 
     Small buffers and the weights of recurrent layers move to the GPU permanently instead. Returns their bytes.
     """
+    for module in modules:
+        if _repack(module, lambda weight_format, weight: _for_gpu(weight_format, module, weight, gpu)):  # noqa: B023
+            _offload([module], gpu, materializer)  # Repacking has left the weight on the GPU.
+    return _offload(modules, gpu, materializer)
+
+
+def restore(modules: list[nn.Module]) -> None:
+    """Makes all of the modules' tensors ordinary CPU tensors, also those added since. Aliases stay shared."""
+    moved: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Any]] = {}
+
+    def on_cpu(leaf: torch.Tensor) -> torch.Tensor:
+        if isinstance(leaf, Placeholder):
+            return leaf.in_ram()
+        if not leaf.is_cuda:
+            return leaf
+        if wrappers.is_wrapper(leaf) or leaf.layout != torch.strided or leaf.numel() == 0:
+            return leaf.detach().cpu()
+        storage = leaf.untyped_storage()
+        if (key := (leaf.device, storage.data_ptr())) not in moved:
+            moved[key] = (storage, bytes_of(storage).cpu().untyped_storage())
+        return view_of(moved[key][1], leaf)
+
+    for module in modules:
+        _repack(module, lambda weight_format, weight: weight_format.for_cpu(weight))
+    _replace(modules, on_cpu)
+
+
+def move_cached_to_cpu(modules: list[nn.Module]) -> None:
+    """Moves the tensors that the modules keep as plain attributes."""
+    for attributes in map(vars, modules):
+        cached = {name: each for name, each in attributes.items() if isinstance(each, torch.Tensor) and each.is_cuda}
+        attributes.update({name: each.detach().cpu() for name, each in cached.items()})
+
+
+def put(table: dict[str, Any], key: str, new: torch.Tensor) -> None:
+    """Gives a slot a new tensor, as a parameter if it holds one. Other references follow where PyTorch allows it."""
+    old = table[key]
+    if isinstance(old, nn.Parameter) and not isinstance(new, nn.Parameter):
+        new = nn.Parameter(new, old.requires_grad)
+    table[key] = _replace_in_place(old, new)
+
+
+def _for_gpu(weight_format: WeightFormat, module: nn.Module, weight: torch.Tensor, gpu: Gpu) -> Any:
+    return weight if is_offloaded(weight) else weight_format.for_gpu(module, weight, gpu.device)
+
+
+def _repack(module: nn.Module, change: Callable[[WeightFormat, torch.Tensor], torch.Tensor]) -> bool:
+    """Changes each quantized weight, and returns whether that has brought one to the GPU."""
+    has_moved = False
+    for table, key in slots.registered(module):
+        if weight_format := format_of(old := table[key]):
+            was_on_gpu = old.is_cuda
+            if (new := change(weight_format, old)) is not old:
+                put(table, key, new)
+            has_moved |= table[key].is_cuda and not was_on_gpu
+    return has_moved
+
+
+def _offload(modules: list[nn.Module], gpu: Gpu, materializer: Materializer) -> int:
     converters: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
     staying = 0
     for extent in _extents(modules):
@@ -52,42 +113,16 @@ def to_placeholders(modules: list[nn.Module], gpu: Gpu, materializer: Materializ
     for module in modules:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-    for weight in {id(each): each for module in modules for each in module._parameters.values()}.values():
-        if weight is not None and (weight_format := format_of(weight)):
-            weight_format.guard(weight)
+        for weight in module._parameters.values():
+            if weight_format := format_of(weight):
+                weight_format.guard(weight)
     return staying
-
-
-def restore(modules: list[nn.Module]) -> None:
-    """Makes all of the modules' tensors ordinary CPU tensors, also those added since. Aliases stay shared."""
-    moved: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Any]] = {}
-
-    def on_cpu(leaf: torch.Tensor) -> torch.Tensor:
-        if isinstance(leaf, Placeholder):
-            return view_of(leaf.host_slice.location.ram.untyped_storage(), leaf, leaf.host_slice.location.start)
-        if not leaf.is_cuda:
-            return leaf
-        if type(leaf) not in (torch.Tensor, nn.Parameter) or leaf.layout != torch.strided or leaf.numel() == 0:
-            return leaf.detach().cpu()
-        storage = leaf.untyped_storage()
-        if (key := (leaf.device, storage.data_ptr())) not in moved:
-            moved[key] = (storage, _bytes_of(storage).cpu().untyped_storage())
-        return view_of(moved[key][1], leaf)
-
-    _replace(modules, on_cpu)
-    for attributes in map(vars, modules):
-        cached = {name: each for name, each in attributes.items() if isinstance(each, torch.Tensor) and each.is_cuda}
-        attributes.update({name: each.detach().cpu() for name, each in cached.items()})
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _converter_for(extent: _Extent, gpu: Gpu, materializer: Materializer) -> Callable[[torch.Tensor], torch.Tensor]:
     """Returns a function that makes the placeholder, or the permanent GPU tensor, for a tensor in the extent."""
     start = extent.start - extent.start % extent.largest_element
-    whole = _bytes_of(extent.storage)
+    whole = bytes_of(extent.storage)
     if extent.stays_on_gpu:
         storage = whole[start : extent.end].to(gpu.device, copy=True).untyped_storage()
         return lambda leaf: view_of(storage, leaf, -start)
@@ -106,7 +141,11 @@ def _ids_kept_on_gpu(modules: Iterable[nn.Module]) -> set[int]:
     """
     ids, small = set[int](), dict[int, int]()
     for module in modules:
-        buffers = {id(each): each for each in module.buffers(recurse=False) if not wrappers.is_wrapper(each)}
+        buffers = {
+            id(each): each
+            for name, each in module.named_buffers(recurse=False)
+            if not (wrappers.is_wrapper(each) or isinstance(each, Placeholder) or name.startswith(STREAMED_PREFIX))
+        }
         small |= {key: each.nbytes for key, each in buffers.items() if each.nbytes < _SMALL_BUFFER}
         if isinstance(module, nn.modules.batchnorm._NormBase):
             ids |= set(buffers)
@@ -122,9 +161,9 @@ def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
     staying = _ids_kept_on_gpu(modules)
     by_storage: dict[tuple[torch.device, int], list[_Extent]] = {}
     for module in modules:
-        for table in discovery.tables(module):
-            for leaf in (leaf for tensor in table.values() for leaf in wrappers.leaves(tensor)):
-                if leaf.numel() > 0 and not pinned.is_on_device(leaf):
+        for table, key in slots.every(module):
+            for leaf in wrappers.leaves(table[key]):
+                if leaf.numel() > 0 and not isinstance(leaf, Placeholder) and not pinned.is_on_device(leaf):
                     width, storage = leaf.element_size(), leaf.untyped_storage()
                     start = int(leaf.storage_offset()) * width
                     size = width * (
@@ -150,21 +189,23 @@ def _extents(modules: list[nn.Module]) -> Iterator[_Extent]:
 
 def _replace(modules: Iterable[nn.Module], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Converts the modules' tensors. All new ones are made before any is put in, so a failure changes nothing."""
-    slots = [(table, name) for module in modules for table in discovery.tables(module) for name in table]
+    places = [place for module in modules for place in slots.every(module)]
     changes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    for old in (table[name] for table, name in slots):
-        if old is not None and id(old) not in changes and (new := _converted(old, convert)) is not old:
+    for old in (table[name] for table, name in places):
+        if id(old) not in changes and (new := _converted(old, convert)) is not old:
             changes[id(old)] = (old, new)
     final = {key: _replace_in_place(old, new) for key, (old, new) in changes.items()}
-    for table, name in slots:
+    for table, name in places:
         table[name] = final.get(id(table[name]), table[name])
 
 
 def _converted(old: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    new = wrappers.rebuild_weight(old, convert)
-    if new is not old:
-        vars(new).update({name: value for name, value in attributes_of(old).items() if name not in vars(new)})
-    return new
+    new = {id(leaf): (leaf, convert(leaf)) for leaf in wrappers.leaves(old)}
+    if all(before is after for before, after in new.values()):
+        return old
+    weight = wrappers.rebuild_weight(old, lambda leaf: new[id(leaf)][1])
+    vars(weight).update({name: value for name, value in attributes_of(old).items() if name not in vars(weight)})
+    return dress(weight, kind_of(old))
 
 
 def _replace_in_place(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

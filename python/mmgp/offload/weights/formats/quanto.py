@@ -1,4 +1,4 @@
-"""The weight format of optimum-quanto. It does not import that package, which is optional."""
+"""The weight format of optimum-quanto."""
 
 import functools
 from collections.abc import Callable
@@ -9,29 +9,31 @@ from torch import nn
 from torch.utils import _pytree
 
 from mmgp import wrappers
+from mmgp.offload.weights.formats.base import WeightFormat, derives_from
 
-_PACKAGE = "optimum.quanto."
 # The package's other tensor types are packed for the kernels of one device.
-_MOVABLE_TYPES = ("WeightQBytesTensor", "WeightQBitsTensor", "PackedTensor")
+_PORTABLE_TYPES = ("WeightQBytesTensor", "WeightQBitsTensor")
 
 
-class QuantoFormat:
-    """Implements `formats.WeightFormat`."""
-
+class QuantoFormat(WeightFormat):
     def recognises(self, tensor: object) -> bool:
-        return any(kind.__module__.startswith(_PACKAGE) for kind in type(tensor).__mro__)
+        return derives_from(tensor, "optimum.quanto")
 
-    def can_offload(self, tensor: torch.Tensor) -> bool:
-        return type(tensor).__module__.startswith(_PACKAGE) and type(tensor).__name__ in _MOVABLE_TYPES
+    def for_gpu(self, module: nn.Module, weight: Any, device: torch.device) -> Any:
+        """These weights get packed for a kernel of PyTorch's. Packing the others would take a CUDA compiler."""
+        return weight.to(device) if weight.qtype.bits == 4 and weight.dtype == torch.bfloat16 else weight
 
-    def guard(self, weight: torch.Tensor) -> None:
+    def for_cpu(self, weight: Any) -> Any:
+        return weight if type(weight).__name__ in _PORTABLE_TYPES else weight.cpu()
+
+    def guard(self, weight: Any) -> None:
         """optimum-quanto applies an edit to a dequantized temporary, so a fused LoRA would be lost silently."""
         _guard(weight)
 
     def save(self, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """optimum-quanto takes any tensor subclass for a wrapper, so its own code would try to unpack a placeholder."""
         attributes = vars(module.weight)
-        attributes["save_to_state_dict"] = functools.partial(_save, module.weight)
+        attributes["save_to_state_dict"] = functools.partial(_save, _portable(module.weight))
         try:
             return original(*args, **kwargs)
         finally:
@@ -40,8 +42,17 @@ class QuantoFormat:
 
 def _guard(weight: Any) -> Any:
     kind: type = type(weight)
-    weight.__class__ = _guarded(kind)
+    if "_is_guarded" not in vars(kind):
+        weight.__class__ = _guarded(kind)
     return weight
+
+
+def _portable(weight: Any) -> Any:
+    if type(weight).__name__ in _PORTABLE_TYPES:
+        return weight
+    packed = _unguarded(weight)
+    unpacked = packed.weight_qbytes_tensor() if weight.qtype.bits == 8 else packed.weight_qbits_tensor()
+    return wrappers.rebuild(unpacked, torch.Tensor.cpu)
 
 
 def _save(tensor: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -73,6 +84,7 @@ def _guarded(kind: Any) -> type:
         return _guard(result) if op is torch.ops.aten.detach.default else result
 
     members = {
+        "_is_guarded": True,
         "__torch_dispatch__": classmethod(dispatch),
         "__reduce_ex__": lambda self, protocol: _unguarded(self).__reduce_ex__(protocol),
         "data": property(lambda self: self.detach(), _refuse),
