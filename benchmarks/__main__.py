@@ -22,6 +22,8 @@ PARTS = (
     "spill",
     "ram",
     "offload",
+    "offload_forms",
+    "offload_features",
     "telemetry",
     "cpu",
     "page",

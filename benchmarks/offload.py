@@ -82,7 +82,7 @@ def prepare() -> None:
 def measure(method: str, rounds: int) -> dict[str, Any]:
     model, managers = _prepared.pop("model"), list[Any]()
     nbytes = sum(each.nbytes for each in model.parameters())
-    with _watching_ram() as samples:
+    with watching_ram() as samples:
         set_up = gpu_seconds(lambda: managers.append(METHODS[method][1](model)))
     result = {"weights": nbytes, "set-up": set_up, "ram": 1 + (max(samples) - samples[0]) / nbytes}
     if method == PRELOAD:  # This runs first, so that each larger size is unexpected.
@@ -143,7 +143,7 @@ def clean_up() -> None:
 
 
 @contextmanager
-def _watching_ram() -> Iterator[list[int]]:
+def watching_ram() -> Iterator[list[int]]:
     samples, stop = [resident_ram()], threading.Event()
 
     def watch() -> None:
