@@ -105,6 +105,7 @@ def test_the_order_of_the_configs(tmp_path):
         ("{", "not a whole JSON file"),
         ("[]", "no model's config"),
         ("{}", "names no class"),
+        ('{"architectures": ["LlamaForCausalLM"], "hidden_act": "SILU"}', "does not describe a LlamaForCausalLM.*SILU"),
         ('{"architectures": ["pipeline"]}', "names pipeline, which is no model"),
         ('{"_class_name": "Absent"}', "names Absent, which is no model"),
     ],

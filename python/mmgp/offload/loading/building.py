@@ -33,13 +33,15 @@ def fast_load_transformers_model(
     config, origin = _config(model_path, folder, forcedConfigPath, defaultConfigPath)
     kind: Any = modelClass or _class_named_in(config, origin)
     config.pop("quantization_config", None)  # The weights themselves tell how they are quantized.
-    with empty.parameters_on_meta():
-        if hasattr(kind, "config_class"):
-            model = kind(kind.config_class.from_dict(config))
-        elif hasattr(kind, "from_config"):
-            model = kind.from_config(config)
-        else:
-            raise TypeError(f"modelClass must be a model's class from transformers or diffusers, not {kind!r}")
+    if not hasattr(kind, "config_class") and not hasattr(kind, "from_config"):
+        raise TypeError(f"modelClass must be a model's class from transformers or diffusers, not {kind!r}")
+    try:
+        with empty.parameters_on_meta():
+            model = (
+                kind(kind.config_class.from_dict(config)) if hasattr(kind, "config_class") else kind.from_config(config)
+            )
+    except Exception as error:  # The libraries raise errors of any kind for a wrong value.
+        raise ValueError(f"{origin} does not describe a {kind.__name__}: {type(error).__name__}: {error}") from error
     load_model_data(model.eval(), model_path, **options)
     if getattr(model, "generation_config", None) is not None and (folder / "generation_config.json").exists():
         model.generation_config = type(model.generation_config).from_dict(
