@@ -69,11 +69,12 @@ def test_a_cast_leaves_the_other_models_on_the_gpu_and_keeps_ties(machine):
     assert manager.active_models_ids == ["first", "second"], "a conversion that changes nothing evicts nothing"
 
 
-def test_a_memory_format(machine):
-    model = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(3)))
-    twin, x = resident(model, machine).to(memory_format=torch.channels_last), noise(machine, 1, 32, 8, 8)
+@pytest.mark.parametrize(("kind", "form"), [(nn.Conv2d, torch.channels_last), (nn.Conv3d, torch.channels_last_3d)])
+def test_a_memory_format(machine, kind, form):
+    model = nn.Sequential(*(kind(32, 32, 3, padding=1) for _ in range(3)))
+    twin, x = resident(model, machine).to(memory_format=form), noise(machine, 1, 32, *model[0].kernel_size)
     machine.offload(model, 2, budgets=LEAST)
-    model.to(memory_format=torch.channels_last)
+    model.to(memory_format=form)
     assert model[0].weight.stride() == twin[0].weight.stride()
     assert torch.equal(model(x), twin(x))
 
@@ -155,3 +156,12 @@ def test_what_cannot_work_names_the_model_the_call_and_the_way_out(machine, chan
     assert torch.equal(model(x), twin(x))
     manager.release()
     torch.testing.assert_close(model.state_dict(), twin.cpu().state_dict(), rtol=0, atol=0)
+
+
+def test_a_cast_in_inference_mode_leaves_the_buffers_usable(machine):
+    model = llama()
+    expected = continuation(resident(model, machine).bfloat16(), machine)
+    machine.offload(model, 2, budgets=LEAST)
+    with torch.inference_mode():
+        assert torch.equal(continuation(model.bfloat16(), machine), expected)
+    assert torch.equal(continuation(model, machine), expected)

@@ -174,3 +174,12 @@ def test_a_static_cache_does_not_capture_the_model(machine, backend):
     machine.offload(model, 2, budgets=LEAST)
     assert torch.equal(model.generate(prompt, **options), expected)
     assert hasattr(type(copy.deepcopy(model)), "_valid_auto_compile_criteria"), "transformers has renamed it"
+
+
+def test_a_compiled_model_with_no_repeated_blocks_keeps_its_budget(machine, backend):
+    model = nn.Sequential(*(nn.Linear(128 + step, 129 + step) for step in range(8)))
+    twin, x = resident(model, machine), noise(machine)
+    machine.offload(compiled := torch.compile(model, backend=backend), 2, budgets=LEAST)
+    with pytest.warns(RuntimeWarning, match="leaves it uncompiled"):
+        assert torch.equal(compiled(x), twin(x))
+    assert machine.peak_weight_bytes < 2 * LAYER

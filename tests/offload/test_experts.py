@@ -85,7 +85,7 @@ class Router(nn.Module):
 
 def through_an_address(weight, x):
     """Stands for a C++ extension, which takes the address of a weight in this way."""
-    torch._C.TensorBase.data_ptr(weight)
+    assert torch._C.TensorBase.data_ptr(weight) != 0
     return x @ weight[2]
 
 
@@ -101,10 +101,26 @@ ODD_EXPERTS = {
 
 @pytest.mark.parametrize("name", ODD_EXPERTS)
 @pytest.mark.parametrize("profile", [2, 5])
+@pytest.mark.parametrize("is_known", [False, True])
 @torch.no_grad()
-def test_experts_that_are_read_in_other_ways_are_right(machine, profile, name):
+def test_experts_that_are_read_in_other_ways_are_right(machine, profile, name, is_known, monkeypatch):
+    if is_known and name != "an extension":  # Only the code of known libraries is given placeholders.
+        monkeypatch.setattr(Fused, "__module__", "transformers.models.odd")
     model = nn.Sequential(*(Router(ODD_EXPERTS[name]) for _ in range(3)))
     twin = resident(model, machine)
     machine.offload(model, profile, budgets=LEAST)
     for tokens in (1, 50, 1):
         assert torch.equal(model(x := noise(machine, tokens, WIDTH)), twin(x))
+
+
+@torch.no_grad()
+def test_pefts_adapters_on_fused_experts(machine):
+    import peft
+
+    settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(qwen("eager"), settings).eval()
+    twin = resident(model, machine)
+    machine.offload(model, 2, budgets=LEAST)
+    for length in (1, 40, 1):
+        tokens = torch.randint(300, (1, length)).to(machine.device)
+        assert torch.equal(model(tokens).logits, twin(tokens).logits)

@@ -155,7 +155,7 @@ def test_scales_for_blocks(tmp_path):
     ],
 )
 def test_a_scale_is_never_unused(tmp_path, entries):
-    with pytest.raises(ValueError, match="does not know the quantization with the scale weight_scale"):
+    with pytest.raises(ValueError, match="does not know, with the scale weight_scale"):
         load_model_data(nn.Linear(8, 8, bias=False), saved(entries, tmp_path), ignore_unused_weights=True)
 
 
@@ -337,3 +337,36 @@ def test_postprocessing_sees_the_models_names_and_progress_can_be_silenced(tmp_p
     assert capsys.readouterr() == ("", "")
     load_model_data(model, path)
     assert "Loading" in capsys.readouterr().err
+
+
+def test_a_model_with_fp8_layers_of_its_own_gets_plain_tensors(tmp_path):
+    model = nn.Linear(8, 8, bias=False)
+    model.register_buffer("scale_weight", torch.ones(1))
+    state = {"weight": torch.randn(8, 8).to(torch.float8_e4m3fn), "scale_weight": torch.full([1], 0.5)}
+    load_model_data(model, saved(state, tmp_path), default_dtype=torch.float32)
+    same_state(model, state)
+
+
+def test_a_head_that_the_config_ties_and_the_file_has_apart(tmp_path):
+    (twin := llama(tie_word_embeddings=False)).save_pretrained(tmp_path)
+    load_model_data(model := llama(), tmp_path)
+    same_state(model, twin.state_dict())
+
+
+def test_what_transformers_computes_need_not_be_in_the_file(tmp_path):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    config = transformers.MarianConfig(vocab_size=50, pad_token_id=0, decoder_start_token_id=0, **sizes)
+    (twin := transformers.MarianMTModel(config)).save_pretrained(tmp_path)
+    load_model_data(model := empty(lambda: transformers.MarianMTModel(config)), tmp_path)
+    same_state(model, twin.state_dict())
+
+
+def test_gpt2_in_4_bits_gets_linear_layers(tmp_path):
+    config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "plain")
+    settings = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+    twin = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "plain", **settings)
+    twin.save_pretrained(tmp_path / "small")
+    load_model_data(model := empty(lambda: transformers.GPT2LMHeadModel(config)), tmp_path / "small")
+    tokens = torch.tensor([[1, 2, 3]])
+    torch.testing.assert_close(model(tokens).logits, twin(tokens).logits, rtol=0, atol=0.01)

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import quantized
 from mmgp import offload
 from quantized import DTYPE, FORMS
-from zoo import LEAST, wan_inputs
+from zoo import LEAST, llama, wan_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
 BLOCK_BYTES = sum(each.nbytes for each in quantized.original().blocks.parameters())
@@ -80,3 +81,29 @@ def test_save_model_keeps_the_quantization(machine, pair, tmp_path, is_offloaded
     machine.offload(again := offload.fast_load_transformers_model(path), 2, budgets=LEAST)
     with torch.no_grad():
         assert torch.equal(run(again, machine), expected)
+
+
+def test_compiled_blocks_give_the_resident_models_result_to_rounding(machine, pair):
+    model, expected = pair
+    if type(model.blocks[0].attn1.to_q.weight).__name__.endswith(("GGUFParameter", "QBitsTensor")):
+        pytest.skip("this backend fails on the resident model too")
+    torch.compiler.reset()
+    machine.offload(model, 2)
+    model.compile_repeated_blocks(backend="aot_eager")
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(run(model, machine), expected, rtol=0, atol=0.1)
+
+
+def test_save_pretrained_writes_torchaos_weights(machine, tmp_path):
+    from torchao.quantization import Float8WeightOnlyConfig
+    from transformers import AutoModelForCausalLM, TorchAoConfig
+
+    llama().bfloat16().save_pretrained(tmp_path / "plain")
+    settings = TorchAoConfig(Float8WeightOnlyConfig())
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", quantization_config=settings)
+    model.save_pretrained(tmp_path / "resident")
+    machine.offload(model, 2)
+    model.save_pretrained(tmp_path / "offloaded")
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("offloaded", "resident"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -238,7 +238,7 @@ FIRST = "blocks.0.first"
         ({f"{FIRST}.lora_A.weight": torch.ones(4, 7)}, f"{FIRST} needs floats of the shape [4, 128]"),
         ({"blocks.0.norm.lora_A.weight": torch.ones(4, WIDTH)}, "only one of the two matrices for blocks.0.norm"),
         ({f"{FIRST}.lora_magnitude_vector": torch.ones(WIDTH)}, "no plain LoRA"),
-        ({f"{FIRST}.lora_B.bias": torch.ones(WIDTH)}, "no plain LoRA"),
+        ({f"{FIRST}.lora_A.bias": torch.ones(WIDTH)}, "no plain LoRA"),
         ({f"{FIRST}.alpha": torch.ones(3)}, "alpha"),
         (None, "bad.safetensors"),
     ],
@@ -268,3 +268,54 @@ def test_bad_multipliers_change_nothing(tmp_path, multipliers):
     with pytest.raises(ValueError, match="lora_multi"):
         offload.load_loras_into_model(model, write(tmp_path / "lora.safetensors", matrices(model)), multipliers)
     assert list(model.buffers()) == []
+
+
+def test_what_diffusers_saves_for_one_model_keeps_its_alpha(machine, tmp_path):
+    model, inputs = wan_transformer(), wan_inputs(machine)
+    twin = resident(model, machine)
+    twin.add_adapter(peft.LoraConfig(r=4, lora_alpha=12, target_modules=["to_q", "to_v"], init_lora_weights=False))
+    twin.save_lora_adapter(tmp_path)
+    load_loras_into_model(model.to(machine.device), tmp_path)
+    torch.testing.assert_close(model(*inputs).sample, twin(*inputs).sample)
+
+
+def test_a_part_of_wans_original_layout_with_underscores_and_differences(tmp_path):
+    model, down, up, difference = wan_transformer(), torch.randn(2, 48), torch.randn(48, 2), torch.randn(48)
+    expected = fused(model, ({"blocks.1.attn2.to_k": (down, up)}, 0.5))
+    expected.blocks[2].norm2.bias += difference
+    stem = "lora_unet_blocks_1_cross_attn_k"
+    tensors = {f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up, f"{stem}.alpha": torch.tensor(1)}
+    save_file(tensors | {"diffusion_model.blocks.2.norm3.diff_b": difference}, tmp_path / "wan.safetensors")
+    load_loras_into_model(model, tmp_path / "wan.safetensors")
+    inputs = wan_inputs(difference)
+    torch.testing.assert_close(model(*inputs).sample, expected(*inputs).sample, rtol=1e-3, atol=1e-3)
+
+
+def test_adapters_outlast_quantizing_and_layerwise_casting(machine, tmp_path):
+    model, inputs = wan_transformer(), wan_inputs(machine)
+    pairs = {name: (down, up / 1e3) for name, (down, up) in matrices(model).items()}
+    path, styled = write(tmp_path / "lora.safetensors", pairs), fused(model, (pairs, 1e3)).to(machine.device)
+    other = copy.deepcopy(model)
+    other.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    for each, options in ((model, {"quantizeTransformer": True}), (other, {})):
+        load_loras_into_model(each, path, 1e3)
+        machine.offload(each, 2, budgets=LEAST, **options)
+        for _ in range(2):
+            assert (each(*inputs).sample - styled(*inputs).sample).abs().mean() < 0.05
+
+
+def test_ctrl_c_while_adapters_are_pinned_leaves_the_model_offloaded(machine, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model, x = Tower(4), noise(machine)
+    base, pairs = resident(model, machine), matrices(model)
+    manager, path = machine.offload(model, 2, budgets=LEAST), write(tmp_path / "lora.safetensors", pairs)
+    with monkeypatch.context() as patch:
+        patch.setattr(machine.gpu, "pin", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            load_loras_into_model(model, path)
+    assert torch.equal(model(x), base(x))
+    assert manager.active_models_ids == ["transformer"]
+    load_loras_into_model(model, path)
+    torch.testing.assert_close(model(x), fused(base, (pairs, 1))(x), rtol=1e-4, atol=1e-4)

@@ -250,3 +250,22 @@ def test_picked_experts_are_ordered_like_streamed_ones(profile):
         results += [*model(1, 2), *model(99, 5), *model(1, 1)]
     manager.release()
     assert are_right(*results)
+
+
+@in_child()
+def test_a_release_unpins_a_model_that_was_sent_to_the_cpu():
+    model = Copier([9] * 3)
+    manager = offload.profile(model, 2)
+    model.cpu()
+    manager.release()
+    assert pinned.by_owner() == {}
+    assert all(holds(layer.weight, seed) for seed, layer in enumerate(model.layers))
+
+
+@in_child()
+def test_mapped_weights_are_mapped_again_when_their_model_is_back():
+    model = Copier([9] * 3)
+    mmgp.runtime.map_in_ram(model.layers[1])
+    offload.profile(model, 2, budgets=10)
+    assert are_right(model.cpu().cuda()())
+    assert mmgp.mapped.is_mapped(model.layers[1].weight)

@@ -122,3 +122,21 @@ def test_the_class_can_be_given(tmp_path):
 
     (twin := llama()).save_pretrained(tmp_path)
     same_state(fast_load_transformers_model(tmp_path, modelClass=LlamaModel), twin.model)
+
+
+def test_the_generation_config_is_saved(tmp_path):
+    (model := llama()).generation_config.repetition_penalty = 1.5
+    save_model(model, tmp_path / "model.safetensors")
+    assert fast_load_transformers_model(tmp_path / "model.safetensors").generation_config.repetition_penalty == 1.5
+
+
+def test_a_layer_with_a_forward_of_its_own_is_not_replaced_and_a_warning_says_how_little_is(tmp_path):
+    class Router(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).softmax(-1)
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), Router(8, 8), torch.nn.Conv1d(8, 8, 3))
+    save_model(model, tmp_path / "model.safetensors")
+    with pytest.warns(RuntimeWarning, match="stays unquantized"):
+        load_model_data(model, tmp_path / "model.safetensors", do_quantize=True)
+    assert [type(each) for each in model] == [quanto.nn.QLinear, Router, torch.nn.Conv1d]

@@ -16,6 +16,7 @@ from mmgp.offload.execution import hooks
 from mmgp.offload.execution.attachment import Attachment
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.loading import convert
+from mmgp.offload.lora import layers
 from mmgp.offload.planning import auto
 from mmgp.offload.transfer.uploader import Uploader
 from mmgp.offload.weights import discovery
@@ -91,7 +92,8 @@ class Manager:
             if self._options.dtype is not None:
                 convert.convert_floats(model, self._options.dtype, self._options.is_verbose)
             if self._options.models[name].quantized:
-                convert.quantize(name, model, qtype, self._options.is_verbose)
+                with layers.taken_off(model):
+                    convert.quantize(name, model, qtype, self._options.is_verbose)
 
     def _choose_profile(self, given: Mapping[str, Any]) -> str:
         """Resolves `profile_type.Auto`, and returns the reason for its choice."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmgp import mapped
+from mmgp import mapped, runtime
 from mmgp.offload.execution import conversion, hooks
 from mmgp.offload.execution.compiled import CompiledCalls
 from mmgp.offload.execution.hook_point import HookPoint
@@ -57,6 +57,7 @@ class Attachment:
         models = self.scheduler.models
         self.scheduler.unload(models)
         self._uploader.staging = None
+        self.adopt(list(self.parked))  # Their tensors lie in pinned RAM too.
         modules = list(dict.fromkeys([*self._modules, *_modules_of(models)]))
         for model in models:
             pinning.unpin(model.name, grouping.slices_of(list(model.module.modules())), self._options.is_verbose)
@@ -75,6 +76,12 @@ class Attachment:
         changed = set(modules)
         self._dissolve([each for each in self.scheduler.models if not changed.isdisjoint(each.weights.layers_of)])
 
+    def unpark(self, modules: list[nn.Module]) -> None:
+        self.invalidate(modules)
+        self.parked.difference_update(modules)
+        self._map([each for each in self.scheduler.models if each.is_stale], is_verbose=False)
+        self.adopt(modules)
+
     def adopt(self, modules: list[nn.Module]) -> int:
         """Offloads what is not yet offloaded in these modules. Returns the bytes that stay on the GPU."""
         self._modules.update(dict.fromkeys(modules))
@@ -91,7 +98,8 @@ class Attachment:
                 self._unhook(modules)
                 work()
             finally:
-                self._refresh()
+                self._hook(self.scheduler.models)
+            self._refresh()
 
         if self.scheduler.is_running:
             raise RuntimeError("A model's adapters cannot be loaded or unloaded while one of the models runs.")
@@ -126,15 +134,14 @@ class Attachment:
 
     def _plan(self, models: list[OffloadedModel], is_verbose: bool) -> int:
         by_name = {each.name: each.module for each in models}
-        on_gpu = {name: each for name, each in by_name.items() if self.parked.isdisjoint(each.modules())}
-        mapped.map_parameters(on_gpu, max(self._cap, 1), int(is_verbose))
+        self._hook(models)
+        self._map(models, is_verbose)
         staying = self.adopt([each for each in _modules_of(models) if each not in self.parked])
         weights = grouping.group_weights(by_name)
         for model in models:
             model.set_weights(weights[model.name])
         everything = {each.name: each.weights for each in self.scheduler.models}
         pinning.pin(self._uploader, everything, list(weights), self._options, self._cap)
-        self._hook(models)
         self._uploader.gpu.synchronize()  # The small buffers may next be read on any stream.
         self._uploader.gpu.empty_cache()  # A model may have come from the GPU.
         for model in models:
@@ -142,24 +149,33 @@ class Attachment:
             model.is_stale = False
         return staying
 
+    def _map(self, models: list[OffloadedModel], is_verbose: bool) -> None:
+        """Carries out `map_in_ram`, except in a model that is parked or whose marked weights have been offloaded."""
+
+        def can_be_mapped(model: nn.Module) -> bool:
+            marked = (weight for each in model.modules() if runtime.is_marked(each) for weight in each.parameters())
+            return self.parked.isdisjoint(model.modules()) and not any(map(swap.is_offloaded, marked))
+
+        chosen = {each.name: each.module for each in models if can_be_mapped(each.module)}
+        mapped.map_parameters(chosen, max(self._cap, 1), int(is_verbose))
+
     def _hook(self, models: list[OffloadedModel]) -> None:
         """Hooks the modules that have no hooks yet."""
         # A module of a model that is nested in another one belongs to the inner, smaller model first.
-        by_size = sorted(self.scheduler.models, key=lambda each: len(each.weights.layers_of))
+        hooked = {each: set(discovery.modules_with_weights(each.module)) for each in models}
+        members = {each: set(each.module.modules()) for each in self.scheduler.models}
+        by_size = sorted(members, key=lambda each: len(members[each]))
         roots = {each.module for each in by_size}
         for model in models:
             for path, module in model.module.named_modules(prefix=model.name):
-                if module in self._hooks or module not in model.weights.layers_of:
-                    continue
-                owners = [each for each in by_size if module in each.weights.layers_of]
-                names = hooks.entry_points(path, module, is_model=module in roots)
-                points = {name: HookPoint(module, owners, name != "generate") for name in names}
-                _ATTACHMENTS[module] = weakref.ref(self)
-                self._hooks[module] = hooks.make(
-                    self.scheduler, module, points, functools.partial(self._apply, path, module)
-                )
-                for hook in self._hooks[module]:
-                    hook.install()
+                if module in hooked[model] and module not in self._hooks:
+                    owners = [each for each in by_size if module in members[each]]
+                    names = hooks.entry_points(path, module, is_model=module in roots)
+                    points = {name: HookPoint(module, owners, name != "generate") for name in names}
+                    made = hooks.make(self.scheduler, module, points, functools.partial(self._apply, path, module))
+                    _ATTACHMENTS[module], self._hooks[module] = weakref.ref(self), made
+                    for hook in made:
+                        hook.install()
 
     def _unhook(self, modules: list[nn.Module]) -> None:
         for module in modules:
@@ -172,17 +188,21 @@ class Attachment:
         """Replaces `Module._apply`. The outermost call converts the weights of all submodules."""
         convert = args[0] if args else kwargs["fn"]
 
+        recurse = kwargs.get("recurse", all(args[1:]))
+
+        def apply_to_rest(rest: conversion.Convert) -> None:
+            before = self._converting
+            try:
+                self._converting = rest
+                original(rest, *args[1:], **{name: each for name, each in kwargs.items() if name != "fn"})
+            finally:
+                self._converting = before
+
         def run() -> None:
             if convert is self._converting or self.scheduler.is_running:
                 original(*args, **kwargs)
-                return
-            modules = list(module.modules()) if kwargs.get("recurse", all(args[1:])) else [module]
-            before = self._converting
-            try:
-                self._converting = convert
-                conversion.apply(self, path, modules, convert, functools.partial(original, *args, **kwargs))
-            finally:
-                self._converting = before
+            else:
+                conversion.apply(self, path, list(module.modules()) if recurse else [module], convert, apply_to_rest)
 
         self.scheduler.exclusively(run)
         return module

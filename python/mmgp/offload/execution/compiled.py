@@ -16,10 +16,13 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
 
+from mmgp import wrappers
 from mmgp.offload.execution.hook_point import HookPoint
 from mmgp.offload.execution.model import OffloadedModel
 from mmgp.offload.weights import discovery
 from mmgp.offload.weights.device_copy import DeviceWeight
+from mmgp.offload.weights.formats import format_of
+from mmgp.offload.weights.formats.base import WeightFormat
 from mmgp.offload.weights.groups import Slot, WeightGroup
 
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
@@ -55,6 +58,7 @@ class _Region(NamedTuple):
     modules: set[nn.Module]
     hooks: list[Hideable]
     has_many_blocks: bool
+    quantized: list[tuple[WeightFormat, torch.Tensor]]
 
 
 class CompiledCalls:
@@ -66,6 +70,7 @@ class CompiledCalls:
         self._hooks = hooks
         self._held: Collection[nn.Module] = ()  # The running compiled call has brought all weights of these.
         self._blocks = set(discovery.blocks_to_compile(model.module))
+        self._roots = (model.module, getattr(model.module, "_orig_mod", None))
         self._regions: dict[nn.Module, _Region] = {}
 
     def wants(self, point: HookPoint) -> bool:
@@ -81,7 +86,7 @@ class CompiledCalls:
         if point.module in self._held:  # The graph of the enclosing call has a break.
             return _run(method, args, kwargs)
         region = self._regions.get(point.module) or self._regions.setdefault(point.module, self._region(point.module))
-        is_large = region.has_many_blocks or point.module is self._model.module
+        is_large = region.has_many_blocks or point.module in self._roots
         if not point.is_step or (self._model.streams and is_large):
             for group in self._model.weights.layers_of.get(point.module, ()) if point.is_step else ():
                 acquire(group)
@@ -101,11 +106,15 @@ class CompiledCalls:
                 table[key] = plain
             for hook in region.hooks:
                 hook.hide()
+            for weight_format, weight in region.quantized:
+                weight_format.unguard(weight)
             return _run(method, args, kwargs)
         finally:
             self._held = held_before
             for hook in region.hooks:
                 hook.show()
+            for weight_format, weight in region.quantized:
+                weight_format.guard(weight)
             for table, key, weight, plain in swaps:
                 if table.get(key) is plain:
                     table[key] = weight
@@ -133,6 +142,7 @@ class CompiledCalls:
             # The module's own hooks stay, so that another thread that calls it waits for its turn.
             [hook for each in modules - {module} for hook in self._hooks.get(each, ())],
             len(self._blocks & (modules - {module})) > 1,
+            [(found, each) for each in module.parameters() if wrappers.is_wrapper(each) and (found := format_of(each))],
         )
 
 

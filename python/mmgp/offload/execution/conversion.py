@@ -20,22 +20,22 @@ class Owner(Protocol):
 
     def invalidate(self, modules: list[nn.Module]) -> None: ...
 
+    def unpark(self, modules: list[nn.Module]) -> None: ...
+
     def adopt(self, modules: list[nn.Module]) -> int: ...
 
 
 def apply(
-    owner: Owner, path: str, modules: list[nn.Module], convert: Convert, convert_rest: Callable[[], object]
+    owner: Owner, path: str, modules: list[nn.Module], convert: Convert, apply_to_rest: Callable[[Convert], object]
 ) -> None:
-    """Converts the offloaded weights one at a time, and then lets `convert_rest` see all other tensors.
+    """Converts the offloaded weights one at a time, and then gives `apply_to_rest` a conversion for all other tensors.
 
     Modules that are sent to the CPU are *parked*: they are ordinary modules until they are sent back. If the conversion
     cannot work, it raises RuntimeError before anything has changed.
     """
     parked = [each for each in modules if each in owner.parked]
     if parked and _target(path, convert, torch.device("cpu"), owner.device) == owner.device:
-        owner.invalidate(parked)
-        owner.parked.difference_update(parked)
-        owner.adopt(parked)
+        owner.unpark(parked)
     if _target(path, convert, owner.device, owner.device) != owner.device:
         owner.invalidate(modules)
         owner.parked.update(modules)
@@ -44,14 +44,7 @@ def apply(
         owner.invalidate(modules)
         for module in modules:
             _convert_weights(owner, module, convert)
-    hidden = [(table, key, table[key]) for table, key in _offloaded(modules)]
-    try:
-        for table, key, _ in hidden:
-            table[key] = None
-        convert_rest()
-    finally:
-        for table, key, weight in hidden:
-            table[key] = weight
+    apply_to_rest(lambda tensor: tensor if swap.is_offloaded(tensor) else convert(tensor))
 
 
 def _offloaded(modules: list[nn.Module]) -> list[tuple[dict[str, torch.Tensor | None], str]]:
@@ -60,8 +53,7 @@ def _offloaded(modules: list[nn.Module]) -> list[tuple[dict[str, torch.Tensor | 
 
 def _target(path: str, convert: Convert, source: torch.device, gpu: torch.device) -> torch.device:
     """Returns the device to which the conversion sends a tensor from `source`."""
-    # A conversion to a memory format fails for a tensor of another rank, or ignores it.
-    once = convert(torch.empty(2, 2, 2, 2, device=source))
+    once = convert(torch.empty(2, device=source))
     if once.device not in (gpu, torch.device("cpu")):
         raise RuntimeError(f"{path} is offloaded to {gpu}, so .to() cannot move it to {once.device}. {RELEASE_FIRST}")
     return once.device

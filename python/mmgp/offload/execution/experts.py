@@ -1,7 +1,7 @@
 """Moves only the experts that a few tokens pick.
 
-Their modules keep their placeholders for such a call, and each operation gets just the bytes that it reads. So a
-module that turns out to read all of its experts is slow, and still right.
+The GPU reads pinned experts in place. The modules of other experts keep their placeholders for such a call, and each
+operation gets just the bytes that it reads. A module that reads all of its experts is slow, and still right.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from torch.utils import _pytree
 from mmgp._torch.aliases import view_of
 from mmgp.offload.transfer.uploader import ReuseFence, Uploader
 from mmgp.offload.weights.groups import HostSlice, WeightGroup, aligned
-from mmgp.offload.weights.placeholder import Placeholder
+from mmgp.offload.weights.placeholder import Placeholder, kind_of
 
 _USUAL_PICKS = 2
 
@@ -30,9 +30,20 @@ def picks_few(router: nn.Module, experts: int, args: Any, kwargs: Any) -> bool:
     return states.shape[:-1].numel() * picks <= experts
 
 
-def needs_addresses(error: RuntimeError) -> bool:
-    """Returns whether a C++ extension has failed because a placeholder has no address."""
-    return "Cannot access data pointer" in str(error)
+def lies_in_place(group: WeightGroup) -> bool:
+    """Returns whether the group lies in our own pinned RAM just as it would on the GPU."""
+    ram, start, is_pinned, is_original = group.slices[0].location
+    is_one_run = all(each.location.ram is ram and each.location.start == start + each.offset for each in group.slices)
+    return is_pinned and not is_original and is_one_run
+
+
+def takes_placeholders(group: WeightGroup) -> bool:
+    """Returns whether the group's modules read it only through PyTorch's dispatcher. Other code may take addresses."""
+    return all(
+        type(slot.module).__module__.startswith(("torch.nn.", "transformers."))
+        and kind_of(slot.table[slot.key]) is None
+        for slot in group.slots
+    )
 
 
 class ExpertPicker:

@@ -15,6 +15,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from mmgp.offload.execution.compiled import OTHER_WAY, ToCompile, set_eval_frame
 from mmgp.offload.execution.hook_point import HookPoint
+from mmgp.offload.execution.saving import save_pretrained
 from mmgp.offload.execution.scheduler import Scheduler
 from mmgp.offload.weights.formats import format_of
 
@@ -122,6 +123,8 @@ def make(scheduler: Scheduler, module: nn.Module, points: Mapping[str, HookPoint
         made.append(Hook(module, name, route))
     if (weight_format := format_of(module._parameters.get("weight"))) and weight_format.save:
         made.append(Hook(module, "_save_to_state_dict", functools.partial(weight_format.save, module)))
+    if callable(getattr(type(module), "save_pretrained", None)):
+        made.append(Hook(module, "save_pretrained", functools.partial(save_pretrained, scheduler, module)))
     if hasattr(module, _AUTO_COMPILE):
         made.append(Hook(module, _AUTO_COMPILE, lambda *call: False))
     return made

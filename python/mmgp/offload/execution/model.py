@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from mmgp._telemetry import recorder
+from mmgp._torch.aliases import bytes_of
 from mmgp.allocator import events
+from mmgp.offload.execution import experts
 from mmgp.offload.execution.preload import ActivationEstimator
 from mmgp.offload.gpu import Event
 from mmgp.offload.options import ModelOptions
@@ -20,9 +22,8 @@ from mmgp.offload.transfer.prefetch import PrefetchBuffer, UploadBatch
 from mmgp.offload.transfer.uploader import PendingUpload, ReuseFence, Uploader
 from mmgp.offload.weights import discovery
 from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable
-from mmgp.offload.weights.groups import Slot, WeightGroup, bytes_in
-from mmgp.offload.weights.model_weights import ModelWeights
-from mmgp.offload.weights.placeholder import kind_of
+from mmgp.offload.weights.groups import WeightGroup, bytes_in
+from mmgp.offload.weights.model_weights import Mixture, ModelWeights
 from mmgp.sizes import in_words
 
 _GROWTH_BEFORE_REORDERING = 1.25
@@ -72,8 +73,8 @@ class OffloadedModel:
         sizes = [dataclasses.replace(size, compiled_bytes=together.get(group, 0)) for group, size in pairs]
         self._planner = Planner(sizes, bytes_in(weights.tiny), self.options)
         self._experts = frozenset(group for mixture in weights.mixtures.values() for group in mixture.layers)
-        # A quantized parameter's library may read its bytes in ways that a placeholder does not see.
-        self._pickable = {group for group in self._experts if not any(map(_is_dressed, group.slots))}
+        self._pickable = set(filter(experts.takes_placeholders, self._experts))
+        self._gains_by_picking: dict[Mixture, bool] = {}
         self._order = LayerOrder(weights.layers)
         self._order_when_picking = LayerOrder([each for each in weights.layers if each not in self._experts])
         self._is_picking = False
@@ -90,17 +91,20 @@ class OffloadedModel:
             self._compiled_kinds.add(type(module))
             self.is_stale = True
 
-    def set_picking(self, is_picking: bool) -> None:
-        """Says whether the mixtures get so few tokens that their experts should move only when they are picked."""
+    def set_picking(self, mixture: Mixture, has_few_picks: bool) -> None:
+        """Says that a mixture is about to run. With few picks, its experts move only when they are picked."""
+        if mixture not in self._gains_by_picking:
+            can_pick = all(each in self._pickable or experts.lies_in_place(each) for each in mixture.layers)
+            self._gains_by_picking[mixture] = can_pick or len(mixture.layers) >= mixture.experts
+        is_picking = has_few_picks and self._gains_by_picking[mixture]
         if self._buffer is not None and is_picking != self._is_picking:
             self._is_picking = is_picking
             self._buffer.follow(self._order_when_picking if is_picking else self._order)
 
     def picks_from(self, group: WeightGroup) -> bool:
-        return self._is_picking and group in self._pickable and group not in self._copies
-
-    def stop_picking_from(self, groups: Iterable[WeightGroup]) -> None:
-        self._pickable.difference_update(groups)
+        """Returns whether the group's module should keep its placeholders for this call."""
+        is_wanted = self._is_picking and group in self._pickable and group not in self._copies
+        return is_wanted and not experts.lies_in_place(group)
 
     @property
     def streams(self) -> bool:
@@ -207,7 +211,8 @@ class OffloadedModel:
         if self._buffer is not None:
             if self._estimator is not None:
                 self._estimator.end_step()
-            if len(self._order.first_uses) > _GROWTH_BEFORE_REORDERING * self._ordered:
+            is_read_in_place = any(copy.group in self._experts for copy in self._streamed)
+            if not is_read_in_place and len(self._order.first_uses) > _GROWTH_BEFORE_REORDERING * self._ordered:
                 self._ordered = len(self._order.first_uses)
                 pinning.reorder_by_use(self._uploader, self.weights.layers, self._order.first_uses)
 
@@ -264,13 +269,24 @@ class OffloadedModel:
     def _stream_in(self, group: WeightGroup) -> DeviceCopy:
         """Gets the group from the prefetch buffer, or uploads it to memory of its own if the buffer has no room."""
         self._free_unused()
-        acquired = self._buffer.acquire(group) if self._buffer else None
+        acquired = self._in_place(group) or (self._buffer.acquire(group) if self._buffer else None)
         memory, batch = acquired or (self._gpu.empty(group.nbytes), UploadBatch())
         if not acquired:
             batch.upload, batch.ref_count = self._send(group, memory), 1
         copy = self._copies[group] = DeviceCopy(self._gpu, group, memory, is_resident=False)
         self._streamed[copy] = batch
         return copy
+
+    def _in_place(self, group: WeightGroup) -> tuple[torch.Tensor, UploadBatch] | None:
+        """Returns a picked expert's own pinned RAM, as memory of the GPU."""
+        if not (self._is_picking and group in self._experts and experts.lies_in_place(group)):
+            return None
+        ram, start, _, _ = group.slices[0].location
+        if (storage := self._gpu.in_place(ram)) is None:
+            return None
+        batch = UploadBatch()
+        batch.ref_count = 1
+        return bytes_of(storage)[start : start + group.nbytes], batch
 
     def _prefetch(self) -> None:
         self._free_unused()
@@ -289,7 +305,3 @@ class OffloadedModel:
 
     def _send(self, group: WeightGroup, memory: torch.Tensor) -> PendingUpload:
         return self._uploader.send([group], memory, [ReuseFence(group.nbytes, [self._gpu.mark()])])
-
-
-def _is_dressed(slot: Slot) -> bool:
-    return kind_of(slot.table[slot.key]) is not None

@@ -92,17 +92,10 @@ class Scheduler:
                 return cast(T, compiled.call(point, function, args, kwargs, functools.partial(self._acquire, model)))
             if mixture := model.weights.mixtures.get(point.module):
                 with self._state_lock:
-                    model.set_picking(experts.picks_few(point.module, mixture.experts, args, kwargs))
-            groups = model.weights.layers_of.get(point.module, ()) if point.is_step else ()
-            if groups and all(map(model.picks_from, groups)):
-                try:
-                    return function(*args, **kwargs)
-                except RuntimeError as error:
-                    if not experts.needs_addresses(error):
-                        raise
-                    model.stop_picking_from(groups)
-            for group in groups:
-                self._acquire(model, group)
+                    model.set_picking(mixture, experts.picks_few(point.module, mixture.experts, args, kwargs))
+            for group in model.weights.layers_of.get(point.module, ()) if point.is_step else ():
+                if not model.picks_from(group):
+                    self._acquire(model, group)
             return function(*args, **kwargs)
         finally:
             self._release_down_to(held)

@@ -14,6 +14,7 @@ from mmgp.offload.loading import empty, files
 from mmgp.offload.loading.checkpoint import load_model_data
 
 CONFIG = "config"  # This entry of a file's metadata holds the model's config.
+GENERATION_CONFIG = "generation_config"
 _LIBRARIES = {"_class_name": "diffusers", "architectures": "transformers"}
 
 
@@ -30,8 +31,11 @@ def fast_load_transformers_model(
     The config is the forced one, else the file's own, else `config.json` beside the file, else the default one.
     """
     folder = files.resolve(model_path)[0].parent
-    config, origin = _config(model_path, folder, forcedConfigPath, defaultConfigPath)
+    metadata = files.read(model_path, lazily=True).metadata
+    config, origin = _config(model_path, metadata, folder, forcedConfigPath, defaultConfigPath)
     kind: Any = modelClass or _class_named_in(config, origin)
+    part = getattr(getattr(kind, "config_class", None), "base_config_key", "")  # As for CLIP's text model alone.
+    config = config[part] if isinstance(config.get(part), dict) else config
     config.pop("quantization_config", None)  # The weights themselves tell how they are quantized.
     if not hasattr(kind, "config_class") and not hasattr(kind, "from_config"):
         raise TypeError(f"modelClass must be a model's class from transformers or diffusers, not {kind!r}")
@@ -43,10 +47,11 @@ def fast_load_transformers_model(
     except Exception as error:  # The libraries raise errors of any kind for a wrong value.
         raise ValueError(f"{origin} does not describe a {kind.__name__}: {type(error).__name__}: {error}") from error
     load_model_data(model.eval(), model_path, **options)
-    if getattr(model, "generation_config", None) is not None and (folder / "generation_config.json").exists():
-        model.generation_config = type(model.generation_config).from_dict(
-            read_config(folder / "generation_config.json")
-        )
+    if getattr(model, GENERATION_CONFIG, None) is not None:
+        beside = folder / f"{GENERATION_CONFIG}.json"
+        if GENERATION_CONFIG in metadata or beside.exists():
+            settings = json.loads(metadata[GENERATION_CONFIG]) if GENERATION_CONFIG in metadata else read_config(beside)
+            model.generation_config = type(model.generation_config).from_dict(settings)
     return model
 
 
@@ -60,8 +65,10 @@ def _checked(config: object, origin: str) -> dict[str, Any]:
     return config
 
 
-def _config(paths: files.Paths, folder: Path, forced: Any, default: Any) -> tuple[dict[str, Any], str]:
-    if forced is None and (text := files.read(paths, lazily=True).metadata.get(CONFIG)) is not None:
+def _config(
+    paths: files.Paths, metadata: Mapping[str, str], folder: Path, forced: Any, default: Any
+) -> tuple[dict[str, Any], str]:
+    if forced is None and (text := metadata.get(CONFIG)) is not None:
         origin = f"the config in {files.describe(paths)}"
         try:
             return _checked(json.loads(text), origin), origin

@@ -12,6 +12,7 @@ from mmgp._telemetry import holdings
 from mmgp.offload.loading import convert, empty, files, folding, gguf_file, keys
 from mmgp.offload.loading.fit import Fit, some
 from mmgp.offload.loading.values import Values
+from mmgp.offload.packed.fp8 import SCALES
 from mmgp.offload.packed.quanto import ACTIVATION_SCALES
 from mmgp.offload.progress import progress
 from mmgp.offload.weights.formats.base import derives_from
@@ -45,6 +46,8 @@ def load_model_data(
     convert.check_dtype("default_dtype", default_dtype)
     qtype = convert.quantization_type(quantizationType, bits=(8, 4, 2)) if do_quantize else None
     fit = Fit(model)
+    if qtype:
+        convert.warn_if_little_is_quantized(model)
     with torch.inference_mode(False), torch.no_grad():
         checkpoint = files.read(file_path, lazily=writable_tensors and preprocess_sd is None and postprocess_sd is None)
         is_gguf = gguf_file.ARCHITECTURE in checkpoint.metadata
@@ -69,10 +72,9 @@ def load_model_data(
                 bar.update(tensors[name].nbytes)
                 values.add(ties[name], tensors.pop(name))
         replaced = {f"{path}.{name}" for path in values.modules for name in ACTIVATION_SCALES}
-        lacking = {name for name, each in fit.targets.items() if isinstance(each, nn.Parameter) or ignore_missing_keys}
-        computed = empty.computed_buffers(
-            model, {*(name for names in ties.values() for name in names), *replaced, *lacking}
-        )
+        filled = {*(name for names in ties.values() for name in names), *replaced}
+        computed = empty.computed_buffers(model, filled | (set(fit.targets) if ignore_missing_keys else set()))
+        computed |= empty.initialized_parameters(model, filled)
         values.put(computed)
         _derive_weights(model)
     holdings.note_files(model, [path.name for path in checkpoint.files])
@@ -96,14 +98,21 @@ def _converted(
     own = {name.rpartition(".")[2] for name in fit.targets}
     floats = (each.dtype for each in fit.targets.values() if each.is_floating_point() and each.element_size() > 1)
     try:
-        tensors = folding.fold(checkpoint.tensors, checkpoint.metadata, own, dtype, next(floats, torch.float32))
+        tensors = folding.fold(
+            checkpoint.tensors, checkpoint.metadata, own, dtype, next(floats, torch.float32), fit.takes_fp8()
+        )
         checkpoint.tensors = {}
         if prefix and not (tensors := keys.under(prefix, tensors)):
             raise ValueError(f"it has no key under the modelPrefix {prefix}")
+        # This comes first, because a library's conversion may drop the keys that it does not know.
+        if scales := [
+            name for name in tensors if (leaf := name.rpartition(".")[2]).startswith(SCALES) and leaf not in own
+        ]:
+            raise ValueError(f"it is quantized in a way that mmgp does not know, with the scale {some(scales)}")
         architecture = checkpoint.metadata.get(gguf_file.ARCHITECTURE)
         if architecture and derives_from(model, "transformers") and any("blk." in name for name in tensors):
             tensors = gguf_file.for_transformers(model, tensors, architecture)
-        return keys.convert(model, tensors, fit.targets, fit.lacks)
+        return keys.convert(model, tensors, fit.targets, fit.lacks, prefix)
     except ValueError as error:
         text = str(error).rstrip(".")
         raise _Misfit(f"{text[:1].upper()}{text[1:]}.") from None

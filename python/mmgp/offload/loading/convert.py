@@ -1,6 +1,7 @@
 """Converts a model's floats to another dtype, or quantizes them, if the caller asks for that."""
 
 import glob
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from mmgp import runtime, wrappers
 from mmgp.errors import UnavailableError
+from mmgp.offload.loading.empty import stand_in
 from mmgp.offload.packed import PackedWeight
 from mmgp.offload.packed.quanto import quantized_twin
 from mmgp.offload.progress import progress
@@ -68,18 +70,35 @@ def exempt_from_quantizing(model: nn.Module) -> set[nn.Module]:
         )
         return is_quantized or hasattr(module, _LOCK) or runtime.is_marked(module)
 
-    return {model, *(inner for module in model.modules() if is_exempt(module) for inner in module.modules())}
+    # quanto would replace these by plain layers, though a router or a causal convolution does more than those.
+    layers = (each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d))
+    special = (each for each in layers if not _forward_of(each).__module__.startswith("torch."))
+    return {model, *special, *(inner for module in model.modules() if is_exempt(module) for inner in module.modules())}
+
+
+def _forward_of(module: nn.Module) -> Any:
+    return vars(type(module)).get("_without_adapters", type(module)).forward
+
+
+def warn_if_little_is_quantized(model: nn.Module) -> None:
+    """It must be called before the model is quantized."""
+    exempt, taken, left = exempt_from_quantizing(model), 0, 0
+    for module in model.modules():
+        size = sum(each.numel() for each in module.parameters(recurse=False))
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            taken += size if module not in exempt or format_of(module._parameters.get("weight")) else 0
+        elif not isinstance(module, nn.Embedding) and module not in exempt:
+            left += size
+    if left > taken:
+        text = (
+            f"Most of this {type(model).__name__} stays unquantized: optimum-quanto takes only nn.Linear and nn.Conv2d."
+        )
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 def quantized(module: nn.Module, weight: Tensor, qtype: Any) -> Any:
     """Returns a quantized module with this weight in the image of the given one, or None if it has no such form."""
-    empty = object.__new__(type(module))
-    parameters = {
-        name: each if each is None else nn.Parameter(torch.empty_like(each, device="meta"))
-        for name, each in module._parameters.items()
-    }
-    vars(empty).update(vars(module), _parameters=parameters)
-    if (new := quantized_twin(empty, qtype, weight.dtype, weight.device)) is not None:
+    if (new := quantized_twin(stand_in(module), qtype, weight.dtype, weight.device)) is not None:
         new.weight, new.bias = nn.Parameter(weight, False), module.bias
         new.freeze()
     return new
@@ -88,6 +107,7 @@ def quantized(module: nn.Module, weight: Tensor, qtype: Any) -> Any:
 def quantize(name: str, model: nn.Module, qtype: Any, is_verbose: bool) -> None:
     from optimum import quanto
 
+    warn_if_little_is_quantized(model)
     kept = exempt_from_quantizing(model)
     quanto.quantize(
         model, weights=qtype, exclude=[glob.escape(path) for path, each in model.named_modules() if each in kept]

@@ -48,3 +48,33 @@ def computed_buffers(model: Any, filled: Collection[str]) -> dict[str, torch.Ten
         text = f"No checkpoint holds {some(left)}, which stay on the meta device. Build only the parameters there."
         warnings.warn(text, RuntimeWarning, stacklevel=3)
     return {name: value.to(model.get_buffer(name).dtype) for name, value in found.items()}
+
+
+def initialized_parameters(model: Any, filled: Collection[str]) -> dict[str, torch.Tensor]:
+    """Returns values for the meta parameters that the checkpoint does not hold, as transformers initializes them."""
+    values = {}
+    for name, weight in model.named_parameters() if hasattr(model, "_init_weights") else ():
+        if weight.is_meta and name not in filled:
+            path, _, key = name.rpartition(".")
+            module = stand_in(model.get_submodule(path))
+            module._parameters[key] = nn.Parameter(torch.zeros_like(weight, device="cpu"), False)
+            with torch.random.fork_rng(devices=[]):
+                model._init_weights(module)
+            values[name] = getattr(module, key).detach()
+    return values
+
+
+def stand_in(module: nn.Module) -> nn.Module:
+    """Returns a shallow copy whose own tensors are on the meta device, so that no edit reaches the module's."""
+
+    def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+        made = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return nn.Parameter(made, False) if isinstance(tensor, nn.Parameter) else made
+
+    made = object.__new__(type(module))
+    vars(made).update(vars(module))
+    for table in ("_parameters", "_buffers"):
+        vars(made)[table] = {
+            name: None if each is None else on_meta(each) for name, each in vars(module)[table].items()
+        }
+    return made

@@ -65,6 +65,10 @@ def listed(paths: Paths) -> list[Path]:
 
 def resolve(paths: Paths) -> list[Path]:
     """Returns the paths, with each folder replaced by the checkpoint in it."""
+    for path in listed(paths):
+        if not path.exists() and not path.suffix[1:].isalpha() and len(path.parts) <= 2 and not path.is_absolute():
+            text = "huggingface_hub.snapshot_download() gives the folder of a model on the Hub"
+            raise FileNotFoundError(f"There is no file or folder {path}. If you need it, {text}.")
     return [_in_folder(each) if each.is_dir() else each for each in listed(paths)]
 
 

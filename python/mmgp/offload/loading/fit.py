@@ -10,7 +10,8 @@ from torch import nn
 
 from mmgp import wrappers
 from mmgp.offload.loading import stored
-from mmgp.offload.packed.fp8 import SCALES
+from mmgp.offload.packed.base import WithOwnProduct
+from mmgp.offload.packed.fp8 import is_fp8
 from mmgp.offload.packed.quanto import ACTIVATION_SCALES, QuantoWeight
 from mmgp.offload.weights.formats.base import derives_from
 
@@ -46,16 +47,25 @@ class Fit:
         for name, tensor in self.targets.items():
             twin = self.targets.get(declared.get(name, name), tensor)
             groups.setdefault(id(twin if tensor.is_meta and name not in tensors else tensor), []).append(name)
-        untied = []
-        for names in groups.values():
-            present = [name for name in names if name in tensors]
-            own = [name for name in present if wrappers.is_wrapper(tensors[name]) and len(present) > 1]
-            untied += [[name] for name in own] + [[name for name in names if name not in own]]
-        return [names for names in untied if names]
+        return [part for names in groups.values() for part in self._untied(names, tensors) if part]
+
+    def takes_fp8(self) -> bool:
+        """Returns whether the model has fp8 weights already, or layers that keep a scale beside their weight."""
+        places = [name.rpartition(".") for name in self.targets]
+        scaled = {f"{path}{dot}weight" for path, dot, leaf in places if "scale" in leaf}
+        return any(is_fp8(each) or (name in scaled and each.dim() > 1) for name, each in self.targets.items())
+
+    def _untied(self, names: list[str], tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+        present = [name for name in names if name in tensors]
+        own = [name for name in present if wrappers.is_wrapper(tensors[name]) and len(present) > 1]
+        if derives_from(self._model, "transformers", "PreTrainedModel"):  # It also unties what a file has apart.
+            plain = [name for name in present if name not in own]
+            own += [name for name in plain[1:] if not _same(tensors[name], tensors[plain[0]])]
+        return [[name for name in names if name not in own], *([name] for name in own)]
 
     def lacks(self, tensors: Mapping[str, torch.Tensor]) -> int:
-        """Counts the model's tensors that these cannot fill."""
-        return len(self._missing(tensors)) + len(self._misshapen(tensors))
+        """Counts the model's tensors that these cannot fill. One that is absent counts twice."""
+        return 2 * len(self._missing(tensors)) + len(self._misshapen(tensors))
 
     def faults(self, tensors: Mapping[str, torch.Tensor], ignores_unused: bool, ignores_missing: bool) -> str:
         """Describes all that keeps the checkpoint from fitting the model. The text is empty if it fits."""
@@ -66,17 +76,10 @@ class Fit:
             )
         present = [[name for name in names if name in tensors] for names in self.ties(tensors)]
         unused = self._unused(tensors)
-        scales = [name for name in unused if name.rpartition(".")[2].startswith(SCALES)]
-        scales = [
-            name
-            for name in scales
-            if not ignores_unused or f"{name.rpartition('.')[0]}.weight".lstrip(".") in self.targets
-        ]
-        accepted = {*scales, *self.other_parts(tensors)}
+        accepted = set(self.other_parts(tensors))
         faults = {
             "It lacks": [] if ignores_missing else self._missing(tensors),
             "The model has no use for": [] if ignores_unused else [name for name in unused if name not in accepted],
-            "mmgp does not know the quantization with the scale": scales,
             "The shape differs for": [
                 f"{name} ({list(tensors[name].shape)}, and {list(self.targets[name].shape)} in the model)"
                 for name in self._misshapen(tensors)
@@ -112,22 +115,23 @@ class Fit:
             # Heads may share a parent, as BERT's do.
             return bool(path) and not path[:2][-1].isdecimal() and ".".join(path[:2]) not in tops
 
-        return list(filter(is_other, self._unused(tensors)))
+        unused = self._unused(tensors)
+        # The whole of which this model is a part may have tensors of its own, as CLIP has.
+        return [name for name in unused if is_other(name) or "." not in name] if any(map(is_other, unused)) else []
 
     def _missing(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
         missing = [names[0] for names in self.ties(tensors) if not any(name in tensors for name in names)]
         optional = getattr(self._model, "_keys_to_ignore_on_load_missing", None) or ()
-        has_no_value = {
-            name for name in missing if self.targets[name].is_meta and isinstance(self.targets[name], nn.Parameter)
-        }
-        return [name for name in missing if name in has_no_value or not any(re.search(each, name) for each in optional)]
+        return [name for name in missing if not any(re.search(each, name) for each in optional)]
 
     def _misshapen(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
-        pairs = ((name, tensors[name], old.shape) for name, old in self.targets.items() if name in tensors)
+        def fits(name: str, new: torch.Tensor, shape: torch.Size) -> bool:
+            if isinstance(new, QuantoWeight):
+                return new.fits(shape)
+            return new.shape == (shape[::-1] if needs_a_linear_layer(self._model, name, new) else shape)
+
         return [
-            name
-            for name, new, shape in pairs
-            if not (new.fits(shape) if isinstance(new, QuantoWeight) else new.shape == shape)
+            name for name, old in self.targets.items() if name in tensors and not fits(name, tensors[name], old.shape)
         ]
 
     def _unused(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
@@ -142,6 +146,13 @@ class Fit:
             for name in unused
             if name in report.unexpected_keys and not any(re.search(each, name) for each in obsolete)
         ]
+
+
+def needs_a_linear_layer(model: nn.Module, name: str, weight: torch.Tensor) -> bool:
+    """bitsandbytes quantizes GPT-2's `Conv1D` as a linear layer, whose weight is the transpose."""
+    return (
+        isinstance(weight, WithOwnProduct) and type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+    )
 
 
 def some(names: list[str]) -> str:

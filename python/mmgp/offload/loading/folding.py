@@ -23,8 +23,12 @@ def fold(
     own: Collection[str],
     default_dtype: torch.dtype | None,
     models_dtype: torch.dtype,
+    takes_fp8: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """Returns the folded tensors. `own` has the last part of each name that the model itself has."""
+    """Returns the folded tensors. `own` has the last part of each name that the model itself has.
+
+    With `takes_fp8` the model has layers of its own for fp8 weights, which then stay plain.
+    """
     folded = dict(tensors)
     try:
         _fold_ours(folded, metadata)
@@ -41,7 +45,7 @@ def fold(
     # With no scale in the file and no dtype asked for, the caller casts fp8 weights by itself.
     if default_dtype or sum(isinstance(each, Fp8Weight) for each in folded.values()) > scaled_before:
         for name, tensor in folded.items():
-            if is_fp8(tensor) and dtype.itemsize > 1 and not any(each.endswith("scale_inv") for each in own):
+            if is_fp8(tensor) and dtype.itemsize > 1 and not takes_fp8:
                 is_weight = tensor.dim() > 1 and name.endswith("weight")
                 folded[name] = Fp8Weight({"packed": tensor}, tensor.shape, dtype) if is_weight else tensor.to(dtype)
     return folded

@@ -1,6 +1,7 @@
 """Gives a checkpoint's tensors the model's names, by the libraries' own conversions, and finds a prefix."""
 
 import copy
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mmgp.offload.loading.empty import stand_in
 from mmgp.offload.weights.formats.base import derives_from
 
 Tensors = dict[str, torch.Tensor]
@@ -22,14 +24,19 @@ def under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
     return {name.removeprefix(start): each for name, each in tensors.items() if name.startswith(start)}
 
 
-def convert(model: nn.Module, tensors: Tensors, targets: Collection[str], lacks: Callable[[Tensors], int]) -> Tensors:
+def convert(
+    model: nn.Module, tensors: Tensors, targets: Collection[str], lacks: Callable[[Tensors], int], prefix: str | None
+) -> Tensors:
     """Returns the form of the checkpoint that fits the model best. `lacks` counts the tensors that a form cannot fill.
 
-    Raises ValueError if it fits under more than one prefix.
+    `prefix` has been taken off already. Raises ValueError if it fits under more than one prefix.
     """
     best = _best_form(model, tensors, targets, lacks)
     if lacks(best) == 0:
         return best
+    if prefix:  # Some of diffusers' conversions look for the prefix themselves.
+        whole = {f"{prefix.rstrip('.')}.{name}": each for name, each in tensors.items()}
+        best = min(best, _best_form(model, whole, targets, lacks), key=lacks)
     forms = {each: _best_form(model, under(each, tensors), targets, lacks) for each in _prefixes(tensors, len(targets))}
     least = min(map(lacks, forms.values()), default=lacks(best))
     if least >= lacks(best):
@@ -70,7 +77,7 @@ def _forms(model: Any, tensors: Tensors, targets: Collection[str]) -> Iterator[T
         yield {f"{prefix}.{name}" if f"{prefix}.{name}" in targets else name: each for name, each in tensors.items()}
     if derives_from(model, "diffusers", "ModelMixin"):
         yield model._fix_state_dict_keys_on_load(renamed := dict(tensors)) or renamed
-        yield from _from_original_layout(model, tensors)
+        yield from from_original_layout(model, tensors)
 
 
 def _as_transformers_does(model: Any, tensors: Tensors, targets: Collection[str]) -> Tensors:
@@ -108,17 +115,28 @@ def _as_transformers_does(model: Any, tensors: Tensors, targets: Collection[str]
     return converted
 
 
-def _from_original_layout(model: Any, tensors: Tensors) -> Iterator[Tensors]:
+def from_original_layout(model: Any, tensors: Tensors) -> Iterator[Tensors]:
     """Yields what `from_single_file` makes of the tensors, unless they are in another layout than it expects."""
     from diffusers.loaders import single_file_model
 
     if name := single_file_model._get_single_file_loadable_mapping_class(type(model)):
         function = single_file_model.SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"]
+        left = dict(tensors)
         try:
-            converted = function(config=dict(model.config), checkpoint=dict(tensors))
+            converted = function(config=dict(model.config), checkpoint=left)
         except (LookupError, ValueError, RuntimeError, AttributeError, TypeError):
             return
-        yield {key: each for key, each in converted.items() if each is not None}
+        yield _ignored(tensors, left, converted) | {key: each for key, each in converted.items() if each is not None}
+
+
+def _ignored(tensors: Tensors, left: Tensors, converted: Tensors) -> Tensors:
+    """Returns what a conversion that takes its tensors out of the dict has left there, beside those that it took."""
+    still_there, used = {id(each) for each in left.values()}, {id(each) for each in converted.values()}
+    taken = [name for name, each in tensors.items() if id(each) not in still_there]
+    if 2 * len(taken) < len(converted) or not taken:
+        return {}
+    prefix = ".".join(os.path.commonprefix([name.split(".") for name in taken]))  # noqa: RUF071
+    return {name: each for name, each in tensors.items() if name.startswith(prefix) and id(each) in still_there - used}
 
 
 def _run_load_hooks(model: nn.Module, tensors: Tensors) -> None:
@@ -126,17 +144,5 @@ def _run_load_hooks(model: nn.Module, tensors: Tensors) -> None:
     for path, module in model.named_modules():
         is_special = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
         if module._load_state_dict_pre_hooks or (is_special and not derives_from(module, "optimum.quanto")):
-            stand_in = object.__new__(type(module))
-            vars(stand_in).update(
-                vars(module), _parameters=_on_meta(module._parameters), _buffers=_on_meta(module._buffers)
-            )
             settings = {"assign_to_params_buffers": True}
-            stand_in._load_from_state_dict(tensors, f"{path}." if path else "", settings, False, [], [], [])
-
-
-def _on_meta(table: Mapping[str, Any]) -> dict[str, Any]:
-    def empty(tensor: torch.Tensor) -> torch.Tensor:
-        made = torch.empty_like(tensor, device="meta")
-        return nn.Parameter(made, False) if isinstance(tensor, nn.Parameter) else made
-
-    return {name: None if each is None else empty(each) for name, each in table.items()}
+            stand_in(module)._load_from_state_dict(tensors, f"{path}." if path else "", settings, False, [], [], [])

@@ -15,7 +15,7 @@ from mmgp import wrappers
 from mmgp.offload.loading import building, convert, folding
 from mmgp.offload.packed import KINDS
 from mmgp.offload.progress import progress
-from mmgp.offload.weights.placeholder import Placeholder
+from mmgp.offload.weights.placeholder import in_ram, while_at_rest
 
 
 def save_model(
@@ -31,18 +31,23 @@ def save_model(
         raise TypeError(f"model must be a module, not a {type(model).__name__}")
     qtype = convert.quantization_type(quantizationType, bits=(8, 4, 2)) if do_quantize else None
     config = _config_of(model) if config_file_path is None else building.read_config(config_file_path)
-    with torch.inference_mode(False), torch.no_grad():
+    metadata = {"format": "pt"} | ({} if config is None else {building.CONFIG: json.dumps(config)})
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        metadata[building.GENERATION_CONFIG] = generation.to_json_string()
+
+    def save() -> None:
         tensors = _state_of(model)
         if qtype:
+            convert.warn_if_little_is_quantized(model)
             _quantize(model, tensors, qtype)
-        if filter_sd is not None:
-            filtered = filter_sd(tensors)
-            if not isinstance(filtered, Mapping) or not all(isinstance(each, Tensor) for each in filtered.values()):
-                raise TypeError("filter_sd must return a dict of tensors")
-            tensors = dict(filtered)
-        plain, metadata = folding.unfold(tensors)
-        metadata |= {"format": "pt"} | ({} if config is None else {building.CONFIG: json.dumps(config)})
-        _write(_apart(plain), metadata, Path(file_path))
+        filtered = tensors if filter_sd is None else filter_sd(tensors)
+        if not isinstance(filtered, Mapping) or not all(isinstance(each, Tensor) for each in filtered.values()):
+            raise TypeError("filter_sd must return a dict of tensors")
+        plain, formats = folding.unfold(filtered)
+        _write(_apart(plain), metadata | formats, Path(file_path))
+
+    with torch.inference_mode(False), torch.no_grad():
+        while_at_rest(model, save)
 
 
 def _config_of(model: Any) -> dict[str, Any] | None:
@@ -71,15 +76,11 @@ def _state_of(model: nn.Module) -> dict[str, Tensor]:
     if meta := [name for name, each in state.items() if each.is_meta]:
         raise ValueError(f"{meta[0]} is on the meta device, so there is nothing to save")
     first_names = {id(each): name for name, each in reversed(state.items())}
-    return {name: wrappers.rebuild(each, _in_ram) for name, each in state.items() if first_names[id(each)] == name}
+    return {name: wrappers.rebuild(each, in_ram) for name, each in state.items() if first_names[id(each)] == name}
 
 
 def _is_found(tensor: Tensor | None) -> bool:
     return tensor is not None
-
-
-def _in_ram(tensor: Tensor) -> Tensor:
-    return tensor.in_ram() if isinstance(tensor, Placeholder) else tensor.detach().cpu()
 
 
 def _quantize(model: nn.Module, tensors: dict[str, Tensor], qtype: Any) -> None:
@@ -92,13 +93,13 @@ def _quantize(model: nn.Module, tensors: dict[str, Tensor], qtype: Any) -> None:
             bar.update(weight.nbytes)
             if (
                 weight.element_size() > 1
-                and (new := convert.quantized(layers[path], _in_ram(weight), qtype)) is not None
+                and (new := convert.quantized(layers[path], in_ram(weight), qtype)) is not None
             ):
                 tensors.pop(f"{path}.weight", None)
                 new.weight.save_to_state_dict(tensors, f"{path}.weight.", False)
             elif id(weight) in needed:  # The name under which a tied weight was kept may have been quantized.
                 needed.remove(id(weight))
-                tensors.setdefault(f"{path}.weight", _in_ram(weight))
+                tensors.setdefault(f"{path}.weight", in_ram(weight))
 
 
 def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from mmgp import pinned, wrappers
 from mmgp.errors import RamShortError
 from mmgp.offload.loading import convert, stored
+from mmgp.offload.loading.fit import needs_a_linear_layer
 from mmgp.offload.packed import PackedWeight
 from mmgp.offload.packed.quanto import QuantoWeight
+from mmgp.offload.weights.swap import STREAMED_PREFIX
 
 _OWNER = "checkpoint"
 
@@ -37,6 +39,7 @@ class Values:
         self._qtype = qtype
         self._locked = convert.locked(model)
         self._exempt = convert.exempt_from_quantizing(model) if qtype else set()
+        self._reused: set[int] = set()  # Of tensors that are no longer tied, only one can stay the same object.
         self._tensors: list[tuple[list[str], Tensor]] = []
 
     def add(self, names: list[str], source: Tensor) -> None:
@@ -50,13 +53,20 @@ class Values:
             if isinstance(value, QuantoWeight):
                 path = self._path_of_module(names[0])
                 self.modules[path] = value.replace(self._model.get_submodule(path))
-            else:
-                self._tensors.append((names, value))
+                return
+            if needs_a_linear_layer(self._model, names[0], value):
+                path = self._path_of_module(names[0])
+                self.modules[path] = nn.Linear(value.shape[1], value.shape[0], device="meta")
+                self.modules[path].bias = self._model.get_submodule(path).bias
+            self._tensors.append((names, value))
         elif names := [name for name in names if not self._quantize(name, source, device, dtype)]:
             self._tensors.append((names, self._place(source, device, dtype)))
 
     def put(self, computed: Mapping[str, Tensor]) -> None:
         """Changes the model. `computed` has values for buffers that no checkpoint holds."""
+        for path in self.modules:
+            if any(name.startswith(STREAMED_PREFIX) for name in self._model.get_submodule(path)._buffers):
+                raise ValueError(f"{path} has LoRAs, and would be replaced by a quantized layer. Unload them first.")
         for path, module in self.modules.items():
             parent, _, name = path.rpartition(".")
             setattr(self._model.get_submodule(parent), name, module)
@@ -72,7 +82,7 @@ class Values:
 
     def _path_of_module(self, name: str) -> str:
         if not (path := name.rpartition(".")[0]):
-            raise ValueError("optimum-quanto replaces layers, so the model cannot be one layer alone")
+            raise ValueError("this quantization replaces layers, so the model cannot be one layer alone")
         return path
 
     def _quantize(self, name: str, source: Tensor, device: torch.device, dtype: torch.dtype) -> bool:
@@ -108,7 +118,8 @@ class Values:
         old = getattr(*places[0])
         if wrappers.is_wrapper(value):
             value = nn.Parameter(value, False) if isinstance(old, nn.Parameter) else value
-        elif not old.is_meta and not old.is_inference():
+        elif not old.is_meta and not old.is_inference() and id(old) not in self._reused:
+            self._reused.add(id(old))
             old.grad, old.data = None, value
             value = old
         else:

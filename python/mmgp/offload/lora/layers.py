@@ -4,8 +4,9 @@ An adapter's tensors are buffers of the layer, so they move and stream with it. 
 because Dynamo ties a graph to a hook or to a replaced method, and would compile each block anew.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from mmgp.offload.weights.swap import STREAMED_PREFIX
 
 _PREFIX = f"{STREAMED_PREFIX}lora_"
 _STATE = "_mmgp_adapters"
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 DOWN, UP, DIFF, DIFF_BIAS = "down", "up", "diff", "diff_b"
 
 
@@ -53,9 +55,10 @@ def add(module: nn.Module, multiplier: Multiplier, tensors: Mapping[str, torch.T
         else:
             layer_class: type = type(module)
             module.__class__ = _with_adapters(layer_class)
-    names = {kind: f"{_PREFIX}{multiplier.name}_{kind}" for kind in tensors}
+    names = {kind: (f"{_PREFIX}{multiplier.name}_{kind}", each.dtype) for kind, each in tensors.items()}
     for kind, tensor in tensors.items():
-        module.register_buffer(names[kind], tensor, persistent=False)
+        # As integers they are safe from casts, such as diffusers' layerwise casting to fp8.
+        module.register_buffer(names[kind][0], tensor.view(_INTEGERS[tensor.element_size()]), persistent=False)
     vars(module)[_STATE].append((multiplier, names, scale))
 
 
@@ -69,6 +72,27 @@ def clear(module: nn.Module) -> None:
         module.__class__ = vars(type(module))["_without_adapters"]
     elif getattr(forward := vars(module).get("forward"), "func", None) is _forward:
         vars(module)["forward"] = forward.args[1]  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def taken_off(model: nn.Module) -> Iterator[None]:
+    """Gives the adapters back afterwards, to whichever layers then lie at the same paths."""
+    kept = [
+        (path, multiplier, _tensors(module, names), scale)
+        for path, module in model.named_modules()
+        for multiplier, names, scale in vars(module).get(_STATE, ())
+    ]
+    try:
+        for module in model.modules():
+            clear(module)
+        yield
+    finally:
+        for path, *adapter in kept:
+            add(model.get_submodule(path), *adapter)  # type: ignore[arg-type]
+
+
+def _tensors(module: Any, names: Mapping[str, tuple[str, torch.dtype]]) -> dict[str, torch.Tensor]:
+    return {kind: module._buffers[name].view(dtype) for kind, (name, dtype) in names.items()}
 
 
 def _is_plain_convolution(module: nn.Module) -> bool:
@@ -105,7 +129,7 @@ def _forward(module: Any, base: Callable[..., Any], *args: Any, **kwargs: Any) -
     outputs = base(*args, **kwargs)
     inputs = inputs.to(outputs.dtype)
     for multiplier, names, scale in active:
-        tensors = {kind: module._buffers[name].to(outputs.dtype) for kind, name in names.items()}
+        tensors = {kind: each.to(outputs.dtype) for kind, each in _tensors(module, names).items()}
         if DOWN in tensors:
             outputs = outputs + _up(_product(module, inputs, tensors[DOWN]) * (multiplier.value * scale), tensors[UP])
         if DIFF in tensors:
@@ -131,9 +155,9 @@ def _with_changed_parameters(module: nn.Module, active: Any, base: Callable[...,
     before = dict(parameters)
     try:
         for multiplier, names, _ in active:
-            for kind, name in names.items():
+            for kind, tensor in _tensors(module, names).items():
                 key = "weight" if kind == DIFF else "bias"
-                parameters[key] = parameters[key] + (getattr(module, name) * multiplier.value).to(parameters[key].dtype)
+                parameters[key] = parameters[key] + (tensor * multiplier.value).to(parameters[key].dtype)
         return base(*args, **kwargs)
     finally:
         parameters.update(before)

@@ -70,6 +70,9 @@ class PackedWeight(torch.Tensor):
         made = type(self)(copy.deepcopy(self.tensors(), memo), self.shape, self.dtype, **self.settings)
         return nn.Parameter(made, False) if isinstance(self, nn.Parameter) else made
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        _refuse_edit()
+
     def data_ptr(self) -> NoReturn:
         raise RuntimeError("A packed weight has no plain bytes to save or to read. Use mmgp.offload.save_model().")
 

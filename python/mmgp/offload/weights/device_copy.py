@@ -129,7 +129,7 @@ class DeviceCopy:
         version, assigned = self._version_counter._version, {}
         is_edited = version != self._saved_version
         for table, key, weight, device_weight in self._swapped:
-            if table.get(key) is device_weight:
+            if (found := table.get(key)) is device_weight or (found is device_weight._mmgp_plain and found is not None):
                 table[key] = weight
             if device_weight.was_assigned:
                 self._device_weights.clear()

@@ -44,6 +44,12 @@ def bytes_in(model: nn.Module, device: torch.device | None = None) -> int:
     return sum({(leaf.device, leaf.data_ptr()): leaf.nbytes for leaf in leaves}.values())
 
 
+def modules_with_weights(model: nn.Module) -> list[nn.Module]:
+    """Returns the model, and its modules that have a tensor or a submodule with one."""
+    holders = {each for each in model.modules() if any(slots.registered(each))}
+    return [each for each in model.modules() if each is model or not holders.isdisjoint(each.modules())]
+
+
 def has_diffusers_hook(module: nn.Module, name: str) -> bool:
     return name in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
 

@@ -54,10 +54,8 @@ def slices_of(modules: list[nn.Module]) -> list[HostSlice]:
 
 def _weights(model: nn.Module, own: Mapping[nn.Module, list[WeightGroup]], layers: set[WeightGroup]) -> ModelWeights:
     groups = dict.fromkeys(group for module in model.modules() for group in own[module])
-    has_weights = [
-        module for module in model.modules() if any(any(slots.registered(each)) for each in module.modules())
-    ]
-    layers_of = {module: [each for each in own[module] if each in layers] for module in [model, *has_weights]}
+    has_weights = discovery.modules_with_weights(model)
+    layers_of = {module: [each for each in own[module] if each in layers] for module in has_weights}
     block_of = {
         group: number
         for number, block in enumerate(discovery.blocks(model))
@@ -88,17 +86,14 @@ def _weights(model: nn.Module, own: Mapping[nn.Module, list[WeightGroup]], layer
 def _placeholders(module: nn.Module) -> Iterator[tuple[Slot, HostSlice]]:
     """Yields the slot and the slice of each of the module's own placeholders, also inside quantized tensors."""
 
-    def within(holder: Any, entries: Mapping[str, Any]) -> Iterator[tuple[Slot, HostSlice]]:
-        for key, tensor in entries.items():
-            if isinstance(tensor, Placeholder):
-                yield (
-                    Slot(module, holder, key, discovery.has_diffusers_hook(module, "layerwise_casting")),
-                    tensor.host_slice,
-                )
-            elif wrappers.is_wrapper(tensor):
-                yield from within(tensor, wrappers.parts(tensor))
+    is_recast = discovery.has_diffusers_hook(module, "layerwise_casting")
 
-    for table, key in slots.registered(module):
-        yield from within(table, {key: table[key]})
-    for holder, key in slots.companions(module):
-        yield from within(holder, {key: vars(holder)[key]})
+    def within(root: dict[str, Any], path: tuple[str, ...], key: str, tensor: Any) -> Iterator[tuple[Slot, HostSlice]]:
+        if isinstance(tensor, Placeholder):
+            yield Slot(module, root, path, key, is_recast), tensor.host_slice
+        elif wrappers.is_wrapper(tensor):
+            for name, part in wrappers.parts(tensor).items():
+                yield from within(root, (*path, key), name, part)
+
+    for table, key in slots.every(module):
+        yield from within(table, (), key, table[key])

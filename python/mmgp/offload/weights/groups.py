@@ -50,13 +50,17 @@ class Slot(NamedTuple):
     """A place where a module keeps a weight: a key of one of its dicts, or an attribute of a quantized tensor."""
 
     module: torch.nn.Module
-    holder: Any
+    root: dict[str, Any]
+    path: tuple[str, ...]  # These names lead from `root` through nested wrappers, which `Module.to` makes anew.
     key: str
     is_recast: bool  # diffusers casts the weight up for each call and down again, which is not an edit.
 
     @property
     def table(self) -> dict[str, Any]:
-        return self.holder if isinstance(self.holder, dict) else vars(self.holder)
+        table = self.root
+        for name in self.path:
+            table = getattr(table.get(name), "__dict__", {})
+        return table
 
 
 class WeightGroup:

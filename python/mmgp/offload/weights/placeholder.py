@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import torch
 from torch.utils import _pytree
 
+from mmgp import wrappers
 from mmgp._torch.aliases import bytes_of, view_of
 from mmgp.offload.weights.groups import HostLocation, HostSlice
 
@@ -214,6 +215,23 @@ class Placeholder(OffloadedTensor):
         return materializer.exclusively(functools.partial(_compute, op, args, kwargs, weights))
 
 
+def in_ram(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor's values on the CPU. A placeholder's are not copied, but get a storage object of their own."""
+    if not isinstance(tensor, Placeholder):
+        return tensor.detach().cpu()
+    ram, start, _, _ = tensor.host_slice.location
+    return view_of(ram.untyped_storage()[start : start + tensor.host_slice.nbytes], tensor)
+
+
+def while_at_rest(model: torch.nn.Module, work: Callable[[], None]) -> None:
+    """Runs `work` while no other thread can call the model, if it is offloaded. A call may rearrange its RAM."""
+    leaves = (leaf for each in model.parameters() for leaf in wrappers.leaves(each))
+    if (weight := next((each for each in leaves if isinstance(each, Placeholder)), None)) is None:
+        work()
+    else:
+        weight._mmgp_handle.materializer.exclusively(work)
+
+
 class _AbsentStorage:
     """Has what `save_pretrained` reads to find tied weights, and refuses all else."""
 
@@ -247,8 +265,15 @@ def _change_metadata(op: Any, args: Any) -> Any:
         return None
     if op is torch.ops.aten.detach_.default:
         return args[0]
+    if op is torch.ops.aten.set_.source_Tensor and _are_alike(*args):  # Registering a parametrization does this.
+        return args[0]
     owner = args[0].host_slice.group.owner
     raise RuntimeError(f"{op} would change the shape or storage of an offloaded weight of {owner}. {RELEASE_FIRST}")
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    both = isinstance(first, Placeholder) and isinstance(second, Placeholder)
+    return both and (first._view_key(), first.shape) == (second._view_key(), second.shape)
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:

@@ -14,15 +14,11 @@ def registered(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     return ((table, key) for table in tables for key in list(table) if table[key] is not None)
 
 
-def companions(module: nn.Module) -> Iterator[tuple[object, str]]:
-    """Yields the object and the attribute of each tensor that a quantized weight keeps elsewhere."""
-    for table, key in registered(module):
-        if weight_format := format_of(table[key]):
-            for holder, name in weight_format.companions(module, table[key]):
-                if vars(holder).get(name) is not None:
-                    yield holder, name
-
-
 def every(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Returns the dict and the key of each tensor of both kinds."""
-    return [*registered(module), *((vars(holder), name) for holder, name in companions(module))]
+    """Returns those, and the dict and the key of each tensor that a quantized weight keeps outside itself."""
+    places = list(registered(module))
+    for table, key in list(places):
+        if weight_format := format_of(table[key]):
+            companions = weight_format.companions(module, table[key])
+            places += [(vars(holder), name) for holder, name in companions if vars(holder).get(name) is not None]
+    return places

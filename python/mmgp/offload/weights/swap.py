@@ -212,6 +212,8 @@ def _replace_in_place(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """Turns `old` into `new` where PyTorch allows it, so that other references follow. Returns the one to use."""
     with contextlib.suppress(RuntimeError):
         if type(old) is type(new) and type(old) in (torch.Tensor, nn.Parameter):
+            if old.is_inference():  # With other data it would be an ordinary tensor that has no version counter.
+                return new
             old.grad, old.data = None, new
         else:
             torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]

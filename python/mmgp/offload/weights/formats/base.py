@@ -38,6 +38,9 @@ class WeightFormat:
     def guard(self, weight: Any) -> None:
         """Makes an offloaded weight raise RuntimeError on any edit that would be lost."""
 
+    def unguard(self, weight: Any) -> None:
+        """Undoes `guard`, for as long as a compiler sees the weight."""
+
 
 def derives_from(thing: object, package: str, name: str | None = None) -> bool:
     """Returns whether the thing is an instance of a class of that package, or of the one with that name."""

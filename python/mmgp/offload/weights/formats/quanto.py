@@ -30,6 +30,10 @@ class QuantoFormat(WeightFormat):
         """optimum-quanto applies an edit to a dequantized temporary, so a fused LoRA would be lost silently."""
         _guard(weight)
 
+    def unguard(self, weight: Any) -> None:
+        if "_is_guarded" in vars(type(weight)):
+            weight.__class__ = type(weight).__base__
+
     def save(self, module: nn.Module, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """optimum-quanto takes any tensor subclass for a wrapper, so its own code would try to unpack a placeholder."""
         attributes = vars(module.weight)
