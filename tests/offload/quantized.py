@@ -123,7 +123,7 @@ FORMS = {
     "NF4": _bitsandbytes(**_NF4),
     "NF4 with quantized scales": _bitsandbytes(**_NF4, bnb_4bit_use_double_quant=True),
     "bitsandbytes int8": _bitsandbytes(load_in_8bit=True),
-    "torchao int8": _torchao("Int8WeightOnlyConfig"),
+    "torchao int8": _torchao("Int8WeightOnlyConfig", version=2),
     "torchao fp8": _torchao("Float8WeightOnlyConfig"),
     "torchao int4": _torchao_int4,
     "quanto int8": _quanto("qint8"),

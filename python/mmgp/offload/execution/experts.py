@@ -1,49 +1,17 @@
-"""Moves only the experts that a few tokens pick.
+"""Runs an operation on a placeholder of experts with only the bytes that it reads.
 
-The GPU reads pinned experts in place. The modules of other experts keep their placeholders for such a call, and each
-operation gets just the bytes that it reads. A module that reads all of its experts is slow, and still right.
+An operation that reads all of the experts is slow, and still right.
 """
 
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils import _pytree
 
 from mmgp._torch.aliases import view_of
 from mmgp.offload.transfer.uploader import ReuseFence, Uploader
 from mmgp.offload.weights.groups import HostSlice, WeightGroup, aligned
-from mmgp.offload.weights.placeholder import Placeholder, kind_of
-
-_USUAL_PICKS = 2
-
-
-def picks_few(router: nn.Module, experts: int, args: Any, kwargs: Any) -> bool:
-    """Returns whether a call's tokens make no more picks than there are experts."""
-    states = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)), None)
-    if states is None:
-        return False
-    settings = (
-        vars(each).get(name) for each in (router, *router.children()) for name in ("top_k", "num_experts_per_tok")
-    )
-    picks = next((each for each in settings if isinstance(each, int)), _USUAL_PICKS)
-    return states.shape[:-1].numel() * picks <= experts
-
-
-def lies_in_place(group: WeightGroup) -> bool:
-    """Returns whether the group lies in our own pinned RAM just as it would on the GPU."""
-    ram, start, is_pinned, is_original = group.slices[0].location
-    is_one_run = all(each.location.ram is ram and each.location.start == start + each.offset for each in group.slices)
-    return is_pinned and not is_original and is_one_run
-
-
-def takes_placeholders(group: WeightGroup) -> bool:
-    """Returns whether the group's modules read it only through PyTorch's dispatcher. Other code may take addresses."""
-    return all(
-        type(slot.module).__module__.startswith(("torch.nn.", "transformers."))
-        and kind_of(slot.table[slot.key]) is None
-        for slot in group.slots
-    )
+from mmgp.offload.weights.placeholder import Placeholder
 
 
 class ExpertPicker:

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from mmgp._telemetry import recorder
-from mmgp._torch.aliases import bytes_of
 from mmgp.allocator import events
-from mmgp.offload.execution import experts
+from mmgp.offload.execution.picking import Picking
 from mmgp.offload.execution.preload import ActivationEstimator
 from mmgp.offload.gpu import Event
 from mmgp.offload.options import ModelOptions
@@ -23,7 +22,7 @@ from mmgp.offload.transfer.uploader import PendingUpload, ReuseFence, Uploader
 from mmgp.offload.weights import discovery
 from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable
 from mmgp.offload.weights.groups import WeightGroup, bytes_in
-from mmgp.offload.weights.model_weights import Mixture, ModelWeights
+from mmgp.offload.weights.model_weights import ModelWeights
 from mmgp.sizes import in_words
 
 _GROWTH_BEFORE_REORDERING = 1.25
@@ -72,12 +71,8 @@ class OffloadedModel:
         pairs = zip(weights.layers, weights.sizes, strict=True)
         sizes = [dataclasses.replace(size, compiled_bytes=together.get(group, 0)) for group, size in pairs]
         self._planner = Planner(sizes, bytes_in(weights.tiny), self.options)
-        self._experts = frozenset(group for mixture in weights.mixtures.values() for group in mixture.layers)
-        self._pickable = set(filter(experts.takes_placeholders, self._experts))
-        self._gains_by_picking: dict[Mixture, bool] = {}
         self._order = LayerOrder(weights.layers)
-        self._order_when_picking = LayerOrder([each for each in weights.layers if each not in self._experts])
-        self._is_picking = False
+        self.picking = Picking(weights)
         self._ordered = 0  # This many layers had been used when pinned RAM was last reordered.
 
     def forget_weights(self) -> None:
@@ -91,20 +86,14 @@ class OffloadedModel:
             self._compiled_kinds.add(type(module))
             self.is_stale = True
 
-    def set_picking(self, mixture: Mixture, has_few_picks: bool) -> None:
-        """Says that a mixture is about to run. With few picks, its experts move only when they are picked."""
-        if mixture not in self._gains_by_picking:
-            can_pick = all(each in self._pickable or experts.lies_in_place(each) for each in mixture.layers)
-            self._gains_by_picking[mixture] = can_pick or len(mixture.layers) >= mixture.experts
-        is_picking = has_few_picks and self._gains_by_picking[mixture]
-        if self._buffer is not None and is_picking != self._is_picking:
-            self._is_picking = is_picking
-            self._buffer.follow(self._order_when_picking if is_picking else self._order)
+    def set_picking(self, is_on: bool) -> None:
+        if self._buffer is not None and is_on != self.picking.is_on:
+            self.picking.is_on = is_on
+            self._buffer.follow(self.picking.order if is_on else self._order)
 
     def picks_from(self, group: WeightGroup) -> bool:
         """Returns whether the group's module should keep its placeholders for this call."""
-        is_wanted = self._is_picking and group in self._pickable and group not in self._copies
-        return is_wanted and not experts.lies_in_place(group)
+        return self.picking.keeps_placeholders(group) and group not in self._copies
 
     @property
     def streams(self) -> bool:
@@ -144,7 +133,7 @@ class OffloadedModel:
         """Uploads the fixed groups, and allocates the prefetch buffer if any layer is streamed."""
         placement = self._place(held_by_others)
         recorder.begin_phase(self.name)
-        self._steps, self._is_picking = 0, False
+        self._steps, self.picking.is_on = 0, False
         self._make_resident(
             [*self.weights.tiny, *(self.weights.layers[each] for each in sorted(placement.resident))], self.fixed
         )
@@ -179,10 +168,10 @@ class OffloadedModel:
 
     def acquire(self, group: WeightGroup) -> DeviceCopy:
         """Puts the group's GPU tensors in its modules until `release`, and uploads them first if necessary."""
-        if self._buffer is not None and not self._is_picking:
+        if self._buffer is not None and not self.picking.is_on:
             self._order.record(group)
-        elif self._buffer is not None and group not in self._experts:
-            self._order_when_picking.record(group)
+        elif self._buffer is not None and group not in self.picking.experts:
+            self.picking.order.record(group)
         copy = self._copies.get(group) or self._stream_in(group)
         copy.swap_in()
         if copy in self._streamed:
@@ -211,7 +200,7 @@ class OffloadedModel:
         if self._buffer is not None:
             if self._estimator is not None:
                 self._estimator.end_step()
-            is_read_in_place = any(copy.group in self._experts for copy in self._streamed)
+            is_read_in_place = any(copy.group in self.picking.experts for copy in self._streamed)
             if not is_read_in_place and len(self._order.first_uses) > _GROWTH_BEFORE_REORDERING * self._ordered:
                 self._ordered = len(self._order.first_uses)
                 pinning.reorder_by_use(self._uploader, self.weights.layers, self._order.first_uses)
@@ -235,7 +224,7 @@ class OffloadedModel:
     def _preload_more(self, buffer: PrefetchBuffer, estimator: ActivationEstimator, held_by_others: int) -> None:
         layers, used = (
             self.weights.layers,
-            {*self._order.first_uses, *self._order_when_picking.first_uses, *self._experts},
+            {*self._order.first_uses, *self.picking.order.first_uses, *self.picking.experts},
         )
         candidates = self._planner.preload_candidates(lambda at: layers[at] not in self._copies and layers[at] in used)
         if candidates:
@@ -269,24 +258,16 @@ class OffloadedModel:
     def _stream_in(self, group: WeightGroup) -> DeviceCopy:
         """Gets the group from the prefetch buffer, or uploads it to memory of its own if the buffer has no room."""
         self._free_unused()
-        acquired = self._in_place(group) or (self._buffer.acquire(group) if self._buffer else None)
-        memory, batch = acquired or (self._gpu.empty(group.nbytes), UploadBatch())
-        if not acquired:
-            batch.upload, batch.ref_count = self._send(group, memory), 1
+        memory, batch = self.picking.in_place(group, self._gpu), UploadBatch()
+        batch.ref_count = 1
+        if memory is None and self._buffer is not None and (acquired := self._buffer.acquire(group)):
+            memory, batch = acquired
+        elif memory is None:
+            memory = self._gpu.empty(group.nbytes)
+            batch.upload = self._send(group, memory)
         copy = self._copies[group] = DeviceCopy(self._gpu, group, memory, is_resident=False)
         self._streamed[copy] = batch
         return copy
-
-    def _in_place(self, group: WeightGroup) -> tuple[torch.Tensor, UploadBatch] | None:
-        """Returns a picked expert's own pinned RAM, as memory of the GPU."""
-        if not (self._is_picking and group in self._experts and experts.lies_in_place(group)):
-            return None
-        ram, start, _, _ = group.slices[0].location
-        if (storage := self._gpu.in_place(ram)) is None:
-            return None
-        batch = UploadBatch()
-        batch.ref_count = 1
-        return bytes_of(storage)[start : start + group.nbytes], batch
 
     def _prefetch(self) -> None:
         self._free_unused()

@@ -92,7 +92,7 @@ class Scheduler:
                 return cast(T, compiled.call(point, function, args, kwargs, functools.partial(self._acquire, model)))
             if mixture := model.weights.mixtures.get(point.module):
                 with self._state_lock:
-                    model.set_picking(mixture, experts.picks_few(point.module, mixture.experts, args, kwargs))
+                    model.set_picking(model.picking.suits(point.module, mixture, args, kwargs))
             for group in model.weights.layers_of.get(point.module, ()) if point.is_step else ():
                 if not model.picks_from(group):
                     self._acquire(model, group)

@@ -11,7 +11,8 @@ from mmgp.errors import RamShortError
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.weights import inference_only
 from mmgp.offload.weights.groups import HostSlice, WeightGroup
-from mmgp.offload.weights.placeholder import OffloadedTensor, Placeholder, attributes_of, dress, set_data
+from mmgp.offload.weights.offloaded_tensor import OffloadedTensor, attributes_of, dress, set_data
+from mmgp.offload.weights.placeholder import Placeholder
 
 
 class DeviceWeight(OffloadedTensor):

@@ -12,7 +12,7 @@ from mmgp.offload.options import MAIN_IDS
 from mmgp.offload.weights import slots
 from mmgp.offload.weights.formats import format_of
 from mmgp.offload.weights.formats.base import derives_from
-from mmgp.offload.weights.placeholder import OffloadedTensor
+from mmgp.offload.weights.offloaded_tensor import OffloadedTensor
 
 
 def find_models(pipe: Any) -> dict[str, nn.Module]:

@@ -16,7 +16,8 @@ from mmgp.offload.weights import slots
 from mmgp.offload.weights.formats import format_of
 from mmgp.offload.weights.formats.base import WeightFormat
 from mmgp.offload.weights.groups import HostLocation, HostSlice
-from mmgp.offload.weights.placeholder import Handle, Materializer, Placeholder, attributes_of, dress, kind_of
+from mmgp.offload.weights.offloaded_tensor import attributes_of, dress, kind_of
+from mmgp.offload.weights.placeholder import Handle, Materializer, Placeholder
 from mmgp.sizes import MIB
 
 STREAMED_PREFIX = "_mmgp_"  # A buffer with such a name is never written, and so is treated as a weight.

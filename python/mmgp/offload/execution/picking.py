@@ -1,0 +1,76 @@
+"""Decides when a mixture's experts move only as they are picked, and in which way."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmgp._torch.aliases import bytes_of
+from mmgp.offload.gpu import Gpu
+from mmgp.offload.planning.order import LayerOrder
+from mmgp.offload.weights.groups import WeightGroup
+from mmgp.offload.weights.model_weights import Mixture, ModelWeights
+from mmgp.offload.weights.offloaded_tensor import kind_of
+
+_USUAL_PICKS = 2
+
+
+class Picking:
+    """Holds that state for one plan of a model.
+
+    While it is on, no expert is prefetched. The GPU reads a pinned one in place. The module of any other keeps its
+    placeholders if it can, and otherwise gets its layer when it is called.
+    """
+
+    def __init__(self, weights: ModelWeights) -> None:
+        self.is_on = False
+        self.experts = frozenset(group for mixture in weights.mixtures.values() for group in mixture.layers)
+        self.order = LayerOrder([each for each in weights.layers if each not in self.experts])
+        self._take_placeholders = set(filter(_takes_placeholders, self.experts))
+        self._gains: dict[Mixture, bool] = {}
+
+    def suits(self, router: nn.Module, mixture: Mixture, args: Any, kwargs: Any) -> bool:
+        """Returns whether a call's tokens make no more picks than there are experts, and those can move alone."""
+        if mixture not in self._gains:
+            can_be_cut = all(each in self._take_placeholders or _lies_in_place(each) for each in mixture.layers)
+            self._gains[mixture] = can_be_cut or len(mixture.layers) >= mixture.experts
+        states = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)), None)
+        return (
+            self._gains[mixture]
+            and states is not None
+            and states.shape[:-1].numel() * _picks_of(router) <= mixture.experts
+        )
+
+    def keeps_placeholders(self, group: WeightGroup) -> bool:
+        return self.is_on and group in self._take_placeholders and not _lies_in_place(group)
+
+    def in_place(self, group: WeightGroup, gpu: Gpu) -> torch.Tensor | None:
+        """Returns an expert's own pinned RAM as memory of the GPU, if it should be read there."""
+        if not (self.is_on and group in self.experts and _lies_in_place(group)):
+            return None
+        ram, start, _, _ = group.slices[0].location
+        storage = gpu.in_place(ram)
+        return None if storage is None else bytes_of(storage)[start : start + group.nbytes]
+
+
+def _picks_of(router: nn.Module) -> int:
+    """Returns how many experts each token picks."""
+    holders = (router, *router.children())
+    settings = (vars(each).get(name) for each in holders for name in ("top_k", "num_experts_per_tok"))
+    return next((each for each in settings if isinstance(each, int)), _USUAL_PICKS)
+
+
+def _lies_in_place(group: WeightGroup) -> bool:
+    """Returns whether the group lies in our own pinned RAM just as it would on the GPU."""
+    ram, start, is_pinned, is_original = group.slices[0].location
+    is_one_run = all(each.location.ram is ram and each.location.start == start + each.offset for each in group.slices)
+    return is_pinned and not is_original and is_one_run
+
+
+def _takes_placeholders(group: WeightGroup) -> bool:
+    """Returns whether the group's modules read it only through PyTorch's dispatcher. Other code may take addresses."""
+    return all(
+        type(slot.module).__module__.startswith(("torch.nn.", "transformers."))
+        and kind_of(slot.table[slot.key]) is None
+        for slot in group.slots
+    )
