@@ -39,9 +39,8 @@ def run(job: Job, passes: int, spill: Spill = False, most_seconds: float = 0) ->
     warnings.filterwarnings("ignore", "GPU . is full")
     INSTALLATION.set_spill(spill)
     result: Run = {"seconds": [], "checksums": [], "counts": []}
-    left_behind = torch.cuda.memory_stats()[
-        "requested_bytes.all.current"
-    ]  # torchao's optimizer keeps its models alive.
+    # torchao's optimizer keeps its models alive.
+    left_behind = torch.cuda.memory_stats()["requested_bytes.all.current"]
     try:
         for _ in range(passes):
             gc.collect()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mmgp import pinned, runtime, wrappers
-from mmgp._torch.aliases import view_of
+from mmgp._torch.aliases import bytes_of, view_of
 from mmgp.errors import RamShortError
 from mmgp.sizes import in_words, parse_size
 
@@ -105,7 +105,7 @@ def _map(storages: Mapping[_Key, "UntypedStorage"], size: int, cap: int) -> dict
     aliases = {}
     for key, storage in storages.items():
         copy = pinned.empty(storage.nbytes(), torch.uint8, owner=_OWNER)
-        copy.copy_(copy.new_empty(0, device=storage.device).set_(storage))
+        copy.copy_(bytes_of(storage))
         aliases[key] = pinned.on_device(copy).untyped_storage()
     return aliases
 

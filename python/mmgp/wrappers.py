@@ -1,7 +1,7 @@
 """Takes apart and rebuilds wrapper tensors: subclasses that hold other tensors, as quantized ones do."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,3 +41,7 @@ def rebuild_weight(weight: "Tensor", convert: Callable[["Tensor"], "Tensor"]) ->
     if new is not weight and isinstance(weight, nn.Parameter):
         return nn.Parameter(new, weight.requires_grad)
     return new
+
+
+def refuse_edit(*unused: object) -> NoReturn:
+    raise RuntimeError("A quantized weight cannot be edited. Leave a LoRA unfused, or fuse it before quantizing.")

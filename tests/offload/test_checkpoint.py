@@ -9,11 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from mmgp.offload import load_model_data
-from zoo import LEAST, Tower, llama, wan_transformer
-
-
-def same_state(model, expected):
-    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+from zoo import LEAST, Tower, llama, same_state, wan_transformer
 
 
 @pytest.fixture

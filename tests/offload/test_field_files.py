@@ -16,11 +16,7 @@ import quantized
 from mmgp import wrappers
 from mmgp.offload import load_model_data
 from mmgp.offload.loading import stored
-from zoo import LEAST, WIDTH, Tower, llama, noise, wan_inputs, wan_transformer
-
-
-def same_state(model, expected):
-    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+from zoo import LEAST, WIDTH, Tower, llama, noise, same_state, wan_inputs, wan_transformer
 
 
 def empty(make):

@@ -90,3 +90,7 @@ def prompt(machine):
 def continuation(model, machine):
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     return torch.stack(model.generate(prompt(machine), pad_token_id=0, **options).logits)
+
+
+def same_state(model, expected):
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)

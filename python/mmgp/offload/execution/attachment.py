@@ -161,9 +161,9 @@ class Attachment:
 
     def _hook(self, models: list[OffloadedModel]) -> None:
         """Hooks the modules that have no hooks yet."""
-        # A module of a model that is nested in another one belongs to the inner, smaller model first.
         hooked = {each: set(discovery.modules_with_weights(each.module)) for each in models}
         members = {each: set(each.module.modules()) for each in self.scheduler.models}
+        # A module of a model that is nested in another one belongs to the inner, smaller model first.
         by_size = sorted(members, key=lambda each: len(members[each]))
         roots = {each.module for each in by_size}
         for model in models:

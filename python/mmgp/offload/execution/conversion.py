@@ -47,7 +47,7 @@ def apply(
     apply_to_rest(lambda tensor: tensor if swap.is_offloaded(tensor) else convert(tensor))
 
 
-def _offloaded(modules: list[nn.Module]) -> list[tuple[dict[str, torch.Tensor | None], str]]:
+def _offloaded(modules: list[nn.Module]) -> list[tuple[dict[str, torch.Tensor], str]]:
     return [(table, key) for each in modules for table, key in slots.registered(each) if swap.is_offloaded(table[key])]
 
 
@@ -62,7 +62,7 @@ def _target(path: str, convert: Convert, source: torch.device, gpu: torch.device
 def _changes_weights(modules: list[nn.Module], convert: Convert) -> bool:
     """Tries the conversion on a small sample of each kind of offloaded weight."""
     weights = (table[key] for table, key in _offloaded(modules))
-    kinds = {(each.dtype, each.device, _dimensions_by_stride(each)) for each in weights if each is not None}
+    kinds = {(each.dtype, each.device, _dimensions_by_stride(each)) for each in weights}
     samples = (
         torch.empty_permuted([2] * len(order), order, dtype=dtype, device=device) for dtype, device, order in kinds
     )
@@ -72,7 +72,6 @@ def _changes_weights(modules: list[nn.Module], convert: Convert) -> bool:
 def _convert_weights(owner: Owner, module: nn.Module, convert: Convert) -> None:
     for table, key in _offloaded([module]):
         weight = table[key]
-        assert weight is not None
         with torch.no_grad():
             new = convert(weight)
         if new is weight:

@@ -224,9 +224,11 @@ class OffloadedModel:
     def _preload_more(self, buffer: PrefetchBuffer, estimator: ActivationEstimator, held_by_others: int) -> None:
         layers, used = (
             self.weights.layers,
-            {*self._order.first_uses, *self.picking.order.first_uses, *self.picking.experts},
+            (self._order.first_uses, self.picking.order.first_uses, self.picking.experts),
         )
-        candidates = self._planner.preload_candidates(lambda at: layers[at] not in self._copies and layers[at] in used)
+        candidates = self._planner.preload_candidates(
+            lambda at: layers[at] not in self._copies and any(layers[at] in each for each in used)
+        )
         if candidates:
             vram = self._vram(held_by_others)
             room = estimator.room_for_weights(vram.spare)
@@ -256,15 +258,17 @@ class OffloadedModel:
         self._loaded = self._gpu.mark()
 
     def _stream_in(self, group: WeightGroup) -> DeviceCopy:
-        """Gets the group from the prefetch buffer, or uploads it to memory of its own if the buffer has no room."""
+        """Gets the group in place or from the prefetch buffer, or else uploads it to memory of its own."""
         self._free_unused()
-        memory, batch = self.picking.in_place(group, self._gpu), UploadBatch()
-        batch.ref_count = 1
+        memory = self.picking.in_place(group, self._gpu)
         if memory is None and self._buffer is not None and (acquired := self._buffer.acquire(group)):
             memory, batch = acquired
-        elif memory is None:
-            memory = self._gpu.empty(group.nbytes)
-            batch.upload = self._send(group, memory)
+        else:
+            batch = UploadBatch()
+            batch.ref_count = 1
+            if memory is None:
+                memory = self._gpu.empty(group.nbytes)
+                batch.upload = self._send(group, memory)
         copy = self._copies[group] = DeviceCopy(self._gpu, group, memory, is_resident=False)
         self._streamed[copy] = batch
         return copy

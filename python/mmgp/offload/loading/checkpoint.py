@@ -1,7 +1,6 @@
 """Fills a model from a checkpoint."""
 
 import warnings
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from mmgp.offload.packed.quanto import ACTIVATION_SCALES
 from mmgp.offload.progress import progress
 from mmgp.offload.weights.formats.base import derives_from
 
-Process = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
-
 
 def load_model_data(
     model: nn.Module,
@@ -26,12 +23,12 @@ def load_model_data(
     *,
     writable_tensors: bool = True,
     default_dtype: torch.dtype | None = None,
-    preprocess_sd: Process | None = None,
+    preprocess_sd: files.Process | None = None,
     ignore_unused_weights: bool = False,
     ignore_missing_keys: bool = False,
     pinToMemory: bool = False,
     modelPrefix: str | None = None,
-    postprocess_sd: Process | None = None,
+    postprocess_sd: files.Process | None = None,
     do_quantize: bool = False,
     quantizationType: Any = "qint8",
     verboseLevel: int = 1,
@@ -52,8 +49,8 @@ def load_model_data(
         checkpoint = files.read(file_path, lazily=writable_tensors and preprocess_sd is None and postprocess_sd is None)
         is_gguf = gguf_file.ARCHITECTURE in checkpoint.metadata
         try:
-            checkpoint.tensors = _processed("preprocess_sd", preprocess_sd, checkpoint.tensors)
-            tensors = _processed(
+            checkpoint.tensors = files.processed("preprocess_sd", preprocess_sd, checkpoint.tensors)
+            tensors = files.processed(
                 "postprocess_sd", postprocess_sd, _converted(model, fit, checkpoint, modelPrefix, default_dtype)
             )
             if faults := fit.faults(tensors, ignore_unused_weights, ignore_missing_keys):
@@ -82,13 +79,6 @@ def load_model_data(
 
 class _Misfit(Exception):
     pass
-
-
-def _processed(option: str, function: Process | None, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    result = tensors if function is None else function(dict(tensors))
-    if not isinstance(result, Mapping) or not all(isinstance(each, Tensor) for each in result.values()):
-        raise TypeError(f"{option} must return a dict of tensors")
-    return dict(result)
 
 
 def _converted(

@@ -3,7 +3,7 @@
 import json
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,6 +15,7 @@ from mmgp.offload.loading import gguf_file
 from mmgp.offload.loading.stored import Reader, StoredTensor
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Process: TypeAlias = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 # A folder's checkpoint is the one file that the first of these patterns finds.
 _USUAL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
@@ -49,6 +50,14 @@ def read(paths: Paths, lazily: bool = False) -> Checkpoint:
             checkpoint.metadata |= metadata
             checkpoint.files.append(path)
     return checkpoint
+
+
+def processed(option: str, function: Process | None, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Applies the function that the user has given for this option, if there is one."""
+    result = tensors if function is None else function(dict(tensors))
+    if not isinstance(result, Mapping) or not all(isinstance(each, torch.Tensor) for each in result.values()):
+        raise TypeError(f"{option} must return a dict of tensors")
+    return dict(result)
 
 
 def describe(paths: Paths) -> str:

@@ -37,31 +37,37 @@ class Fit:
                 )
 
     def ties(self, tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
-        """Returns a list of names for each tensor.
+        """Returns a list of names for each tensor. It reads values, as transformers unties what a file has apart."""
+        unties = derives_from(self._model, "transformers", "PreTrainedModel")
+        ties = []
+        for names in self._ties_by_name(tensors):
+            present = [name for name in names if name in tensors]
+            ties += _split(
+                names, [name for name in present[1:] if unties and not _same(tensors[name], tensors[present[0]])]
+            )
+        return ties
 
-        Building a model on the meta device can undo a tie, so the ties that transformers declares count too. Quantizing
-        undoes one for good.
+    def _ties_by_name(self, tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+        """Building a model on the meta device can undo a tie, so the ties that transformers declares count too.
+
+        Quantizing undoes one for good.
         """
         declared = getattr(self._model, "all_tied_weights_keys", None) or {}
         groups: dict[object, list[str]] = {}
         for name, tensor in self.targets.items():
             twin = self.targets.get(declared.get(name, name), tensor)
             groups.setdefault(id(twin if tensor.is_meta and name not in tensors else tensor), []).append(name)
-        return [part for names in groups.values() for part in self._untied(names, tensors) if part]
+        ties = []
+        for names in groups.values():
+            present = [name for name in names if name in tensors]
+            ties += _split(names, [name for name in present if wrappers.is_wrapper(tensors[name]) and len(present) > 1])
+        return ties
 
     def takes_fp8(self) -> bool:
         """Returns whether the model has fp8 weights already, or layers that keep a scale beside their weight."""
         places = [name.rpartition(".") for name in self.targets]
         scaled = {f"{path}{dot}weight" for path, dot, leaf in places if "scale" in leaf}
         return any(is_fp8(each) or (name in scaled and each.dim() > 1) for name, each in self.targets.items())
-
-    def _untied(self, names: list[str], tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
-        present = [name for name in names if name in tensors]
-        own = [name for name in present if wrappers.is_wrapper(tensors[name]) and len(present) > 1]
-        if derives_from(self._model, "transformers", "PreTrainedModel"):  # It also unties what a file has apart.
-            plain = [name for name in present if name not in own]
-            own += [name for name in plain[1:] if not _same(tensors[name], tensors[plain[0]])]
-        return [[name for name in names if name not in own], *([name] for name in own)]
 
     def lacks(self, tensors: Mapping[str, torch.Tensor]) -> int:
         """Counts the model's tensors that these cannot fill. One that is absent counts twice."""
@@ -120,7 +126,7 @@ class Fit:
         return [name for name in unused if is_other(name) or "." not in name] if any(map(is_other, unused)) else []
 
     def _missing(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
-        missing = [names[0] for names in self.ties(tensors) if not any(name in tensors for name in names)]
+        missing = [names[0] for names in self._ties_by_name(tensors) if not any(name in tensors for name in names)]
         optional = getattr(self._model, "_keys_to_ignore_on_load_missing", None) or ()
         return [name for name in missing if not any(re.search(each, name) for each in optional)]
 
@@ -158,6 +164,12 @@ def needs_a_linear_layer(model: nn.Module, name: str, weight: torch.Tensor) -> b
 def some(names: list[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _split(names: list[str], apart: list[str]) -> list[list[str]]:
+    """Returns the names that stay tied, if any do, and then each of the others alone."""
+    tied = [name for name in names if name not in apart]
+    return ([tied] if tied else []) + [[name] for name in apart]
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -136,7 +136,8 @@ def _ignored(tensors: Tensors, left: Tensors, converted: Tensors) -> Tensors:
     if 2 * len(taken) < len(converted) or not taken:
         return {}
     prefix = ".".join(os.path.commonprefix([name.split(".") for name in taken]))  # noqa: RUF071
-    return {name: each for name, each in tensors.items() if name.startswith(prefix) and id(each) in still_there - used}
+    unused = still_there - used
+    return {name: each for name, each in tensors.items() if name.startswith(prefix) and id(each) in unused}
 
 
 def _run_load_hooks(model: nn.Module, tensors: Tensors) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from mmgp import wrappers
-from mmgp.offload.loading import building, convert, folding
+from mmgp.offload.loading import building, convert, files, folding
 from mmgp.offload.packed import KINDS
 from mmgp.offload.progress import progress
 from mmgp.offload.weights.placeholder import in_ram, while_at_rest
@@ -24,7 +24,7 @@ def save_model(
     do_quantize: bool = False,
     quantizationType: Any = "qint8",
     config_file_path: str | os.PathLike[str] | None = None,
-    filter_sd: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None,
+    filter_sd: files.Process | None = None,
 ) -> None:
     """Saves a model, offloaded or not, which stays as it is. If it raises, an older file at the path is whole."""
     if not isinstance(model, nn.Module):
@@ -40,10 +40,7 @@ def save_model(
         if qtype:
             convert.warn_if_little_is_quantized(model)
             _quantize(model, tensors, qtype)
-        filtered = tensors if filter_sd is None else filter_sd(tensors)
-        if not isinstance(filtered, Mapping) or not all(isinstance(each, Tensor) for each in filtered.values()):
-            raise TypeError("filter_sd must return a dict of tensors")
-        plain, formats = folding.unfold(filtered)
+        plain, formats = folding.unfold(files.processed("filter_sd", filter_sd, tensors))
         _write(_apart(plain), metadata | formats, Path(file_path))
 
     with torch.inference_mode(False), torch.no_grad():
@@ -65,9 +62,8 @@ def _state_of(model: nn.Module) -> dict[str, Tensor]:
     }
     for path, module in model.named_modules(remove_duplicate=False):
         weight, start = module._parameters.get("weight"), f"{path}." if path else ""
-        if (
-            packed := next(filter(_is_found, (kind.of_live(module, weight) for kind in KINDS.values())), None)
-        ) is not None:
+        found = (kind.of_live(module, weight) for kind in KINDS.values())
+        if (packed := next((each for each in found if each is not None), None)) is not None:
             for key in [
                 key for key in state if key.startswith((f"{start}weight.", f"{start}weight_format", f"{start}SCB"))
             ]:
@@ -77,10 +73,6 @@ def _state_of(model: nn.Module) -> dict[str, Tensor]:
         raise ValueError(f"{meta[0]} is on the meta device, so there is nothing to save")
     first_names = {id(each): name for name, each in reversed(state.items())}
     return {name: wrappers.rebuild(each, in_ram) for name, each in state.items() if first_names[id(each)] == name}
-
-
-def _is_found(tensor: Tensor | None) -> bool:
-    return tensor is not None
 
 
 def _quantize(model: nn.Module, tensors: dict[str, Tensor], qtype: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -26,7 +26,7 @@ def load_loras_into_model(
     lora_multi: Multipliers = None,
     activate_all_loras: bool = True,
     check_only: bool = False,
-    preprocess_sd: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None,
+    preprocess_sd: files.Process | None = None,
     pinnedLora: bool = False,
 ) -> list[Any]:
     """Replaces the model's adapters with those of these files, and returns the paths that fit.

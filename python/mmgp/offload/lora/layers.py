@@ -33,9 +33,8 @@ class Multiplier:
 
 def shape_of(module: Any) -> tuple[int, ...] | None:
     """Returns the shape of an adapter's product for a layer that can take one. Its own weight may be packed."""
-    if isinstance(
-        module, nn.modules.linear.NonDynamicallyQuantizableLinear
-    ):  # Its parent reads it, and never calls it.
+    # The parent of such a layer reads its weight, and never calls it.
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return None
     if isinstance(module, nn.Linear):
         return module.out_features, module.in_features

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,13 +31,11 @@ class Term(NamedTuple):
     scale: float
 
 
-def read(model: nn.Module, path: Path, preprocess: Callable[[Tensors], Any] | None) -> dict[nn.Module, Term]:
+def read(model: nn.Module, path: Path, preprocess: files.Process | None) -> dict[nn.Module, Term]:
     """Returns the terms by layer, as mappings of the file. Raises ValueError or OSError if the file does not fit."""
     path = path / "adapter_model.safetensors" if (path / "adapter_model.safetensors").exists() else path
     checkpoint = files.read(path)
-    tensors = checkpoint.tensors if preprocess is None else preprocess(checkpoint.tensors)
-    if not isinstance(tensors, Mapping) or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
-        raise TypeError("preprocess_sd must return a dict of tensors")
+    tensors = files.processed("preprocess_sd", preprocess, checkpoint.tensors)
     parts: dict[str, Tensors] = {}
     for key, tensor in tensors.items():
         parts.setdefault(found[0] if (found := ENCODER.match(key)) else "", {})[key] = tensor

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils import _pytree
 
 from mmgp.errors import UnavailableError
+from mmgp.wrappers import refuse_edit
 
 _MOVES = ("detach", "alias", "clone", "_to_copy")
 _SPLITS = ("split", "split_with_sizes", "slice")
@@ -71,7 +72,7 @@ class PackedWeight(torch.Tensor):
         return nn.Parameter(made, False) if isinstance(self, nn.Parameter) else made
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        _refuse_edit()
+        refuse_edit()
 
     def data_ptr(self) -> NoReturn:
         raise RuntimeError("A packed weight has no plain bytes to save or to read. Use mmgp.offload.save_model().")
@@ -83,7 +84,7 @@ class PackedWeight(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if value.dtype.itemsize > 1 or type(value) is not torch.Tensor:
-            _refuse_edit()
+            refuse_edit()
         # diffusers' layerwise casting has cast the weight to fp8, and casts it up by itself.
         torch.utils.swap_tensors(self, nn.Parameter(value, False))  # type: ignore[no-untyped-call]
 
@@ -91,7 +92,7 @@ class PackedWeight(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, name, weight = kwargs or {}, op.overloadpacket.__name__, args[0]
         if op._schema.is_mutable and isinstance(kwargs.get("out", weight), cls):
-            return _copy(weight, args[1]) if name == "copy_" else _refuse_edit()
+            return _copy(weight, args[1]) if name == "copy_" else refuse_edit()
         if isinstance(weight, cls):
             if name in _COMPOSITES:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -129,13 +130,9 @@ def library(module: str, package: str) -> Any:
         raise UnavailableError(f"These weights need the package {package}, which cannot be imported: {error}") from None
 
 
-def _refuse_edit() -> NoReturn:
-    raise RuntimeError("A quantized weight cannot be edited. Leave a LoRA unfused, or fuse it before quantizing.")
-
-
 def _copy(target: PackedWeight, source: torch.Tensor) -> PackedWeight:
     if type(source) is not type(target) or (source.parts, source.settings) != (target.parts, target.settings):
-        _refuse_edit()
+        refuse_edit()
     for name, part in source.tensors().items():
         getattr(target, name).copy_(part)
     return target

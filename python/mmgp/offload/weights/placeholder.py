@@ -126,11 +126,6 @@ class Placeholder(OffloadedTensor):
     def untyped_storage(self) -> Any:
         return _AbsentStorage(self.host_slice, self.device)
 
-    def in_ram(self) -> torch.Tensor:
-        """Returns a CPU tensor over the weight's own bytes."""
-        ram, start, _, _ = self.host_slice.location
-        return view_of(ram.untyped_storage(), self, start)
-
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 

@@ -58,7 +58,8 @@ def restore(modules: list[nn.Module]) -> None:
 
     def on_cpu(leaf: torch.Tensor) -> torch.Tensor:
         if isinstance(leaf, Placeholder):
-            return leaf.in_ram()
+            ram, start, _, _ = leaf.host_slice.location
+            return view_of(ram.untyped_storage(), leaf, start)
         if not leaf.is_cuda:
             return leaf
         if wrappers.is_wrapper(leaf) or leaf.layout != torch.strided or leaf.numel() == 0:

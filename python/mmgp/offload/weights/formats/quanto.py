@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,10 +68,6 @@ def _save(tensor: Any, destination: dict[str, Any], prefix: str, keep_vars: bool
             destination[prefix + name] = part if keep_vars else part.detach()
 
 
-def _refuse(*unused: object) -> NoReturn:
-    raise RuntimeError("A quantized weight cannot be edited. Leave a LoRA unfused, or fuse it before quantizing.")
-
-
 def _unguarded(weight: Any) -> Any:
     return wrappers.rebuild(weight, lambda leaf: leaf)
 
@@ -82,7 +78,7 @@ def _guarded(kind: Any) -> type:
 
     def dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
-            _refuse()
+            wrappers.refuse_edit()
         args, kwargs = _pytree.tree_map_only(cls, _unguarded, (args, kwargs or {}))
         result = kind.__torch_dispatch__(op, types, args, kwargs)
         return _guard(result) if op is torch.ops.aten.detach.default else result
@@ -91,6 +87,6 @@ def _guarded(kind: Any) -> type:
         "_is_guarded": True,
         "__torch_dispatch__": classmethod(dispatch),
         "__reduce_ex__": lambda self, protocol: _unguarded(self).__reduce_ex__(protocol),
-        "data": property(lambda self: self.detach(), _refuse),
+        "data": property(lambda self: self.detach(), wrappers.refuse_edit),
     }
     return type(kind.__name__, (kind,), members)
