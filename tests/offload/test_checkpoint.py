@@ -55,6 +55,14 @@ def test_dtypes_and_preprocessing(tmp_path, saved):
     same_state(model[0], {name: each if "blocks.1" in name else each.bfloat16() for name, each in saved.items()})
 
 
+def test_a_base_models_prefix_comes_off_and_the_other_keys_stay(tmp_path, saved):
+    model = Tower(2)
+    model.base_model_prefix = "base"
+    save_file({("base." if "blocks.0" in name else "") + name: each for name, each in saved.items()}, tmp_path / "file")
+    load_model_data(model, tmp_path / "file")
+    same_state(model, saved)
+
+
 def test_missing_and_unused_weights_can_be_ignored(tmp_path, saved):
     larger, smaller = Tower(3), Tower(1)
     expected = {name: each.clone() for name, each in larger.state_dict().items()} | saved

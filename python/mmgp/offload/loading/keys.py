@@ -75,6 +75,8 @@ def _forms(model: Any, tensors: Tensors, targets: Collection[str]) -> Iterator[T
         yield _as_transformers_does(model, tensors, targets)
     elif prefix := getattr(model, "base_model_prefix", None):
         yield {f"{prefix}.{name}" if f"{prefix}.{name}" in targets else name: each for name, each in tensors.items()}
+        if len(shorter := {name.removeprefix(f"{prefix}."): each for name, each in tensors.items()}) == len(tensors):
+            yield shorter
     if derives_from(model, "diffusers", "ModelMixin"):
         yield model._fix_state_dict_keys_on_load(renamed := dict(tensors)) or renamed
         yield from from_original_layout(model, tensors)
