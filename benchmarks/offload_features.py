@@ -83,7 +83,19 @@ def experts(is_streamed: bool, rounds: int) -> Figures:
         )
 
     whole, first = seconds(1 + NEW_TOKENS), seconds(1)
-    return {"experts: a token": (whole - first) / NEW_TOKENS, f"experts: a prompt of {PROMPT}": first}
+    for layer in model.model.layers:
+        layer.mlp.experts.register_forward_pre_hook(_pick_evenly)
+    return {
+        "experts: a token": (whole - first) / NEW_TOKENS,
+        f"experts: a prompt of {PROMPT}": first,
+        "the same, if it picks every expert": seconds(1),
+    }
+
+
+def _pick_evenly(experts: Any, args: Any) -> Any:
+    """Random weights favour a few experts more than trained ones do. This is the other extreme."""
+    states, picks, weights = args
+    return states, torch.rand(len(picks), experts.num_experts, device="cuda").topk(picks.shape[1]).indices, weights
 
 
 def save(folder: str) -> None:

@@ -141,4 +141,7 @@ def build(form, folder, device):
 
 
 def on(model, device):
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear8bitLt":  # Only the layer's own `to` moves its state.
+            layer.to(device)
     return nn.Module.to(model, device)  # diffusers' own `to` refuses to move some forms.

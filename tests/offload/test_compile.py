@@ -1,11 +1,13 @@
 """torch.compile sees the graphs that it sees on the resident model."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 from torch import nn
 
+from mmgp.offload.transfer import prefetch
 from zoo import LAYER, LEAST, Block, Tower, llama, noise, resident, wan_inputs, wan_transformer
 
 
@@ -183,3 +185,30 @@ def test_a_compiled_model_with_no_repeated_blocks_keeps_its_budget(machine, back
     with pytest.warns(RuntimeWarning, match="leaves it uncompiled"):
         assert torch.equal(compiled(x), twin(x))
     assert machine.peak_weight_bytes < 2 * LAYER
+
+
+def test_the_next_compiled_block_is_on_its_way_before_this_one_ends(machine, backend, monkeypatch):
+    def block():
+        sizes = [128, 128, 128, 128, 345, 128]
+        return nn.Sequential(*(nn.Linear(*pair, bias=False) for pair in itertools.pairwise(sizes)))
+
+    model, late = nn.Sequential(nn.Linear(128, 128), nn.Sequential(*(block() for _ in range(9)))), []
+    monkeypatch.setattr(prefetch, "LARGEST_BATCH", LAYER)  # As in a real model, each layer is uploaded alone.
+    offloaded = machine.offload(model, 2, autoPreload=False)._scheduler.models[0]
+    for each in model[1]:
+        each.compile(backend=backend, fullgraph=True)
+    for _ in range(2):
+        model(x := noise(machine))
+    release = offloaded.streamer.release
+
+    def watch(copy, is_last):
+        at = next((at for at, each in enumerate(model[1][:-1]) if copy.group.slots[0].module in list(each)), None)
+        following = () if at is None else offloaded.weights.layers_under(model[1][at + 1])
+        late.extend(not offloaded.streamer.buffer.holds(group) for group in following)
+        release(copy, is_last)
+
+    offloaded.streamer.release = watch
+    for _ in range(4):
+        model(x)
+    assert late
+    assert not any(late)

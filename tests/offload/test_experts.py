@@ -27,14 +27,43 @@ def test_a_token_moves_only_its_experts_and_a_long_prompt_streams(machine, profi
     model = qwen(implementation).to(torch.float32 if machine.is_fake else torch.bfloat16)
     twin, one = resident(model, machine), EXPERT_BYTES * model.dtype.itemsize // 4
     machine.offload(model, profile, autoPreload=False)
-    for length in (1, 40, 40, 3, 1, 1):
+    for length in (1, 300, 300, 3, 1, 1):
         tokens = torch.randint(300, (1, length)).to(machine.device)
         assert torch.equal(model(tokens).logits, twin(tokens).logits)
         moved = sum(machine.uploaded_by(model, tokens))
-        if length == 40:
+        if length == 300:
             assert moved >= 3 * EXPERTS * one
         else:  # Pinned experts are read in place.
             assert moved <= 4 * length * (0 if profile == 2 else 2 * one) + 500_000
+
+
+@pytest.mark.parametrize("profile", [2, 5])
+@torch.no_grad()
+def test_a_short_prompt_uploads_each_picked_expert_once(machine, profile):
+    model = qwen("grouped_mm").to(torch.float32 if machine.is_fake else torch.bfloat16)
+    twin, one = resident(model, machine), EXPERT_BYTES * model.dtype.itemsize // 4
+    machine.offload(model, profile, budgets=LEAST)
+    for tokens in (torch.randint(300, (1, 200)), torch.tensor([[7] * 200])):
+        assert torch.equal(model(tokens := tokens.to(machine.device)).logits, twin(tokens).logits)
+    assert 4 * 2 * one <= sum(machine.uploaded_by(model, tokens)) <= 4 * 3 * one + 500_000
+
+
+@pytest.mark.parametrize("profile", [2, 5])
+@torch.no_grad()
+def test_an_idle_prefetch_buffer_keeps_experts_and_forgets_edited_ones(machine, profile):
+    model = qwen("grouped_mm").to(torch.float32 if machine.is_fake else torch.bfloat16)
+    twin, one = resident(model, machine), EXPERT_BYTES * model.dtype.itemsize // 4
+    experts = 4 * EXPERTS * one
+    budget = sum(each.nbytes for each in model.parameters()) - experts // 3
+    machine.offload(model, profile, budgets=budget / 2**20)
+    for length in (1, 1, 300, 1, 1):
+        tokens = torch.randint(300, (1, length)).to(machine.device)
+        assert torch.equal(model(tokens).logits, twin(tokens).logits)
+    tokens = torch.tensor([[7] * 200]).to(machine.device)
+    assert sum(machine.uploaded_by(model, tokens)) == 2 * 2 * one  # Two of the four layers are in the buffer.
+    for each in (model, twin):
+        each.model.layers[0].mlp.experts.down_proj.mul_(3)
+    assert torch.equal(model(tokens).logits, twin(tokens).logits)
 
 
 class Listed(nn.Module):

@@ -49,7 +49,7 @@ def fused(model, *adapters):
     for pairs, multiplier in adapters:
         for name, (down, up) in pairs.items():
             weight = model.get_submodule(name).weight
-            weight += multiplier * (up @ down).to(weight)
+            weight += multiplier * (up.to(weight) @ down.to(weight))
     return model
 
 
@@ -213,7 +213,7 @@ def test_compiled_blocks_share_one_graph_whatever_the_multipliers(machine, tmp_p
         return graph.forward
 
     torch.compiler.reset()
-    model, x, graphs = Tower(5), noise(machine), []
+    model, x, graphs = Tower(5).double(), noise(machine).double(), []  # These blocks amplify rounding.
     base, pairs = resident(model, machine), matrices(model)
     machine.offload(model, 2, budgets=LEAST)
     for block in model.blocks:

@@ -2,12 +2,13 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
-from zoo import LEAST, WIDTH, Tower, noise, resident
+from zoo import LAYER, LEAST, WIDTH, Tower, noise, resident
 
 PLACES = [
     pytest.param({"profile": 1}, id="whole"),
@@ -264,3 +265,35 @@ def test_a_model_that_was_made_in_inference_mode_on_the_gpu(machine):
         assert torch.equal(model(x), expected)
         manager.release()
         assert torch.equal(model.to(machine.device)(x), expected)
+
+
+KEEPSAKES = {
+    "the weight": (lambda weight: weight, lambda kept: kept),
+    "a view": (lambda weight: weight[:], lambda kept: kept),
+    "its data": (lambda weight: weight.data, lambda kept: kept),
+    "its storage": (torch.Tensor.untyped_storage, lambda kept: torch.empty(0, device=kept.device).set_(kept)),
+    "a capsule": (lambda weight: torch.to_dlpack(weight.detach()), torch.from_dlpack),
+}
+
+
+@pytest.mark.parametrize("name", KEEPSAKES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_what_a_later_call_keeps_of_a_streamed_weight_stays_right(machine, name, mode):
+    keep, read = KEEPSAKES[name]
+    model, kept, seen = Tower(), [], []
+    layer = model.blocks[2].first
+
+    def forward(x):
+        seen.append((weakref.ref(layer.weight), getattr(layer.weight, "role", None)))
+        kept.extend([keep(layer.weight)] if len(seen) == 3 else [])
+        return nn.Linear.forward(layer, x)
+
+    twin, x, layer.forward = resident(model, machine), noise(machine), forward
+    machine.offload(model, 2, budgets=5.5 * LAYER / 2**20)
+    with mode():
+        for step in range(5):
+            layer.weight.role = step
+            assert torch.equal(model(x, range(step % 2, 8)), twin(x, range(step % 2, 8)))
+            assert step != 1 or seen[0][0]() is seen[1][0]() is not None, "the layer's tensors were made anew"
+        assert torch.equal(read(kept[0]).flatten()[: WIDTH * WIDTH], twin.blocks[2].first.weight.flatten())
+    assert [role for _, role in seen] == list(range(5))

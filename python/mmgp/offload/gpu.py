@@ -25,6 +25,7 @@ class Gpu:
         self.device = torch.device("cuda", torch.cuda.current_device())
         # PyTorch's pool of high-priority streams is the less used of its two.
         self._side = _cuda.Stream(self.device, priority=-1)
+        self._streams: dict[int, Stream] = {}
 
     def empty(self, nbytes: int) -> torch.Tensor:
         """Allocates VRAM. An upload into it must wait for a later `mark`, as the current stream may still use it."""
@@ -43,7 +44,11 @@ class Gpu:
         return self._side.record_event(_cuda.Event(blocking=True))
 
     def current_stream(self) -> Stream:
-        return torch.cuda.current_stream(self.device)
+        """Each layer asks for it, and PyTorch takes several microseconds to make the object."""
+        handle = torch._C._cuda_getCurrentRawStream(self.device.index)
+        if handle not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(self.device)
+        return self._streams[handle]
 
     def mark(self) -> Event:
         """Records an event on the current stream."""

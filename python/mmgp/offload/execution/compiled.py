@@ -19,7 +19,6 @@ from torch._dynamo import OptimizedModule
 from mmgp import wrappers
 from mmgp.offload.execution.hook_point import HookPoint
 from mmgp.offload.execution.model import OffloadedModel
-from mmgp.offload.weights import discovery
 from mmgp.offload.weights.device_copy import DeviceWeight
 from mmgp.offload.weights.formats import format_of
 from mmgp.offload.weights.formats.base import WeightFormat
@@ -57,7 +56,7 @@ class _Region(NamedTuple):
     slots: list[Slot]
     modules: set[nn.Module]
     hooks: list[Hideable]
-    has_many_blocks: bool
+    is_large: bool
     quantized: list[tuple[WeightFormat, torch.Tensor]]
 
 
@@ -69,15 +68,13 @@ class CompiledCalls:
         self._model = model
         self._hooks = hooks
         self._held: Collection[nn.Module] = ()  # The running compiled call has brought all weights of these.
-        self._blocks = set(discovery.blocks_to_compile(model.module))
-        self._roots = (model.module, getattr(model.module, "_orig_mod", None))
         self._regions: dict[nn.Module, _Region] = {}
 
     def wants(self, point: HookPoint) -> bool:
         """Returns whether a call inherits the callback of an enclosing one, or is about to set one itself."""
         if isinstance(point.module, OptimizedModule):
             return True
-        return self.inherited is not None and (point.module in self._blocks or not self._model.streams)
+        return self.inherited is not None and (point.module in self._model.blocks or not self._model.streams)
 
     def call(
         self, point: HookPoint, method: ToCompile, args: Any, kwargs: Any, acquire: Callable[[WeightGroup], object]
@@ -86,8 +83,7 @@ class CompiledCalls:
         if point.module in self._held:  # The graph of the enclosing call has a break.
             return _run(method, args, kwargs)
         region = self._regions.get(point.module) or self._regions.setdefault(point.module, self._region(point.module))
-        is_large = region.has_many_blocks or point.module in self._roots
-        if not point.is_step or (self._model.streams and is_large):
+        if not point.is_step or (self._model.streams and region.is_large):
             for group in self._model.weights.layers_of.get(point.module, ()) if point.is_step else ():
                 acquire(group)
             return self._call_in_parts(method, args, kwargs)
@@ -123,7 +119,7 @@ class CompiledCalls:
         name = self._model.name
         if self._model.streams and _forbids_graph_breaks(method.callback):
             raise RuntimeError(f"{name} is streamed, so torch.compile cannot make one graph of it. {OTHER_WAY}")
-        if self._model.streams and method.callback and not self._blocks:
+        if self._model.streams and method.callback and not self._model.blocks:
             text = f"{name} is streamed and has no repeated blocks, so torch.compile leaves it uncompiled."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         before = self.inherited
@@ -141,7 +137,7 @@ class CompiledCalls:
             modules,
             # The module's own hooks stay, so that another thread that calls it waits for its turn.
             [hook for each in modules - {module} for hook in self._hooks.get(each, ())],
-            len(self._blocks & (modules - {module})) > 1,
+            self._model.is_too_large_to_compile(module),
             [(found, each) for each in module.parameters() if wrappers.is_wrapper(each) and (found := format_of(each))],
         )
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree
 
 from mmgp._torch.aliases import view_of
-from mmgp.offload.transfer.uploader import ReuseFence, Uploader
+from mmgp.offload.transfer.uploader import Uploader
 from mmgp.offload.weights.groups import HostSlice, WeightGroup, aligned
 from mmgp.offload.weights.placeholder import Placeholder
 
@@ -17,14 +17,15 @@ from mmgp.offload.weights.placeholder import Placeholder
 class ExpertPicker:
     """Implements `placeholder.Picker`."""
 
-    def __init__(self, uploader: Uploader) -> None:
+    def __init__(self, uploader: Uploader, reads_in_place: bool) -> None:
+        self._reads_in_place = reads_in_place
         self._uploader = uploader
         self._gpu = uploader.gpu
 
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
         weight = next(each for each in _pytree.tree_leaves((args, kwargs)) if isinstance(each, Placeholder))
         ram, start, is_pinned, _ = weight.host_slice.location
-        if is_pinned and (in_place := self._gpu.in_place(ram)) is not None:
+        if self._reads_in_place and is_pinned and (in_place := self._gpu.in_place(ram)) is not None:
             # The CPU need not learn the picks, and so does not wait for the GPU.
             real = view_of(in_place, weight, start)
         elif (picked := self._pick(op, args, kwargs, weight)) is not None:
@@ -56,8 +57,7 @@ class ExpertPicker:
         nbytes = width * (1 + sum((count - 1) * step for count, step in steps))
         starts = (location.start + width * (weight.storage_offset() + row * weight.stride(0)) for row in rows)
         group = WeightGroup([HostSlice(location._replace(start=start), nbytes) for start in starts], "")
-        memory = self._gpu.empty(group.nbytes)
-        upload = self._uploader.send([group], memory, [ReuseFence(group.nbytes, [self._gpu.mark()])])
+        memory, upload = self._uploader.send_to_new_memory(group)
         upload.make_wait(self._gpu.current_stream())
         group.dissolve()
         strides = (aligned(nbytes) // width, *weight.stride()[1:])

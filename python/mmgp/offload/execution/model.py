@@ -1,4 +1,4 @@
-"""Tracks which of one model's weights are on the GPU, and uploads and evicts them."""
+"""Tracks which of one model's weights are on the GPU, and loads and evicts those that stay there."""
 
 import dataclasses
 import warnings
@@ -9,23 +9,19 @@ from torch import nn
 
 from mmgp._telemetry import recorder
 from mmgp.allocator import events
-from mmgp.offload.execution.picking import Picking
 from mmgp.offload.execution.preload import ActivationEstimator
+from mmgp.offload.execution.streaming import Streamer
 from mmgp.offload.gpu import Event
 from mmgp.offload.options import ModelOptions
-from mmgp.offload.planning.order import LayerOrder
 from mmgp.offload.planning.plan import Placement
 from mmgp.offload.planning.planner import Planner, Vram
-from mmgp.offload.transfer import pinning
-from mmgp.offload.transfer.prefetch import PrefetchBuffer, UploadBatch
-from mmgp.offload.transfer.uploader import PendingUpload, ReuseFence, Uploader
+from mmgp.offload.transfer.prefetch import PrefetchBuffer
+from mmgp.offload.transfer.uploader import Uploader
 from mmgp.offload.weights import discovery
 from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable
 from mmgp.offload.weights.groups import WeightGroup, bytes_in
 from mmgp.offload.weights.model_weights import ModelWeights
 from mmgp.sizes import in_words
-
-_GROWTH_BEFORE_REORDERING = 1.25
 
 
 class OffloadedModel:
@@ -52,11 +48,8 @@ class OffloadedModel:
         self._uploader = uploader
         self._gpu = uploader.gpu
         self._copies = copies
-        self._buffer: PrefetchBuffer | None = None
         self._estimator = ActivationEstimator(self._gpu.device) if options.preloads else None
         self._loaded: Event | None = None
-        self._streamed: dict[DeviceCopy, UploadBatch] = {}  # This tells which upload brought each streamed copy.
-        self._released: set[DeviceCopy] = set()
         self._steps = 0
         self._has_warned = False
         blocks = discovery.blocks_to_compile(module)
@@ -66,14 +59,21 @@ class OffloadedModel:
     def set_weights(self, weights: ModelWeights) -> None:
         """Plans for these weights. The model must not be loaded."""
         self.weights = weights
-        compiled = [weights.layers_under(each) for each in weights.layers_of if type(each) in self._compiled_kinds]
+        self.blocks = set(discovery.blocks_to_compile(self.module))
+        compiled = [weights.layers_under(each) for each in weights.layers_of if self._is_compiled_as_one(each)]
         together = {group: bytes_in(layers) for layers in compiled for group in layers}
         pairs = zip(weights.layers, weights.sizes, strict=True)
         sizes = [dataclasses.replace(size, compiled_bytes=together.get(group, 0)) for group, size in pairs]
         self._planner = Planner(sizes, bytes_in(weights.tiny), self.options)
-        self._order = LayerOrder(weights.layers)
-        self.picking = Picking(weights)
-        self._ordered = 0  # This many layers had been used when pinned RAM was last reordered.
+        self.streamer = Streamer(weights, self._uploader, self._copies)
+
+    def is_too_large_to_compile(self, module: nn.Module) -> bool:
+        """Returns whether the module is the model, or has several blocks. If it streams, it is compiled in parts."""
+        is_root = module in (self.module, getattr(self.module, "_orig_mod", None))
+        return is_root or sum(each in self.blocks for each in module.modules() if each is not module) > 1
+
+    def _is_compiled_as_one(self, module: nn.Module) -> bool:
+        return type(module) in self._compiled_kinds and not self.is_too_large_to_compile(module)
 
     def forget_weights(self) -> None:
         for group in self.weights.groups:
@@ -86,23 +86,15 @@ class OffloadedModel:
             self._compiled_kinds.add(type(module))
             self.is_stale = True
 
-    def set_picking(self, is_on: bool) -> None:
-        if self._buffer is not None and is_on != self.picking.is_on:
-            self.picking.is_on = is_on
-            self._buffer.follow(self.picking.order if is_on else self._order)
-
-    def picks_from(self, group: WeightGroup) -> bool:
-        """Returns whether the group's module should keep its placeholders for this call."""
-        return self.picking.keeps_placeholders(group) and group not in self._copies
-
     @property
     def streams(self) -> bool:
-        return self._buffer is not None
+        return self.streamer.buffer is not None
 
     @property
     def nbytes(self) -> int:
         """The VRAM that the model's resident weights and its prefetch buffer take."""
-        return bytes_in(self.fixed) + bytes_in(self.preloaded) + (self._buffer.nbytes if self._buffer else 0)
+        buffer = self.streamer.buffer
+        return bytes_in(self.fixed) + bytes_in(self.preloaded) + (buffer.nbytes if buffer else 0)
 
     def describe(self) -> str:
         """Tells the user how large the model is, and how it would be placed if it were alone on the GPU."""
@@ -133,14 +125,12 @@ class OffloadedModel:
         """Uploads the fixed groups, and allocates the prefetch buffer if any layer is streamed."""
         placement = self._place(held_by_others)
         recorder.begin_phase(self.name)
-        self._steps, self.picking.is_on = 0, False
+        self._steps = 0
         self._make_resident(
             [*self.weights.tiny, *(self.weights.layers[each] for each in sorted(placement.resident))], self.fixed
         )
         if placement.buffer_size:
-            self._buffer = PrefetchBuffer(
-                self._uploader, placement.buffer_size, self._order, self._copies.is_resident, self.options.window != 0
-            )
+            self.streamer.start(placement.buffer_size, prefetches=self.options.window != 0)
         events.record("load", f"{self.name} takes {in_words(self.nbytes)} of VRAM", model=self.name, size=self.nbytes)
 
     def unload(self, kept_by_others: Collection[WeightGroup]) -> None:
@@ -149,11 +139,11 @@ class OffloadedModel:
             if group in self._copies and group not in kept_by_others:
                 self._copies[group].flush()
                 del self._copies[group]
-        self.fixed, self.preloaded, self._streamed, self._released = [], [], {}, set()
-        self._buffer, self._loaded, self.is_in_step = None, None, False
+        self.streamer.stop()
+        self.fixed, self.preloaded, self._loaded, self.is_in_step = [], [], None, False
 
     def in_use(self) -> set[WeightGroup]:
-        return {*self.fixed, *self.preloaded, *(copy.group for copy in self._streamed)}
+        return {*self.fixed, *self.preloaded, *self.streamer.groups()}
 
     def enter(self) -> list[DeviceCopy]:
         """Swaps the fixed weights in for a whole call, so that any code can read them.
@@ -166,44 +156,22 @@ class OffloadedModel:
             copy.swap_in()
         return copies
 
-    def acquire(self, group: WeightGroup) -> DeviceCopy:
-        """Puts the group's GPU tensors in its modules until `release`, and uploads them first if necessary."""
-        if self._buffer is not None and not self.picking.is_on:
-            self._order.record(group)
-        elif self._buffer is not None and group not in self.picking.experts:
-            self.picking.order.record(group)
-        copy = self._copies.get(group) or self._stream_in(group)
-        copy.swap_in()
-        if copy in self._streamed:
-            self._streamed[copy].record_reader(self._gpu.current_stream())
-            self._prefetch()
-        return copy
-
-    def release(self, copy: DeviceCopy) -> None:
-        copy.swap_out()
-        if copy in self._streamed:
-            self._released.add(copy)
-            self._prefetch()
-
     def begin_step(self, held_by_others: int) -> None:
         """Preloads more layers if the earlier steps have left VRAM unused, and starts to measure this step."""
         self.is_in_step = True
-        if self._buffer is not None and self._estimator is not None:
+        if self.streamer.buffer is not None and self._estimator is not None:
             if self._steps:
-                self._preload_more(self._buffer, self._estimator, held_by_others)
+                self._preload_more(self.streamer.buffer, self._estimator, held_by_others)
             self._estimator.begin_step()
+        self.streamer.begin_step()
 
     def end_step(self) -> None:
-        """Ends the measurement, and reorders pinned RAM if many layers have been used for the first time."""
         self.is_in_step = False
         self._steps += 1
-        if self._buffer is not None:
+        if self.streamer.buffer is not None:
             if self._estimator is not None:
                 self._estimator.end_step()
-            is_read_in_place = any(copy.group in self.picking.experts for copy in self._streamed)
-            if not is_read_in_place and len(self._order.first_uses) > _GROWTH_BEFORE_REORDERING * self._ordered:
-                self._ordered = len(self._order.first_uses)
-                pinning.reorder_by_use(self._uploader, self.weights.layers, self._order.first_uses)
+            self.streamer.end_step()
 
     def evict_preloaded(self, wanted: int, kept_by_others: Collection[WeightGroup]) -> int:
         """Evicts idle preloaded layers, the latest first, until `wanted` bytes are free. Returns the bytes freed."""
@@ -222,12 +190,9 @@ class OffloadedModel:
         return freed
 
     def _preload_more(self, buffer: PrefetchBuffer, estimator: ActivationEstimator, held_by_others: int) -> None:
-        layers, used = (
-            self.weights.layers,
-            (self._order.first_uses, self.picking.order.first_uses, self.picking.experts),
-        )
+        layers = self.weights.layers
         candidates = self._planner.preload_candidates(
-            lambda at: layers[at] not in self._copies and any(layers[at] in each for each in used)
+            lambda at: layers[at] not in self._copies and self.streamer.may_be_used(layers[at])
         )
         if candidates:
             vram = self._vram(held_by_others)
@@ -244,8 +209,8 @@ class OffloadedModel:
         uploads, copies = [], []
         for group in groups:
             if group not in self._copies:
-                memory = self._gpu.empty(group.nbytes)
-                uploads.append(self._send(group, memory))
+                memory, upload = self._uploader.send_to_new_memory(group)
+                uploads.append(upload)
                 copies.append(DeviceCopy(self._gpu, group, memory, is_resident=True))
             elif self._copies.is_resident(group):
                 copies.append(self._copies[group])
@@ -256,37 +221,3 @@ class OffloadedModel:
             self._copies[copy.group] = copy
             kept.append(copy.group)
         self._loaded = self._gpu.mark()
-
-    def _stream_in(self, group: WeightGroup) -> DeviceCopy:
-        """Gets the group in place or from the prefetch buffer, or else uploads it to memory of its own."""
-        self._free_unused()
-        memory = self.picking.in_place(group, self._gpu)
-        if memory is None and self._buffer is not None and (acquired := self._buffer.acquire(group)):
-            memory, batch = acquired
-        else:
-            batch = UploadBatch()
-            batch.ref_count = 1
-            if memory is None:
-                memory = self._gpu.empty(group.nbytes)
-                batch.upload = self._send(group, memory)
-        copy = self._copies[group] = DeviceCopy(self._gpu, group, memory, is_resident=False)
-        self._streamed[copy] = batch
-        return copy
-
-    def _prefetch(self) -> None:
-        self._free_unused()
-        if self._buffer is not None:
-            self._buffer.prefetch()
-
-    def _free_unused(self) -> None:
-        """Frees the memory of each released copy that no module uses and no view refers to."""
-        for copy in [each for each in self._released if not each.users and not each.has_live_views()]:
-            copy.flush()
-            self._copies.pop(copy.group, None)
-            self._released.remove(copy)
-            batch = self._streamed.pop(copy)
-            batch.record_reader(self._gpu.current_stream())  # This stream may have read a view of the copy.
-            batch.release()
-
-    def _send(self, group: WeightGroup, memory: torch.Tensor) -> PendingUpload:
-        return self._uploader.send([group], memory, [ReuseFence(group.nbytes, [self._gpu.mark()])])

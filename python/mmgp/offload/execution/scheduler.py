@@ -13,6 +13,7 @@ from mmgp.offload.execution import experts
 from mmgp.offload.execution.compiled import CompiledCalls, ToCompile
 from mmgp.offload.execution.hook_point import HookPoint
 from mmgp.offload.execution.model import OffloadedModel
+from mmgp.offload.execution.picking import Way
 from mmgp.offload.transfer.uploader import Uploader
 from mmgp.offload.weights import inference_only
 from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable, write_back
@@ -39,7 +40,6 @@ class Scheduler:
         self.copies = DeviceCopyTable()
         self.compiled_calls: dict[OffloadedModel, CompiledCalls] = {}
         self._refresh = refresh
-        self._picker = experts.ExpertPicker(uploader)
         self._uploader = uploader
         self._gpu = uploader.gpu
         self._call_lock = threading.Lock()
@@ -92,9 +92,9 @@ class Scheduler:
                 return cast(T, compiled.call(point, function, args, kwargs, functools.partial(self._acquire, model)))
             if mixture := model.weights.mixtures.get(point.module):
                 with self._state_lock:
-                    model.set_picking(model.picking.suits(point.module, mixture, args, kwargs))
+                    model.streamer.set_picking(model.streamer.picking.way_for(point.module, mixture, args, kwargs))
             for group in model.weights.layers_of.get(point.module, ()) if point.is_step else ():
-                if not model.picks_from(group):
+                if not model.streamer.picks_from(group):
                     self._acquire(model, group)
             return function(*args, **kwargs)
         finally:
@@ -172,7 +172,9 @@ class Scheduler:
             model.is_stale |= host_slice.group in model.weights.groups
 
     def picks_from(self, host_slice: HostSlice) -> experts.ExpertPicker | None:
-        return self._picker if self.is_running and self._running[-1].picks_from(host_slice.group) else None
+        if not (self.is_running and (streamer := self._running[-1].streamer).picks_from(host_slice.group)):
+            return None
+        return experts.ExpertPicker(self._uploader, reads_in_place=streamer.picking.way is Way.IN_PLACE)
 
     def _copy_of(self, group: WeightGroup) -> DeviceCopy | None:
         """Returns the group's copy on the GPU, if it has one. A layer of the running model is acquired for this."""
@@ -208,7 +210,7 @@ class Scheduler:
 
     def _acquire(self, model: OffloadedModel, group: WeightGroup) -> DeviceCopy:
         with self._state_lock:
-            copy = model.acquire(group)
+            copy = model.streamer.acquire(group)
         self._acquired.append((model, copy))
         return copy
 
@@ -216,7 +218,7 @@ class Scheduler:
         while len(self._acquired) > count:
             model, copy = self._acquired.pop()
             with self._state_lock:
-                model.release(copy)
+                model.streamer.release(copy, is_last=len(self._acquired) == count)
 
     def _held_except(self, model: OffloadedModel) -> int:
         return sum(each.nbytes for each in self.active if each is not model)

@@ -54,8 +54,9 @@ def wanted_buffer_size(layers: Sequence[Layer], window: int | None) -> int:
     if window is None:
         in_flight = (_EXPERTS_IN_FLIGHT if layer.is_expert else _LAYERS_IN_FLIGHT for layer in repeated)
         wanted = max((count * layer.nbytes for count, layer in zip(in_flight, repeated, strict=True)), default=0)
-        compiled = max((layer.compiled_bytes for layer in layers), default=0)
-        wanted = max(wanted, min(block, _LARGEST_DEFAULT_WINDOW), 2 * compiled + largest)
+        # The next compiled block must arrive whole while one runs, and each can leave a gap of up to a layer.
+        compiled = max((layer.compiled_bytes + largest for layer in layers if layer.compiled_bytes), default=0)
+        wanted = max(wanted, min(block, _LARGEST_DEFAULT_WINDOW), 2 * compiled)
     else:
         wanted = (window + 1) * block if window else 0
     return min(max(wanted, min_buffer_size(layers)), sum(layer.nbytes for layer in layers))

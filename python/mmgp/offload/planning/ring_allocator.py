@@ -41,6 +41,13 @@ class RingAllocator(Generic[T]):
         self._head = end
         return taken
 
+    def rewind(self) -> None:
+        """Makes the next search begin at the start of the buffer."""
+        self._head = 0
+
+    def busy_owners(self) -> list[T]:
+        return [owner for _, owner in self._segments if self._is_busy(owner)]
+
     def _gaps(self) -> list[Range]:
         gaps: list[Range] = []
         for part, owner in self._segments:

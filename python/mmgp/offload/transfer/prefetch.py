@@ -26,6 +26,7 @@ class UploadBatch:
         self.entries: dict[WeightGroup, tuple[int, int]] = {}
         self.upload = PendingUpload()
         self.ref_count = 0
+        self.has_own_memory = False
         self._readers: set[Stream] = set()
         self.done = done
 
@@ -64,6 +65,7 @@ class PrefetchBuffer:
         # The uploads of these next layers have been started.
         self._prefetched: deque[tuple[WeightGroup, UploadBatch]] = deque()
         self._predicted: deque[WeightGroup] = deque()  # These layers follow, and have no room in the buffer yet.
+        self._in_the_way: list[UploadBatch] = []  # The first predicted layer has no room until one of these is idle.
 
     def acquire(self, group: WeightGroup) -> tuple[torch.Tensor, UploadBatch] | None:
         """Returns the group's bytes and their batch, which the caller must release.
@@ -75,22 +77,42 @@ class PrefetchBuffer:
             self._prefetched.popleft()
         elif not self._prefetched and self._predicted and self._predicted[0] is group:
             self._predicted.popleft()
+            self._in_the_way = []
             batch = self._acquire_batch(group)
         else:
             # The prediction was wrong. The first try overwrites nothing that was prefetched.
             batch = self._acquire_batch(group)
             self.cancel_predictions()
             batch = batch or self._acquire_batch(group)
-        if batch is None:
+        return None if batch is None else self._place_of(group, batch)
+
+    def holds(self, group: WeightGroup) -> bool:
+        return self._cached_batch(group) is not None
+
+    def acquire_cached(self, group: WeightGroup) -> tuple[torch.Tensor, UploadBatch] | None:
+        """Does what `acquire` does for a group that is outside the predicted order, if the buffer still holds it."""
+        if (batch := self._cached_batch(group)) is None:
             return None
-        offset = batch.entries[group][0]
-        return self._buffer[offset : offset + group.nbytes], batch
+        batch.ref_count += 1
+        return self._place_of(group, batch)
+
+    def cache(self, groups: Sequence[WeightGroup]) -> None:
+        """Fills the buffer with the first of these groups, without overwriting any of them that it holds."""
+        batches = []
+        self._allocator.rewind()
+        for group in sorted(groups, key=self.holds, reverse=True):
+            if (batch := self._acquire_batch(group)) is None:
+                break
+            batches.append(batch)
+        for batch in batches:
+            batch.release()
 
     def cancel_predictions(self) -> None:
         """Forgets the predicted layers. Those already uploaded stay usable until their memory is needed."""
         while self._prefetched:
             self._prefetched.pop()[1].release()
         self._predicted.clear()
+        self._in_the_way = []
         self._order.rewind()
 
     def follow(self, order: LayerOrder[WeightGroup]) -> None:
@@ -100,15 +122,23 @@ class PrefetchBuffer:
 
     def prefetch(self) -> None:
         """Starts to upload the predicted layers, for as long as the buffer has room."""
+        if self._in_the_way and all(batch.ref_count for batch in self._in_the_way):
+            return
+        self._in_the_way = []
         while self._prefetches and len(self._prefetched) < _MOST_AHEAD and (first := self._predict(0)):
             batch = self._cached_batch(first)
             groups = [first] if batch else self._next_groups(first)
             batch = batch or self._upload(groups)
             if batch is None:
+                self._in_the_way = self._allocator.busy_owners()
                 return
             for _ in groups:
                 batch.ref_count += 1
                 self._prefetched.append((self._predicted.popleft(), batch))
+
+    def _place_of(self, group: WeightGroup, batch: UploadBatch) -> tuple[torch.Tensor, UploadBatch]:
+        offset = batch.entries[group][0]
+        return self._buffer[offset : offset + group.nbytes], batch
 
     def _predict(self, index: int) -> WeightGroup | None:
         """Returns the predicted layer that is `index` places after the prefetched ones, skipping resident layers."""

@@ -66,6 +66,10 @@ class Uploader:
                 start, after = fence.end, []
         return PendingUpload(done)
 
+    def send_to_new_memory(self, group: WeightGroup) -> tuple[torch.Tensor, PendingUpload]:
+        memory = self.gpu.empty(group.nbytes)
+        return memory, self.send([group], memory, [ReuseFence(group.nbytes, [self.gpu.mark()])])
+
     def finish(self) -> None:
         """Waits for every upload, and for all that the GPU computes."""
         if self.staging is not None:

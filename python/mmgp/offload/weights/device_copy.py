@@ -1,6 +1,7 @@
 """Holds a weight group's bytes on the GPU, and the real tensors that its modules see while they run."""
 
 import contextlib
+import sys
 from typing import Any, cast
 
 import torch
@@ -81,6 +82,8 @@ class DeviceCopy:
         self._storage: torch.UntypedStorage | None = None
         self._former_storages: list[Any] = []
         self._device_weights: dict[tuple[int, bool, bool], tuple[Placeholder, DeviceWeight]] = {}
+        # `_count_references` gives this while nothing else refers to the copy's tensors. None stands for unknown.
+        self._own_references: list[int] | None = None
         self._swapped: list[tuple[dict[str, Any], str, Placeholder, DeviceWeight]] = []
         with torch.inference_mode(False):
             # Every device weight, and every view of one, shares this tensor's version, so any edit shows in it.
@@ -103,18 +106,25 @@ class DeviceCopy:
         A slot that has been given another tensor since offloading is left alone.
         """
         self.users += 1
-        if self.users == 1:
-            records_grad = torch.is_grad_enabled()
-            for slot in self.group.slots:
-                table = slot.table
-                weight = table.get(slot.key)
-                if isinstance(weight, Placeholder) and weight.host_slice.group is self.group:
-                    key = (id(weight), weight.requires_grad, records_grad)
-                    if key not in self._device_weights:
-                        self._device_weights[key] = (weight, self._make_weight(weight, records_grad))
-                        self._device_weights[key][1].is_recast = slot.is_recast
-                    self._swapped.append((table, slot.key, *self._device_weights[key]))
-                    table[slot.key] = self._device_weights[key][1]
+        if self.users > 1:
+            return
+        records_grad, is_unshared, places = torch.is_grad_enabled(), self._storage is None, []
+        for slot in self.group.slots:
+            table = slot.table
+            weight = table.get(slot.key)
+            if isinstance(weight, Placeholder) and weight.host_slice.group is self.group:
+                key = (id(weight), weight.requires_grad, records_grad)
+                if key not in self._device_weights:
+                    self._device_weights[key] = (weight, self._make_weight(weight, records_grad))
+                    self._device_weights[key][1].is_recast = slot.is_recast
+                elif not self.is_resident:
+                    vars(self._device_weights[key][1]).update(attributes_of(weight))
+                places.append((table, slot.key, key))
+        if is_unshared and not self.is_resident and not records_grad:
+            self._own_references = self._count_references()
+        for table, name, key in places:
+            self._swapped.append((table, name, *self._device_weights[key]))
+            table[name] = self._device_weights[key][1]
 
     def swap_out(self) -> None:
         if self.users > 1:
@@ -134,6 +144,7 @@ class DeviceCopy:
                 table[key] = weight
             if device_weight.was_assigned:
                 self._device_weights.clear()
+                self._own_references = None
                 if is_edited or not device_weight.is_recast:
                     assigned[id(weight)] = (weight, device_weight)
         if is_edited:
@@ -148,14 +159,37 @@ class DeviceCopy:
     def has_live_views(self) -> bool:
         """Returns whether a view is still alive elsewhere, such as rows of a position table that a module returned.
 
-        It drops the copy's own references to find that out, so the copy must be swapped out.
+        The copy must be swapped out. It keeps its tensors if their reference counts are as when they were made, and
+        otherwise drops them to see whether their storage lives on.
         """
+        if self._own_references is None or self._own_references != self._count_references():
+            self._drop_tensors()
+        if self._former_storages:
+            self._former_storages = [each for each in self._former_storages if not each.expired()]
+        return bool(self._former_storages)
+
+    def move_to(self, memory: torch.Tensor) -> None:
+        """Reuses a copy without live views for a new upload of its group, which is quicker than making its tensors."""
+        if memory.data_ptr() != self._memory.data_ptr():
+            self._memory, self._storage = memory, None
+            with torch.inference_mode(False):
+                for _, device_weight in self._device_weights.values():
+                    set_data(device_weight, view_of(self.storage(), device_weight))
+
+    def _count_references(self) -> list[int]:
+        """Counts the references to the storage and to each device weight, from C++ and from Python."""
+        if self._storage is None:
+            return []
+        counts = [torch._C._storage_Use_Count(self._storage._cdata), sys.getrefcount(self._storage)]
+        for _, device_weight in self._device_weights.values():
+            counts += (device_weight._use_count(), sys.getrefcount(device_weight))  # type: ignore[attr-defined]
+        return counts
+
+    def _drop_tensors(self) -> None:
         if self._storage is not None:
             self._former_storages.append(StorageWeakRef(self._storage))  # type: ignore[no-untyped-call]
-        self._storage = None
+        self._storage = self._own_references = None
         self._device_weights.clear()
-        self._former_storages = [each for each in self._former_storages if not each.expired()]
-        return bool(self._former_storages)
 
     def _make_weight(self, weight: Placeholder, records_grad: bool) -> DeviceWeight:
         with torch.inference_mode(False):
