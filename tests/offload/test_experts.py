@@ -42,10 +42,23 @@ def test_a_token_moves_only_its_experts_and_a_long_prompt_streams(machine, profi
 def test_a_short_prompt_uploads_each_picked_expert_once(machine, profile):
     model = qwen("grouped_mm").to(torch.float32 if machine.is_fake else torch.bfloat16)
     twin, one = resident(model, machine), EXPERT_BYTES * model.dtype.itemsize // 4
-    machine.offload(model, profile, budgets=LEAST)
+    machine.offload(model, profile, autoPreload=False)
     for tokens in (torch.randint(300, (1, 200)), torch.tensor([[7] * 200])):
         assert torch.equal(model(tokens := tokens.to(machine.device)).logits, twin(tokens).logits)
-    assert 4 * 2 * one <= sum(machine.uploaded_by(model, tokens)) <= 4 * 3 * one + 500_000
+    assert 2 * one <= sum(machine.uploaded_by(model, tokens)) <= 4 * 3 * one + 500_000
+
+
+@pytest.mark.parametrize("has_budget", [True, False])
+@torch.no_grad()
+def test_a_short_prompt_takes_no_more_vram_than_a_long_one_if_there_is_none_to_spare(machine, has_budget):
+    model = qwen("grouped_mm").to(torch.float32 if machine.is_fake else torch.bfloat16)
+    machine.offload(model, 2, autoPreload=False, **{"budgets": LEAST} if has_budget else {})
+    model(torch.randint(300, (1, 300)).to(machine.device))
+    if not has_budget:
+        machine.gpu.memory = lambda: (EXPERT_BYTES, 1 << 30)
+    before = machine.peak_weight_bytes
+    model(torch.randint(300, (1, 200)).to(machine.device))
+    assert machine.peak_weight_bytes == before
 
 
 @pytest.mark.parametrize("profile", [2, 5])
@@ -55,12 +68,13 @@ def test_an_idle_prefetch_buffer_keeps_experts_and_forgets_edited_ones(machine, 
     twin, one = resident(model, machine), EXPERT_BYTES * model.dtype.itemsize // 4
     experts = 4 * EXPERTS * one
     budget = sum(each.nbytes for each in model.parameters()) - experts // 3
-    machine.offload(model, profile, budgets=budget / 2**20)
+    offloaded = machine.offload(model, profile, budgets=budget / 2**20)._scheduler.models[0]
     for length in (1, 1, 300, 1, 1):
         tokens = torch.randint(300, (1, length)).to(machine.device)
         assert torch.equal(model(tokens).logits, twin(tokens).logits)
-    tokens = torch.tensor([[7] * 200]).to(machine.device)
-    assert sum(machine.uploaded_by(model, tokens)) == 2 * 2 * one  # Two of the four layers are in the buffer.
+    cached = [each for each in offloaded.streamer.picking.experts if offloaded.streamer.buffer.holds(each)]
+    assert len(cached) == 2
+    assert sum(machine.uploaded_by(model, tokens)) == (0 if profile == 2 else 2 * 2 * one)
     for each in (model, twin):
         each.model.layers[0].mlp.experts.down_proj.mul_(3)
     assert torch.equal(model(tokens).logits, twin(tokens).logits)

@@ -292,8 +292,34 @@ def test_what_a_later_call_keeps_of_a_streamed_weight_stays_right(machine, name,
     machine.offload(model, 2, budgets=5.5 * LAYER / 2**20)
     with mode():
         for step in range(5):
-            layer.weight.role = step
+            layer.weight.role = step // 4
             assert torch.equal(model(x, range(step % 2, 8)), twin(x, range(step % 2, 8)))
             assert step != 1 or seen[0][0]() is seen[1][0]() is not None, "the layer's tensors were made anew"
         assert torch.equal(read(kept[0]).flatten()[: WIDTH * WIDTH], twin.blocks[2].first.weight.flatten())
-    assert [role for _, role in seen] == list(range(5))
+    assert [role for _, role in seen] == [0, 0, 0, 0, 1]
+
+
+def test_what_a_module_caches_on_a_streamed_weight_lasts_for_one_call(machine):
+    def forward(self, x):
+        if not hasattr(self.weight, "transposed"):
+            self.weight.transposed = self.weight.t().contiguous()
+            made.append(weakref.ref(self.weight.transposed))
+        return x @ self.weight.transposed * getattr(self.weight, "scale", 1)
+
+    model, made, x = nn.Sequential(*(Own(forward) for _ in range(6))), [], noise(machine)
+    machine.offload(model, 2, budgets=LEAST)
+    with torch.no_grad():
+        first = model(x)
+        assert [each() for each in made] == [None] * 6
+        model[3].weight.mul_(2)
+        assert torch.equal(model(x), 2 * first)
+
+
+def test_an_attribute_that_is_deleted_at_rest_is_gone_in_the_next_call(machine):
+    model = nn.Sequential(*(Own(lambda self, x: x @ self.weight * getattr(self.weight, "scale", 1)) for _ in range(6)))
+    machine.offload(model, 2, budgets=LEAST)
+    with torch.no_grad():
+        model[3].weight.scale = 2
+        first = model(x := noise(machine))
+        del model[3].weight.scale
+        assert torch.equal(2 * model(x), first)

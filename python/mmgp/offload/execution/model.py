@@ -21,7 +21,7 @@ from mmgp.offload.weights import discovery
 from mmgp.offload.weights.device_copy import DeviceCopy, DeviceCopyTable
 from mmgp.offload.weights.groups import WeightGroup, bytes_in
 from mmgp.offload.weights.model_weights import ModelWeights
-from mmgp.sizes import in_words
+from mmgp.sizes import Size, in_words
 
 
 class OffloadedModel:
@@ -95,6 +95,10 @@ class OffloadedModel:
         """The VRAM that the model's resident weights and its prefetch buffer take."""
         buffer = self.streamer.buffer
         return bytes_in(self.fixed) + bytes_in(self.preloaded) + (buffer.nbytes if buffer else 0)
+
+    def room_beyond_plan(self) -> int:
+        """Returns the VRAM that weights may take for one operation. A budget leaves none."""
+        return 0 if self.options.budget not in (None, Size()) else self._gpu.memory()[0] + bytes_in(self.preloaded)
 
     def describe(self) -> str:
         """Tells the user how large the model is, and how it would be placed if it were alone on the GPU."""

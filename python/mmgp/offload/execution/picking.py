@@ -1,6 +1,7 @@
 """Decides when a mixture's experts move only as they are picked, and in which way."""
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from mmgp._torch.aliases import bytes_of
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.planning.order import LayerOrder
-from mmgp.offload.weights.groups import WeightGroup
+from mmgp.offload.weights.groups import WeightGroup, bytes_in
 from mmgp.offload.weights.model_weights import Mixture, ModelWeights
 from mmgp.offload.weights.offloaded_tensor import kind_of
 
@@ -44,8 +45,11 @@ class Picking:
     def is_on(self) -> bool:
         return self.way is not Way.STREAM
 
-    def way_for(self, router: nn.Module, mixture: Mixture, args: Any, kwargs: Any) -> Way:
-        """Chooses by the number of picks that a call's tokens make, and by whether the experts can move alone."""
+    def way_for(self, router: nn.Module, mixture: Mixture, args: Any, kwargs: Any, room: Callable[[], int]) -> Way:
+        """Chooses by the number of picks that a call's tokens make, and by whether the experts can move alone.
+
+        `room` tells how much VRAM the picked experts may take beside the prefetch buffer.
+        """
         if mixture not in self._gains:
             can_be_cut = all(each in self._take_placeholders or _lies_in_place(each) for each in mixture.layers)
             self._gains[mixture] = can_be_cut or len(mixture.layers) >= mixture.experts
@@ -56,7 +60,8 @@ class Picking:
         if tokens_an_expert <= 1:
             return Way.IN_PLACE
         is_one_product = _uses_grouped_products(router) and mixture.layers <= self._take_placeholders
-        return Way.UPLOAD if is_one_product and tokens_an_expert <= _MOST_TOKENS_AN_EXPERT else Way.STREAM
+        is_short = tokens_an_expert <= _MOST_TOKENS_AN_EXPERT
+        return Way.UPLOAD if is_one_product and is_short and bytes_in(mixture.layers) <= room() else Way.STREAM
 
     def keeps_placeholders(self, group: WeightGroup) -> bool:
         is_read_in_place = self.way is Way.IN_PLACE and group in self.experts and _lies_in_place(group)

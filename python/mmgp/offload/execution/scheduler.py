@@ -92,7 +92,8 @@ class Scheduler:
                 return cast(T, compiled.call(point, function, args, kwargs, functools.partial(self._acquire, model)))
             if mixture := model.weights.mixtures.get(point.module):
                 with self._state_lock:
-                    model.streamer.set_picking(model.streamer.picking.way_for(point.module, mixture, args, kwargs))
+                    way = model.streamer.picking.way_for(point.module, mixture, args, kwargs, model.room_beyond_plan)
+                    model.streamer.set_picking(way)
             for group in model.weights.layers_of.get(point.module, ()) if point.is_step else ():
                 if not model.streamer.picks_from(group):
                     self._acquire(model, group)

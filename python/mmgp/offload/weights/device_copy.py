@@ -82,8 +82,9 @@ class DeviceCopy:
         self._storage: torch.UntypedStorage | None = None
         self._former_storages: list[Any] = []
         self._device_weights: dict[tuple[int, bool, bool], tuple[Placeholder, DeviceWeight]] = {}
-        # `_count_references` gives this while nothing else refers to the copy's tensors. None stands for unknown.
-        self._own_references: list[int] | None = None
+        # A streamed copy's tensors serve again for as long as `_state` and `_source` give these.
+        self._first_state: list[int] | None = None
+        self._first_source: list[int] = []
         self._swapped: list[tuple[dict[str, Any], str, Placeholder, DeviceWeight]] = []
         with torch.inference_mode(False):
             # Every device weight, and every view of one, shares this tensor's version, so any edit shows in it.
@@ -108,6 +109,8 @@ class DeviceCopy:
         self.users += 1
         if self.users > 1:
             return
+        if not self.is_resident and self._first_source != self._source():
+            self._drop_tensors()
         records_grad, is_unshared, places = torch.is_grad_enabled(), self._storage is None, []
         for slot in self.group.slots:
             table = slot.table
@@ -117,11 +120,9 @@ class DeviceCopy:
                 if key not in self._device_weights:
                     self._device_weights[key] = (weight, self._make_weight(weight, records_grad))
                     self._device_weights[key][1].is_recast = slot.is_recast
-                elif not self.is_resident:
-                    vars(self._device_weights[key][1]).update(attributes_of(weight))
                 places.append((table, slot.key, key))
         if is_unshared and not self.is_resident and not records_grad:
-            self._own_references = self._count_references()
+            self._first_state, self._first_source = self._state(), self._source()
         for table, name, key in places:
             self._swapped.append((table, name, *self._device_weights[key]))
             table[name] = self._device_weights[key][1]
@@ -144,7 +145,7 @@ class DeviceCopy:
                 table[key] = weight
             if device_weight.was_assigned:
                 self._device_weights.clear()
-                self._own_references = None
+                self._first_state = None
                 if is_edited or not device_weight.is_recast:
                     assigned[id(weight)] = (weight, device_weight)
         if is_edited:
@@ -159,10 +160,10 @@ class DeviceCopy:
     def has_live_views(self) -> bool:
         """Returns whether a view is still alive elsewhere, such as rows of a position table that a module returned.
 
-        The copy must be swapped out. It keeps its tensors if their reference counts are as when they were made, and
+        The copy must be swapped out. It keeps its tensors if they and their reference counts are as they were made, and
         otherwise drops them to see whether their storage lives on.
         """
-        if self._own_references is None or self._own_references != self._count_references():
+        if self._first_state is None or self._first_state != self._state():
             self._drop_tensors()
         if self._former_storages:
             self._former_storages = [each for each in self._former_storages if not each.expired()]
@@ -176,19 +177,27 @@ class DeviceCopy:
                 for _, device_weight in self._device_weights.values():
                     set_data(device_weight, view_of(self.storage(), device_weight))
 
-    def _count_references(self) -> list[int]:
-        """Counts the references to the storage and to each device weight, from C++ and from Python."""
+    def _source(self) -> list[int]:
+        """Changes with any edit of the weights' values or attributes. A module may have cached something by those."""
+        return [
+            self.group.version,
+            *(id(each) for weight, _ in self._device_weights.values() for each in vars(weight).values()),
+        ]
+
+    def _state(self) -> list[int]:
+        """Changes when C++ or Python refers to the storage or to a device weight, or gives one an attribute."""
         if self._storage is None:
             return []
         counts = [torch._C._storage_Use_Count(self._storage._cdata), sys.getrefcount(self._storage)]
         for _, device_weight in self._device_weights.values():
             counts += (device_weight._use_count(), sys.getrefcount(device_weight))  # type: ignore[attr-defined]
+            counts += (device_weight.requires_grad, *map(id, vars(device_weight).values()))
         return counts
 
     def _drop_tensors(self) -> None:
         if self._storage is not None:
             self._former_storages.append(StorageWeakRef(self._storage))  # type: ignore[no-untyped-call]
-        self._storage = self._own_references = None
+        self._storage = self._first_state = None
         self._device_weights.clear()
 
     def _make_weight(self, weight: Placeholder, records_grad: bool) -> DeviceWeight:
