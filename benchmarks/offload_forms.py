@@ -81,6 +81,10 @@ def quantize(model: Any, form: str) -> Any:
 def measure(form: str, method: str, rounds: int) -> dict[str, Any]:
     model = quantize(offload.build(), form)
     result: dict[str, Any] = {"weights": bytes_in(model)}
+    if form == "NF4" and method.endswith(
+        "level"
+    ):  # Group offloading needs the scales on the GPU, where loading puts them.
+        model.cuda()
     try:
         METHODS[method][1](model)
         for tokens in offload.FRAMES:
@@ -92,12 +96,13 @@ def measure(form: str, method: str, rounds: int) -> dict[str, Any]:
 
 
 def compare(bench: Bench) -> dict[str, Any]:
-    rate = bench.run("default", offload.copy_rate)
+    rate = 0.0
     results: dict[str, dict[str, Any]] = {form: {} for form in FORMS}
     for form, runs in results.items():
         for method, (allocator, _) in METHODS.items():
             runs[method] = bench.run(allocator, measure, form, method, bench.rounds)
             bench.run(allocator, offload.clean_up)
+            rate = max(rate, bench.run("default", offload.copy_rate))  # A shared host's rate varies.
         _report(form, runs, rate)
     return {"bytes a second": rate, **results}
 

@@ -75,6 +75,7 @@ def machine(request, monkeypatch):
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # The models are tiny, and other tests run beside these.
+    torch.set_float32_matmul_precision("highest")  # Quantizing with torchao lowers it for the whole process.
     yield made
     torch.set_num_threads(threads)
     for each in made.managers:

@@ -1,5 +1,6 @@
 """Uploads a model's streamed layers ahead of their use, into a circular buffer of fixed size."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -97,15 +98,15 @@ class PrefetchBuffer:
         return self._place_of(group, batch)
 
     def cache(self, groups: Sequence[WeightGroup]) -> None:
-        """Fills the buffer with the first of these groups, without overwriting any of them that it holds."""
-        batches = []
-        self._allocator.rewind()
-        for group in sorted(groups, key=self.holds, reverse=True):
-            if (batch := self._acquire_batch(group)) is None:
-                break
-            batches.append(batch)
-        for batch in batches:
-            batch.release()
+        """Fills the buffer with the first of these groups, unless it holds as many bytes of them already."""
+        ends = itertools.accumulate(group.nbytes for group in groups)
+        first = [group for group, end in zip(groups, ends, strict=True) if end <= self.nbytes]
+        if bytes_in(filter(self.holds, groups)) < bytes_in(first):
+            self.cancel_predictions()
+            self._cached.clear()
+            self._allocator.rewind()
+            for group in first:
+                self._upload([group])
 
     def cancel_predictions(self) -> None:
         """Forgets the predicted layers. Those already uploaded stay usable until their memory is needed."""
