@@ -12,6 +12,7 @@ from benchmarks.harness import Bench
 
 PARTS = (
     "traces",
+    "loads",
     "calls",
     "streams",
     "models",

@@ -92,10 +92,14 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     print(f"\n{title}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]), flush=True)
 
 
-def _set_up(name: str) -> None:
+def choose_settings(name: str) -> None:
     """PyTorch reads its settings as it is imported, so this module must not import it at the top."""
     os.environ.pop("PYTORCH_ALLOC_CONF", None)
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = _SETTINGS[name]
+
+
+def _set_up(name: str) -> None:
+    choose_settings(name)
     if name == "mmgp":
         mmgp.allocator.install()
     import torch

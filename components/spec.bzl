@@ -48,6 +48,7 @@ SOURCES = {
     "vmm_alloc/core/host": [
         "pinned_block.cpp",
         "pinned_budget.cpp",
+        "pinned_heap.cpp",
     ],
     "vmm_alloc/core/vm": [
         "address_space.cpp",
@@ -60,11 +61,15 @@ SOURCES = {
     ],
     "vmm_alloc/core/heap": [
         "arena.cpp",
+        "caching_model.cpp",
         "growth_detector.cpp",
         "heap.cpp",
         "loans.cpp",
+        "mapping_meter.cpp",
+        "page_supply.cpp",
         "placement_cache.cpp",
         "placer.cpp",
+        "run_index.cpp",
         "slabs.cpp",
         "stitch_plan.cpp",
     ],
@@ -95,6 +100,7 @@ SOURCES = {
         "allocator.cpp",
         "device.cpp",
         "pinned.cpp",
+        "pinned_cache.cpp",
         "reports.cpp",
         "sharing.cpp",
     ],
@@ -136,6 +142,7 @@ SOURCES = {
         "cxx_runtime_linux.cpp",
         "graphs.cpp",
         "paging.cpp",
+        "pinned_cache.cpp",
         "plugin.cpp",
         "pools.cpp",
         "ram.cpp",
@@ -151,6 +158,7 @@ SOURCES = {
         "earlier_pools.cpp",
         "entry.cpp",
         "history.cpp",
+        "host_allocator.cpp",
         "private_pools.cpp",
         "sharing.cpp",
         "snapshots.cpp",
@@ -209,7 +217,7 @@ LIBRARIES = {
     "vmm_backend": {
         "folders": ["vmm_alloc/torch"],
         "standard": "c++20",
-        "links": ["vmm_alloc", "c10", "c10_cuda"],
+        "links": ["vmm_alloc", "c10", "c10_cuda", "torch_cpu"],
         "oldest_torch": "2.7",
     },
 }

@@ -50,6 +50,11 @@ std::optional<Run> FreeRuns::run_at(Address address) const {
   return at != by_end_.end() && at->second.run.range.contains(address) ? std::optional(at->second.run) : std::nullopt;
 }
 
+std::optional<Run> FreeRuns::last_run_before(Address end) const {
+  const auto after = by_end_.upper_bound(end);
+  return after == by_end_.begin() ? std::nullopt : std::optional(std::prev(after)->second.run);
+}
+
 bool FreeRuns::contains(Range range) const {
   const auto at = by_end_.upper_bound(range.begin);
   return at != by_end_.end() && at->second.run.range.contains(range);
@@ -59,6 +64,11 @@ std::optional<Run> FreeRuns::best_fit(Bytes size) const {
   rank_all();
   const auto at = by_size_.lower_bound({size, Address{}});
   return at == by_size_.end() ? std::nullopt : std::optional(*at->second);
+}
+
+std::optional<std::vector<Range>> FreeRuns::take_journal() const {
+  rank_all();
+  return std::exchange(journal_, std::vector<Range>{});
 }
 
 void FreeRuns::validate() const {
@@ -113,6 +123,8 @@ void FreeRuns::rank_all() const {
     node.mapped() = &entry.run;
     entry.rank = by_size_.insert(std::move(node)).position;
     entry.unranked_at = kRanked;
+    if (journal_ && journal_->size() > count()) journal_.reset();
+    if (journal_) journal_->push_back(entry.run.range);
   }
 }
 

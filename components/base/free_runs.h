@@ -29,6 +29,8 @@ class FreeRuns {
   std::vector<Run> take_all_in(Range range);
 
   std::optional<Run> run_at(Address address) const;
+  // Returns the highest run that ends at or before this address.
+  std::optional<Run> last_run_before(Address end) const;
   bool contains(Range range) const;
   // Returns the smallest run of at least `size` bytes, and among equals the one with the lowest address.
   std::optional<Run> best_fit(Bytes size) const;
@@ -49,6 +51,10 @@ class FreeRuns {
     for (auto at = by_size_.lower_bound({least, Address{}}); at != by_size_.end() && visit(*at->second); ++at) {
     }
   }
+
+  // Returns the runs that have been made or changed since the last call, some of which may have changed again. It
+  // returns nothing at the first call, and if there were more of them than there are runs.
+  std::optional<std::vector<Range>> take_journal() const;
 
   Bytes total() const { return total_; }
   std::size_t count() const { return by_end_.size(); }
@@ -77,6 +83,7 @@ class FreeRuns {
   mutable BySize by_size_;
   mutable std::vector<Entry*> unranked_;
   mutable SpareNodes<BySize> spare_sizes_;
+  mutable std::optional<std::vector<Range>> journal_;
   Bytes total_ = 0;
 };
 

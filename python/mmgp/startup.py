@@ -62,7 +62,8 @@ def install(
     `vram_limit` caps what the process reserves on each GPU: bytes, or text such as "12GiB" or "80%". 0 lifts the cap,
     and None leaves it as it is. `headroom` is the VRAM to leave free on each GPU. With `spill`, idle tensors are paged
     out to RAM when VRAM is short. With "in_place", what does not fit is put in RAM and used there. "auto" turns paging
-    on where the driver would spill anyway, and otherwise leaves it as it is. `ram=False` leaves CPU tensors to PyTorch.
+    on where the driver would spill anyway, and otherwise leaves it as it is. `ram=False` leaves CPU tensors to PyTorch,
+    pinned ones too.
     A part that the machine cannot have is skipped with a warning.
 
     The first call takes what it is not given from MMGP_SPILL, MMGP_VRAM_LIMIT and MMGP_HEADROOM.
@@ -107,6 +108,7 @@ def _apply(settings: Settings) -> None:
 
 def set_ram(wanted: bool) -> Part:
     """Turns the RAM allocator on or off, and keeps the settings of an earlier `ram.install`."""
+    pinned = " Pinned tensors come from mmgp too." if INSTALLATION.set_pinning(wanted) else ""
     if allocator.ram.active:
         allocator.ram.set_enabled(wanted)
     elif wanted:
@@ -114,7 +116,7 @@ def set_ram(wanted: bool) -> Part:
             allocator.ram.install()
         except UnavailableError as reason:
             return _skip("RAM allocator", reason)
-    return Part("RAM allocator", wanted, allocator.ram.describe())
+    return Part("RAM allocator", wanted, allocator.ram.describe() + pinned)
 
 
 def start_agent() -> Part:

@@ -9,6 +9,7 @@
 #include "components/vmm_alloc/core/common/errors.h"
 #include "components/vmm_alloc/core/device/allocator.h"
 #include "components/vmm_alloc/core/device/pinned.h"
+#include "components/vmm_alloc/core/device/pinned_cache.h"
 #include "components/vmm_alloc/core/device/sharing.h"
 #include "components/vmm_alloc/driver/os.h"
 #include "components/vmm_alloc/ledger/ledger.h"
@@ -74,6 +75,7 @@ struct mmgp_allocator {
   mmgp::Allocator core;
   mmgp::Sharing sharing{core};
   mmgp::Pinned pinned{core};
+  mmgp::PinnedCache pinned_cache{core};
   mmgp::paging::Pager pager{core};
 
  private:
@@ -102,13 +104,14 @@ inline paging::Caller& this_caller(mmgp_allocator* allocator) {
   return this_thread.caller ? *this_thread.caller : new_caller(allocator);
 }
 
-// Runs what needs pinned RAM, and runs it again if that is short and the pager had some to spare.
+// Runs what needs pinned RAM, and runs it again if that is short and the pinned cache or the pager had some to spare.
 template <class Body>
-auto with_pagers_ram(mmgp_allocator* allocator, Body body) {
+auto with_spare_ram(mmgp_allocator* allocator, Body body) {
   try {
     return body();
   } catch (const RamShort&) {
-    if (!allocator->pager.release_ram(true)) throw;
+    const bool had_cache = allocator->pinned_cache.release();
+    if (!allocator->pager.release_ram(true) && !had_cache) throw;
     return body();
   }
 }

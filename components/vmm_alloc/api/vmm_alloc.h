@@ -11,7 +11,7 @@
 
 #define MMGP_VMM_VERSION "0.6.0"
 /* The ABI number goes up whenever a caller built for the previous header would break. */
-#define MMGP_VMM_ABI 6
+#define MMGP_VMM_ABI 7
 
 #ifdef _WIN32
 #define MMGP_API __declspec(dllexport)
@@ -189,6 +189,10 @@ typedef struct {
   uint64_t size;
 } mmgp_bytes;
 
+typedef struct {
+  mmgp_stat blocks, bytes, chunks, held;
+} mmgp_host_stats;
+
 /* See ledger/ledger.h for mmgp_ledger, mmgp_group and mmgp_totals, and ledger/python_stack.h for mmgp_python. */
 typedef struct mmgp_ledger mmgp_ledger;
 typedef struct {
@@ -200,9 +204,9 @@ typedef struct {
   double lifetimes;
 } mmgp_totals;
 typedef struct {
-  const void *this_thread, *is_subtype, *line_at, *length_of, *character_at, *code_type, *module_type;
+  const void *this_thread, *is_subtype, *line_at, *length_of, *character_at, *code_type, *module_type, *text_type;
   int64_t thread_frame, inner_frame, previous, code, first_local, instruction, first_instruction;
-  int64_t argument_count, first_line, file, name;
+  int64_t argument_count, first_line, file, name, text_state, ascii_text;
 } mmgp_python;
 
 MMGP_API int32_t mmgp_vmm_abi(void);
@@ -319,6 +323,16 @@ MMGP_API mmgp_result mmgp_pin(mmgp_allocator* allocator, int32_t device, const c
  * at a later such call, at mmgp_collect_pinned or at mmgp_empty_cache. */
 MMGP_API mmgp_result mmgp_unpin(mmgp_allocator* allocator, uint64_t on_host, int32_t may_wait);
 MMGP_API mmgp_result mmgp_collect_pinned(mmgp_allocator* allocator);
+/* These serve a framework's own pinned tensors from a cache (see core/device/pinned_cache.h). A forked child shares
+ * their RAM, and there freeing and releasing do nothing. `found` is 0 if no such block holds the address `inside`. */
+MMGP_API mmgp_result mmgp_host_allocate(mmgp_allocator* allocator, int32_t device, uint64_t size, uint64_t* address);
+MMGP_API mmgp_result mmgp_host_free(mmgp_allocator* allocator, uint64_t address);
+MMGP_API mmgp_result mmgp_host_record_stream(mmgp_allocator* allocator, uint64_t inside, mmgp_stream stream,
+                                             int32_t* found);
+MMGP_API mmgp_result mmgp_host_release(mmgp_allocator* allocator, int32_t only_if_short);
+MMGP_API mmgp_result mmgp_host_get_stats(mmgp_allocator* allocator, mmgp_host_stats* stats);
+/* Resets the peaks, or else the totals. */
+MMGP_API mmgp_result mmgp_host_reset_stats(mmgp_allocator* allocator, int32_t peaks);
 /* All of a process's allocators share one cap and one account of pinned RAM, spill and regions included. 0 is no cap.
  */
 MMGP_API mmgp_result mmgp_set_ram_cap(mmgp_allocator* allocator, uint64_t cap);

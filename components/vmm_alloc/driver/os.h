@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <optional>
 
 #include "components/base/units.h"
@@ -12,6 +13,9 @@ namespace mmgp::os {
 void* open_cuda_library();
 void* open_nvml_library();
 void* find_symbol(void* library, const char* name);
+
+// A steady clock that takes a few nanoseconds to read, and may tick only every few milliseconds.
+std::chrono::steady_clock::time_point coarse_now();
 
 unsigned process_id();
 unsigned usable_cores();
@@ -29,9 +33,12 @@ struct Adapter {
 // Returns what is left of the VRAM that Windows grants this process. Beyond that, Windows moves memory out to RAM.
 std::optional<Bytes> budget_left(const Adapter& adapter);
 
+// What a forked child has of a range of RAM. Shared RAM seldom gets huge pages.
+enum class InChild { kAbsent, kShared };
+
 // Maps untouched RAM, on huge pages where the system has them. `size` must be whole pages. Returns an empty range on
 // failure.
-Range map_ram(Bytes size);
+Range map_ram(Bytes size, InChild child);
 void unmap_ram(Range range);
 
 // Starts tracking what `forked` and `exiting` report. It may be called more than once.

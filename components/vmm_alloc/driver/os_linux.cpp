@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <ctime>
 #include <map>
 #include <new>
 #include <utility>
@@ -56,6 +57,13 @@ void* open_nvml_library() { return dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_L
 
 void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
 
+std::chrono::steady_clock::time_point coarse_now() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return std::chrono::steady_clock::time_point(std::chrono::seconds(now.tv_sec) +
+                                               std::chrono::nanoseconds(now.tv_nsec));
+}
+
 unsigned process_id() { return static_cast<unsigned>(getpid()); }
 
 unsigned usable_cores() {
@@ -72,15 +80,17 @@ bool rations_addresses() {
 
 std::optional<Bytes> budget_left(const Adapter& /*adapter*/) { return std::nullopt; }
 
-Range map_ram(Bytes size) {
+Range map_ram(Bytes size, InChild child) {
   const Bytes slack = size >= kHugePage ? kHugePage : 0;
-  void* start = mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const int sharing = child == InChild::kShared ? MAP_SHARED : MAP_PRIVATE;
+  void* start = mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return {};
   const Range got = Range::of(Address{reinterpret_cast<std::uintptr_t>(start)}, size + slack);
   const Range kept = slack == 0 ? got : Range::of(Address{round_up(raw(got.begin), kHugePage)}, size);
   unmap({got.begin, kept.begin});
   unmap({kept.end, got.end});
   if (slack > 0) madvise(pointer_to(kept.begin), size, MADV_HUGEPAGE);
+  if (child == InChild::kShared) return kept;
   const Lock lock(uninherited_mutex);
   uninherited()[kept.begin] = size;
   madvise(pointer_to(kept.begin), size, MADV_DONTFORK);  // A fork would copy pinned pages at once.

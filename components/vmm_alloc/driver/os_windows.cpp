@@ -57,6 +57,8 @@ void* find_symbol(void* library, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }
 
+std::chrono::steady_clock::time_point coarse_now() { return std::chrono::steady_clock::now(); }
+
 unsigned process_id() { return GetCurrentProcessId(); }
 
 unsigned usable_cores() { return std::max(std::thread::hardware_concurrency(), 1U); }
@@ -75,7 +77,7 @@ std::optional<Bytes> budget_left(const Adapter& adapter) {
 }
 
 // Large pages need a privilege that users do not have.
-Range map_ram(Bytes size) {
+Range map_ram(Bytes size, InChild /*child*/) {
   void* begin = VirtualAlloc(nullptr, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
   return begin ? Range::of(Address{reinterpret_cast<std::uintptr_t>(begin)}, size) : Range{};
 }

@@ -1,5 +1,7 @@
 #include "components/vmm_alloc/ledger/ledger.h"
 
+#include "components/vmm_alloc/driver/os.h"
+
 namespace mmgp {
 namespace {
 
@@ -19,8 +21,8 @@ double in_seconds(Duration duration) {
 void Ledger::set_least(Bytes least) {
   const Lock lock(mutex_);
   least_ = least;
-  for (const auto& [device, entries] : entries_) {
-    for (const auto& [address, entry] : entries.live) least = std::min(least, entry.size);
+  for (const DeviceEntries& entries : entries_) {
+    entries.live.for_each([&](const Entry& entry) { least = std::min(least, entry.size); });
   }
   least_live_ = least;
 }
@@ -31,11 +33,11 @@ void Ledger::note_allocation(int device, Address address, Bytes size, Peaks now)
   if (!is_large && now.allocated <= gauges.phase_peak.load(kRelaxed)) return;
   const std::uint64_t key = is_large ? Origins::key_of_caller() : 0;
   const Lock lock(mutex_);
-  const auto time = Clock::now();
+  const auto time = os::coarse_now();
   if (is_large && size >= least_) {
     const OriginId origin = origins_.find_or_add(key);
     if (origin >= totals_.size()) totals_.resize(origin + 1);
-    entries_[device].live[address] = {size, ++serial_, time, origin};
+    entries_of(device).live.slot_to_fill(address) = {address, size, ++serial_, time, origin};
     ++totals_[origin].count;
     totals_[origin].bytes += size;
   }
@@ -48,14 +50,14 @@ void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated)
   gauges_[static_cast<std::size_t>(device)].allocated.store(allocated, kRelaxed);
   if (size < least_live_.load(kRelaxed)) return;
   const Lock lock(mutex_);
-  DeviceEntries& entries = entries_[device];
-  const auto found = entries.live.find(address);
-  if (found == entries.live.end()) return;
-  const Entry entry = found->second;
-  entries.live.erase(found);
+  DeviceEntries& entries = entries_of(device);
+  Entry* const found = entries.live.find(address);
+  if (!found) return;
+  const Entry entry = *found;
+  entries.live.remove(*found);
   if (entry.serial > totals_from_) {
     ++totals_[entry.origin].freed;
-    totals_[entry.origin].lifetimes += in_seconds(Clock::now() - entry.born);
+    totals_[entry.origin].lifetimes += in_seconds(os::coarse_now() - entry.born);
   }
   if (entry.serial <= entries.peak_serial) entries.freed_since_peak.push_back(entry);
 } catch (const std::exception&) {
@@ -64,10 +66,12 @@ void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated)
 
 void Ledger::note_move(int device, Address from, Address to) noexcept try {
   const Lock lock(mutex_);
-  auto& live = entries_[device].live;
-  if (auto entry = live.extract(from)) {
-    entry.key() = to;
-    live.insert(std::move(entry));
+  auto& live = entries_of(device).live;
+  if (Entry* const found = live.find(from)) {
+    Entry entry = *found;
+    live.remove(*found);
+    entry.at = to;
+    live.slot_to_fill(to) = entry;
   }
 } catch (const std::exception&) {
   return;
@@ -76,12 +80,14 @@ void Ledger::note_move(int device, Address from, Address to) noexcept try {
 void Ledger::note_inherited(int device, Bytes size, Peaks now) noexcept try {
   const Gauges& gauges = note_levels(device, now);
   const Lock lock(mutex_);
-  const auto time = Clock::now();
-  DeviceEntries& entries = entries_[device];
-  const auto before = entries.live.extract(Address{});  // The inherited entry is kept at address 0, which no block has.
-  if (before && before.mapped().serial <= entries.peak_serial) entries.freed_since_peak.push_back(before.mapped());
+  const auto time = os::coarse_now();
+  DeviceEntries& entries = entries_of(device);
+  Entry* const before = entries.live.find(Address{});  // The inherited entry is kept at address 0, which no block has.
+  const auto born = before ? before->born : time;
+  if (before && before->serial <= entries.peak_serial) entries.freed_since_peak.push_back(*before);
+  if (before) entries.live.remove(*before);
   if (Origins::kInherited >= totals_.size()) totals_.resize(Origins::kInherited + 1);
-  if (size > 0) entries.live[Address{}] = {size, ++serial_, before ? before.mapped().born : time, Origins::kInherited};
+  if (size > 0) entries.live.slot_to_fill(Address{}) = {Address{}, size, ++serial_, born, Origins::kInherited};
   if (now.allocated > gauges.phase_peak) note_peak(device, now.allocated, time);
 } catch (const std::exception&) {
   return;
@@ -103,13 +109,13 @@ Ledger::Peaks Ledger::take_peaks(int device) {
 void Ledger::begin_phase() {
   const Lock lock(mutex_);
   for (const int device : devices())
-    note_peak(device, gauges_[static_cast<std::size_t>(device)].allocated, Clock::now());
+    note_peak(device, gauges_[static_cast<std::size_t>(device)].allocated, os::coarse_now());
 }
 
 Ledger::Moment Ledger::now(int device, Bytes least) {
   const Lock lock(mutex_);
   const Bytes total = gauges_.at(static_cast<std::size_t>(device)).allocated;
-  Moment moment = gather(entries_[device], least, false, Clock::now());
+  Moment moment = gather(entries_of(device), least, false, os::coarse_now());
   moment.total = total;
   return moment;
 }
@@ -117,7 +123,7 @@ Ledger::Moment Ledger::now(int device, Bytes least) {
 Ledger::Moment Ledger::at_peak(int device, Bytes least) {
   const Lock lock(mutex_);
   const Bytes total = gauges_.at(static_cast<std::size_t>(device)).phase_peak;
-  const DeviceEntries& entries = entries_[device];
+  const DeviceEntries& entries = entries_of(device);
   Moment moment = gather(entries, least, true, entries.peak_time);
   moment.total = total;
   return moment;
@@ -127,11 +133,11 @@ std::vector<Ledger::Group> Ledger::largest(int device, Bytes least, std::size_t 
   std::vector<Group> all;
   {
     const Lock lock(mutex_);
-    const auto time = Clock::now();
-    for (const auto& [address, entry] : entries_[device].live) {
+    const auto time = os::coarse_now();
+    entries_of(device).live.for_each([&](const Entry& entry) {
       const double age = in_seconds(time - entry.born);
       if (entry.size >= least) all.push_back({entry.origin, 1, entry.size, entry.size, age, age});
-    }
+    });
   }
   const auto end = all.begin() + static_cast<std::ptrdiff_t>(std::min(most, all.size()));
   std::partial_sort(all.begin(), end, all.end(), [](const Group& one, const Group& other) {
@@ -171,7 +177,7 @@ Ledger::Gauges& Ledger::note_levels(int device, Peaks now) {
 }
 
 void Ledger::note_peak(int device, Bytes allocated, Clock::time_point time) {
-  DeviceEntries& entries = entries_[device];
+  DeviceEntries& entries = entries_of(device);
   entries.freed_since_peak.clear();
   entries.peak_serial = serial_;
   entries.peak_time = time;
@@ -180,7 +186,7 @@ void Ledger::note_peak(int device, Bytes allocated, Clock::time_point time) {
 
 // Groups a device's allocations by origin, with the largest group first.
 Ledger::Moment Ledger::gather(const DeviceEntries& entries, Bytes least, bool at_peak, Clock::time_point time) const {
-  Moment moment{0, in_seconds(Clock::now() - time), {}};
+  Moment moment{0, in_seconds(os::coarse_now() - time), {}};
   // For each origin, this holds its index in the groups plus one, or 0 if it has no group yet.
   std::vector<std::uint32_t> places(totals_.size());
   const auto add = [&](const Entry& entry) {
@@ -197,7 +203,7 @@ Ledger::Moment Ledger::gather(const DeviceEntries& entries, Bytes least, bool at
     group.oldest = std::max(group.oldest, age);
     group.newest = std::min(group.newest, age);
   };
-  for (const auto& [address, entry] : entries.live) add(entry);
+  entries.live.for_each(add);
   if (at_peak) std::for_each(entries.freed_since_peak.begin(), entries.freed_since_peak.end(), add);
   std::sort(moment.groups.begin(), moment.groups.end(), [](const Group& one, const Group& other) {
     return std::pair(other.bytes, one.origin) < std::pair(one.bytes, other.origin);

@@ -3,9 +3,9 @@
 
 #include <array>
 #include <chrono>
-#include <map>
 
 #include "components/base/mutex.h"
+#include "components/vmm_alloc/core/common/address_table.h"
 #include "components/vmm_alloc/driver/driver.h"
 #include "components/vmm_alloc/ledger/origins.h"
 
@@ -14,7 +14,7 @@ namespace mmgp {
 // Any thread may call any method, also under a device's lock.
 class Ledger {
  public:
-  // Allocations of one origin, with their ages in seconds.
+  // Allocations of one origin, with their ages in seconds. Those may be off by a few milliseconds.
   struct Group {
     std::uint64_t origin, count;
     Bytes bytes, largest;
@@ -61,14 +61,19 @@ class Ledger {
   using Clock = std::chrono::steady_clock;
 
   struct Entry {
-    Bytes size;
-    std::uint64_t serial;
+    Address at{};
+    Bytes size = 0;
+    std::uint64_t serial = 0;  // The first entry has 1.
     Clock::time_point born;
-    OriginId origin;
+    OriginId origin = 0;
+
+    Address address() const { return at; }
+    bool is_vacant() const { return serial == 0; }
+    void vacate() { serial = 0; }
   };
   // The allocations that were live at the peak are those in `live` up to `peak_serial`, and all in `freed_since_peak`.
   struct DeviceEntries {
-    std::unordered_map<Address, Entry> live;
+    AddressTable<Entry> live;
     std::vector<Entry> freed_since_peak;
     std::uint64_t peak_serial = 0;
     Clock::time_point peak_time;
@@ -79,6 +84,7 @@ class Ledger {
     std::atomic<Bytes> allocated{0}, phase_peak{0}, recent_allocated{0}, recent_reserved{0};
   };
 
+  DeviceEntries& entries_of(int device) MMGP_REQUIRES(mutex_) { return entries_.at(static_cast<std::size_t>(device)); }
   Gauges& note_levels(int device, Peaks now);
   void note_peak(int device, Bytes allocated, Clock::time_point time) MMGP_REQUIRES(mutex_);
   Moment gather(const DeviceEntries& entries, Bytes least, bool at_peak, Clock::time_point time) const
@@ -88,7 +94,7 @@ class Ledger {
   std::atomic<Bytes> least_live_{~Bytes{0}};  // No live entry is smaller than this.
   std::array<Gauges, kMaxDevices> gauges_;
   Mutex mutex_;
-  std::map<int, DeviceEntries> entries_ MMGP_GUARDED_BY(mutex_);
+  std::array<DeviceEntries, kMaxDevices> entries_ MMGP_GUARDED_BY(mutex_);
   Origins origins_ MMGP_GUARDED_BY(mutex_);
   std::vector<Totals> totals_ MMGP_GUARDED_BY(mutex_);  // The index is the OriginId.
   std::uint64_t serial_ MMGP_GUARDED_BY(mutex_) = 0;

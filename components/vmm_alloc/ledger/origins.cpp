@@ -57,7 +57,9 @@ std::string Origins::line_of_caller(const std::vector<std::string>& outside) {
 }
 
 OriginId Origins::find_or_add(std::uint64_t key) {
-  if (const auto found = by_key_.find(key); found != by_key_.end()) return found->second;
+  auto& [recent_key, recent_id] = recent_[key % recent_.size()];
+  if (recent_key == key && recent_id != kOverflow) return recent_id;
+  if (const auto found = by_key_.find(key); found != by_key_.end()) return recent_key = key, recent_id = found->second;
   if (origins_.size() == kCapacity) return kOverflow;
   origins_.push_back(of_caller());
   return by_key_[key] = static_cast<OriginId>(origins_.size() - 1);

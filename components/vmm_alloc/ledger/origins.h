@@ -1,6 +1,7 @@
 // Where allocations come from: a Python stack, the modules that run in it, and the thread's tag.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <string>
 #include <unordered_map>
@@ -52,6 +53,7 @@ class Origins {
   std::uint32_t keep(std::string text);
 
   std::unordered_map<std::uint64_t, OriginId> by_key_;
+  std::array<std::pair<std::uint64_t, OriginId>, 1024> recent_{};  // This is a quicker copy of a part of `by_key_`.
   std::vector<Origin> origins_{2};
   std::vector<std::string> texts_{1};  // These are the texts of frames and the names of classes. The first is empty.
   // This maps a frame's fingerprint, or the hash of a class's name, to its index in `texts_`.

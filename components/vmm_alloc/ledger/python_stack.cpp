@@ -7,10 +7,13 @@ namespace mmgp::python {
 namespace {
 
 constexpr std::int64_t kTypeInObject = 8;
+constexpr std::int64_t kLengthInText = 16;
+constexpr std::uint8_t kCompactAscii = 0x60;
 constexpr std::int64_t kNameInType = 24;
 // From Python 3.14, a reference has two tag bits. With both set, the word is an integer.
 constexpr std::uintptr_t kTagBits = 3;
-constexpr std::intptr_t kCharactersCompared = 16;
+constexpr std::intptr_t kCharactersInAWord = 8;
+constexpr std::intptr_t kCharactersCompared = 2 * kCharactersInAWord;
 constexpr std::intptr_t kLongestText = 1024;
 
 template <class Value>
@@ -56,22 +59,35 @@ bool Walk::next(Frame* frame) {
             : static_cast<int>(field<Object>(current, layout_.instruction) - (code + layout_.first_instruction));
     const bool may_be_method = layout_.module_type && field<int>(code, layout_.argument_count) > 0;
     const Object self = may_be_method ? reference(current, layout_.first_local) : nullptr;
-    *frame = {code, offset, self && layout_.is_subtype(type_of(self), layout_.module_type) ? self : nullptr};
+    if (self != last_self_) last_is_module_ = self && layout_.is_subtype(type_of(self), layout_.module_type);
+    last_self_ = self;
+    *frame = {code, offset, last_is_module_ ? self : nullptr};
     return true;
   }
   return false;
 }
 
+// The products do not depend on one another, so the processor makes them all at once.
 std::uint64_t Walk::fingerprint(const Frame& frame) const {
   const auto file = field<Object>(frame.code, layout_.file);
-  std::uint64_t hash = mix(number(frame.code), static_cast<std::uint64_t>(frame.offset));
-  hash = mix(mix(hash, number(file)), number(field<Object>(frame.code, layout_.name)));
-  hash = mix(hash, field<std::uint32_t>(frame.code, layout_.first_line));
-  if (field<int>(frame.code, layout_.argument_count) > 0) return hash;
-  const std::intptr_t length = layout_.length_of(file);
-  for (auto index = std::max<std::intptr_t>(length - kCharactersCompared, 0); index < length; ++index) {
-    hash = mix(hash, layout_.character_at(file, index));
+  const std::uint64_t position = std::uint64_t{field<std::uint32_t>(frame.code, layout_.first_line)} << 32 |
+                                 static_cast<std::uint32_t>(frame.offset);
+  const std::uint64_t hash = mix(1, number(frame.code)) + 3 * mix(2, position) + 5 * mix(3, number(file)) +
+                             7 * mix(4, number(field<Object>(frame.code, layout_.name)));
+  return field<int>(frame.code, layout_.argument_count) > 0 ? hash : hash + hash_of_ending(file);
+}
+
+std::uint64_t Walk::hash_of_ending(Object text) const {
+  const bool is_plain = type_of(text) == layout_.text_type &&
+                        (field<std::uint8_t>(text, layout_.text_state) & kCompactAscii) == kCompactAscii;
+  const std::intptr_t length = is_plain ? field<std::intptr_t>(text, kLengthInText) : layout_.length_of(text);
+  const std::intptr_t first = std::max<std::intptr_t>(length - kCharactersCompared, 0);
+  std::uint64_t hash = 0;
+  if (is_plain && length >= kCharactersInAWord) {
+    const auto word_at = [&](std::intptr_t at) { return field<std::uint64_t>(text, layout_.ascii_text + at); };
+    return mix(mix(0, word_at(first)), word_at(length - kCharactersInAWord));
   }
+  for (std::intptr_t at = first; at < length; ++at) hash = mix(hash, layout_.character_at(text, at));
   return hash;
 }
 

@@ -20,6 +20,7 @@ struct Layout {
   std::uint32_t (*character_at)(Object text, std::intptr_t index);
   Object code_type;
   Object module_type;         // This is torch.nn.Module, or null.
+  Object text_type;           // This is `str`.
   std::int64_t thread_frame;  // This is the offset of the frame pointer in the thread's state.
   // This is the offset of the frame in what `thread_frame` points to, or negative if that is the frame itself.
   std::int64_t inner_frame;
@@ -27,6 +28,7 @@ struct Layout {
   // This is an offset in a code object, or negative if a frame counts instructions instead of pointing to one.
   std::int64_t first_instruction;
   std::int64_t argument_count, first_line, file, name;  // These are offsets in a code object.
+  std::int64_t text_state, ascii_text;  // These are offsets in a `str`: of its flags, and of compact ASCII characters.
 };
 
 struct Frame {
@@ -50,10 +52,13 @@ class Walk {
   int line_of(const Frame& frame) const { return layout_.line_at(frame.code, frame.offset); }
 
  private:
+  std::uint64_t hash_of_ending(Object text) const;
   std::string text_of(Object text) const;
 
   const Layout& layout_;
   Object frame_ = nullptr;
+  Object last_self_ = nullptr;  // A module's call takes three frames in a row.
+  bool last_is_module_ = false;
 };
 
 Object type_of(Object object);

@@ -108,16 +108,17 @@ void Blocks::add_oom_observer(torch_api::OutOfMemoryObserver observer) {
 void Blocks::report_shortage(mmgp_stream stream, std::size_t size) {
   const auto device = static_cast<DeviceIndex>(stream.device);
   const std::string text = mmgp_last_error();
+  Lock lock(observers_mutex_);
+  const auto observers = observers_;
+  lock.unlock();
   mmgp_counters counters{};
   mmgp_memory memory{};
-  if (mmgp_get_counters(state_.core, device, &counters) == MMGP_OK &&
+  const bool is_watched = !observers.empty() || state_.history.is_listening() || c10::memoryProfilingEnabled();
+  if (is_watched && mmgp_get_counters(state_.core, device, &counters) == MMGP_OK &&
       mmgp_get_memory(state_.core, device, &memory) == MMGP_OK) {
     state_.history.note(torch_api::TraceEntry::OOM, memory.room, size, stream, {});
     c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(size), counters.allocated_bytes.all.current,
                                      counters.reserved_bytes.all.current, c10::Device(c10::kCUDA, device));
-    Lock lock(observers_mutex_);
-    const auto observers = observers_;
-    lock.unlock();
     for (const auto& observer : observers) observer(device, size, std::min(memory.limit, memory.total), memory.room);
   }
   C10_THROW_ERROR(OutOfMemoryError, text);

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "components/vmm_alloc/torch/backend.h"
+#include "components/vmm_alloc/torch/host_allocator.h"
 
 using namespace mmgp::binding;
 
@@ -31,6 +32,11 @@ MMGP_API const char* mmgp_backend_install(mmgp_allocator* core, int32_t leaves_p
     reason = error.what();
   }
   return reason.c_str();
+}
+
+// Says whether PyTorch's new pinned tensors should come from `core`. Returns 0 if this release does not permit that.
+MMGP_API int32_t mmgp_backend_set_pinning(mmgp_allocator* core, int32_t is_enabled) {
+  return set_host_allocator(core, is_enabled != 0) ? 1 : 0;
 }
 
 // Claiming and adopting need a successful install. Claiming names a pool that the earlier allocator cannot list itself.

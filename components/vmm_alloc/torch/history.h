@@ -51,6 +51,10 @@ class History {
   explicit History(mmgp_allocator* core) : core_(core) {}
 
   bool enabled() const { return enabled_; }
+  bool is_listening() {
+    const Lock lock(mutex_);
+    return enabled_ || trackers_;
+  }
   void configure(bool enabled, torch_api::CreateContextFn recorder, std::size_t most_entries, When when, bool clear,
                  const std::vector<std::string>& skipped);
   void add_tracker(torch_api::AllocatorTraceTracker tracker);

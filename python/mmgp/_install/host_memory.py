@@ -44,6 +44,12 @@ class HostMemory:
                 with contextlib.suppress(RuntimeError):  # A forked child can neither spill nor pin.
                     self._core.host.set_reclaim_hook(function)
 
+    def check_pressure(self) -> None:
+        """Gives cached pinned RAM back if RAM is short."""
+        if self._core is not None:
+            with contextlib.suppress(RuntimeError):  # A GPU that has failed cannot be waited for.
+                self._core.host.release_cache_if_ram_is_short()
+
     def total_ram(self) -> int:
         """Returns the machine's RAM, or its container's limit."""
         return self.core().host.total_ram()

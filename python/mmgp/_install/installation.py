@@ -75,6 +75,12 @@ class Installation:
         if self.core is not None:
             self.core.limits.set_headroom(nbytes)
 
+    def set_pinning(self, is_wanted: bool) -> bool:
+        """Returns whether PyTorch's new pinned tensors now come from mmgp."""
+        with self._lock:
+            backend = self.binding and self.binding.backend
+            return bool(self.core and backend and backend.set_pinning(self.core, is_wanted) and is_wanted)
+
     def set_spill(self, spill: Spill) -> None:
         """Chooses what happens when VRAM is short. Tensors that are in RAM already stay there."""
         with self._lock:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from mmgp import protocol
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._telemetry.recorder import RAM, VRAM, Failure
 from mmgp._torch import callbacks
 from mmgp.agent import messages
@@ -102,6 +103,7 @@ class Agent:
             self._due["sample"] = (
                 time.monotonic() + (_SAMPLES_WATCHED if self._links else _SAMPLES_UNWATCHED) - _TICK / 2
             )
+            HOST_MEMORY.check_pressure()
             self._history.add(sample := self._sampler.sample())
             self._broadcast([{"type": "samples", "samples": [sample]}])
             if self._links and (status := messages.status()) != self._status:

@@ -19,7 +19,7 @@ from ctypes import (
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-NUMBER = 6
+NUMBER = 7
 
 FunctionPointer: TypeAlias = CFuncPtr
 # Each value is a C function's result type, followed by its parameters' types.
@@ -135,9 +135,9 @@ class Bytes(Structure):
 
 class Python(Structure):
     _fields_ = (
-        fields(c_void_p, "this_thread is_subtype line_at length_of character_at code_type module_type")
+        fields(c_void_p, "this_thread is_subtype line_at length_of character_at code_type module_type text_type")
         + fields(c_int64, "thread_frame inner_frame previous code first_local instruction first_instruction")
-        + fields(c_int64, "argument_count first_line file name")
+        + fields(c_int64, "argument_count first_line file name text_state ascii_text")
     )
 
 
@@ -210,6 +210,7 @@ FUNCTIONS: Signatures = {
     "mmgp_pin": (Result, c_void_p, c_int32, c_char_p, c_uint64, POINTER(Pinned)),
     "mmgp_unpin": (Result, c_void_p, c_uint64, c_int32),
     "mmgp_collect_pinned": (Result, c_void_p),
+    "mmgp_host_release": (Result, c_void_p, c_int32),
     "mmgp_set_ram_cap": (Result, c_void_p, c_uint64),
     "mmgp_set_ram_relief": (Result, c_void_p, c_void_p),
     "mmgp_list_owners": (Result, c_void_p, OwnerVisitor),

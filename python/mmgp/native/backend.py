@@ -12,6 +12,7 @@ FUNCTIONS: abi.Signatures = {
     "mmgp_backend_abi": (ctypes.c_int32,),
     "mmgp_backend_torch": (ctypes.c_int32,),
     "mmgp_backend_install": (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int32),
+    "mmgp_backend_set_pinning": (ctypes.c_int32, ctypes.c_void_p, ctypes.c_int32),
     "mmgp_backend_claim_pool": (None, ctypes.c_uint64, ctypes.c_uint64),
     "mmgp_backend_adopt": (None, ctypes.c_void_p),
 }
@@ -37,6 +38,10 @@ class Backend:
         """Becomes PyTorch's allocator. With `leaves_pools`, the previous one goes on serving graphs and MemPools."""
         if reason := self._c.mmgp_backend_install(core.handle, leaves_pools):
             raise RuntimeError(f"mmgp could not become PyTorch's allocator: {reason.decode(errors='replace')}")
+
+    def set_pinning(self, core: Core, is_enabled: bool) -> bool:
+        """Says whether PyTorch's new pinned tensors come from the core. Returns False if this release forbids that."""
+        return bool(self._c.mmgp_backend_set_pinning(core.handle, is_enabled))
 
     def claim_pool(self, pool: tuple[int, int]) -> None:
         """Declares that this pool belongs to the previous allocator."""

@@ -220,6 +220,10 @@ class Host(_Part):
         """Frees the blocks whose `unpin` was not allowed to wait for the GPUs."""
         self._c.mmgp_collect_pinned(self._handle)
 
+    def release_cache_if_ram_is_short(self) -> None:
+        """That is the cache behind PyTorch's own pinned tensors."""
+        self._c.mmgp_host_release(self._handle, 1)
+
     def set_cap(self, nbytes: int) -> None:
         self._c.mmgp_set_ram_cap(self._handle, nbytes)
 

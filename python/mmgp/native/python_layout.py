@@ -27,6 +27,8 @@ _FUNCTIONS = {
 }
 _DATA_IN_FRAME_OBJECT = 24
 _TAG_BITS = 3
+_STATE_IN_TEXT = 32
+_COMPACT_ASCII = 0x60
 
 
 def find(module_type: type | None) -> abi.Python | None:
@@ -39,7 +41,21 @@ def find(module_type: type | None) -> abi.Python | None:
     layout = abi.Python(**dict(zip(_FIELDS, offsets, strict=True)), **functions)
     layout.first_instruction = types.CodeType.__basicsize__ if sys.version_info >= (3, 11) else -1
     layout.code_type, layout.module_type = id(types.CodeType), id(module_type) if module_type else None
+    layout.text_state, layout.ascii_text = _STATE_IN_TEXT, sys.getsizeof("") - 1
+    layout.text_type = id(str) if _can_read_texts(layout) else None
     return layout if _try_out(layout, None, None) else None
+
+
+def _can_read_texts(layout: abi.Python) -> bool:
+    def is_plain(text: str) -> bool:
+        return ctypes.c_uint8.from_address(id(text) + layout.text_state).value & _COMPACT_ASCII == _COMPACT_ASCII
+
+    plain = "a plain text"
+    return (
+        is_plain(plain)
+        and not is_plain("\xe9t\xe9")
+        and ctypes.string_at(id(plain) + layout.ascii_text) == plain.encode()
+    )
 
 
 def _try_out(layout: abi.Python, second: None, third: None) -> bool:

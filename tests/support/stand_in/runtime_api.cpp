@@ -91,6 +91,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
     if (on_gpu(to)) queue(stream, to, size, {});  // It needs access to both.
     queue(stream, from, size, [=] { std::memcpy(to, from, size); });
     if (!on_gpu(to)) gpu().finish_stream(current_device(), handle(stream));
+  } else if (on_gpu(to) && gpu().is_registered(address(from))) {
+    queue(stream, to, size, [=] { std::memcpy(to, from, size); });
   } else if (on_gpu(to)) {
     const auto staged = std::make_shared<std::string>(static_cast<const char*>(from), size);
     queue(stream, to, size, [=] { std::memcpy(to, staged->data(), size); });

@@ -3,7 +3,11 @@
 namespace mmgp {
 namespace {
 
-constexpr Bytes kFewestPagesAtPeak = 384;
+constexpr Bytes kFewestPagesAtPeak = 768;
+// Later blocks cut up the pages of a request of this size or more, so those must be small.
+constexpr Bytes kSmallestHugeRequest = 128 * MiB;
+constexpr Bytes kFewestPagesWithRoom = 32;
+constexpr Bytes kLeastSlackWithRoom = 32 * MiB;
 constexpr Bytes kFewestPagesForStreams = 256;
 constexpr Bytes kHolesForGrowing = 5;
 constexpr std::size_t kMappingsKeptPerPage = 16;
@@ -14,10 +18,17 @@ constexpr Bytes kLargestPageForPaging = 32 * MiB;
 
 }  // namespace
 
-Bytes Policy::page_size(Bytes request, Bytes peak, Bytes granule) const {
-  const Bytes for_job = request >= large_request ? std::min(peak / kFewestPagesAtPeak, request) : 0;
+Bytes Policy::page_size(Bytes request, Bytes peak, Bytes granule, bool has_room) const {
+  Bytes for_job = request >= large_request ? std::min(peak / kFewestPagesAtPeak, request) : 0;
+  if (has_room && request >= kOrdinaryPage && request < kSmallestHugeRequest &&
+      peak >= kFewestPagesWithRoom * 2 * kOrdinaryPage)
+    for_job = 2 * kOrdinaryPage;
   const Bytes size = std::min(largest_page, std::max(for_job, kOrdinaryPage));
   return std::max(granule, round_down(size, granule));
+}
+
+Bytes Policy::page_size_for_refills(unsigned early_emptyings, Bytes granule) const {
+  return std::max(granule, round_down(largest_page * (early_emptyings > 1 ? 4 : 2), granule));
 }
 
 Bytes Policy::page_size_for_streams(Bytes limit, Bytes granule) {
@@ -28,7 +39,11 @@ Bytes Policy::page_size_for_paging(Bytes vram, Bytes granule) {
   return std::max(granule, round_down(std::min(vram / kFewestPagesForPaging, kLargestPageForPaging), granule));
 }
 
-Bytes Policy::slack(Bytes peak) { return peak / 333; }
+Bytes Policy::slack(Bytes peak, bool has_room) {
+  return std::max(peak / 500, has_room ? std::min(kLeastSlackWithRoom, peak / 60) : 0);
+}
+
+Bytes Policy::slack_for_slabs(Bytes in_slabs, Bytes peak) { return std::min(in_slabs, peak / 4) + kHugePage; }
 
 Bytes Policy::slack_for_growing(Bytes request, Bytes peak) {
   return std::min(std::max(kHolesForGrowing * request, peak / 100), peak / 8);

@@ -27,7 +27,7 @@ auto Allocator::with_reclaim(Device& target, int index, Attempt attempt) {
     try {
       return attempt();
     } catch (const OutOfMemory& error) {
-      const Reports::Memory memory = target.call(&Reports::memory);
+      const Reports::Memory memory = target.call(&Reports::memory_as_last_seen);
       const bool progress = memory.room + memory.cached > most_available || memory.allocated < least_allocated;
       idle_answers = progress ? 0 : idle_answers + 1;
       most_available = std::max(most_available, memory.room + memory.cached);
@@ -48,7 +48,7 @@ std::optional<AllocResult> Allocator::allocate_at_once(Bytes size, StreamRef str
   return device_for_request(size, stream.device).allocate_at_once(size, stream, options);
 }
 
-AllocResult Allocator::allocate(Bytes size, StreamRef stream, AllocOptions options) {
+AllocResult Allocator::allocate(Bytes size, const StreamRef& stream, AllocOptions options) {
   if (size == 0) return {};
   Device& target = device_for_request(size, stream.device);
   // The application's callback comes before any spill, so with one nothing goes ahead of a shortage.
@@ -278,10 +278,22 @@ bool Allocator::should_refuse_spill(Device& target, Bytes size) {
   return veto && target.call(&Spiller::is_outsized, size) && veto();
 }
 
+// Asking takes milliseconds, so the answer holds for as long as the same VRAM is neither free nor ours.
+std::optional<OtherProcessUsage> Allocator::other_process_usage(const Shortage& shortage) {
+  const std::pair key{shortage.device, excess(shortage.total, shortage.free + shortage.reserved)};
+  Lock lock(mutex_);
+  if (others_asked_at_ == key) return others_;
+  lock.unlock();
+  const auto usage = driver_.other_process_usage(shortage.device);
+  lock.lock();
+  others_asked_at_ = key;
+  return others_ = usage;
+}
+
 void Allocator::give_up(Device& target, const OutOfMemory& error) {
   Shortage shortage = target.call(&Reports::note_failure);
   shortage.request = error.size;
-  shortage.others = driver_.other_process_usage(shortage.device);
+  shortage.others = other_process_usage(shortage);
   shortage.refusal = error.what();
   try {
     if (error.could_spill) ram_->require(driver_, excess(error.size, shortage.free));

@@ -33,7 +33,7 @@ class Allocator {
       : driver_(driver), policy_(policy), ram_(std::move(ram)) {}
 
   // Nothing is allocated for 0 bytes, and freeing the address 0 does nothing.
-  AllocResult allocate(Bytes size, StreamRef stream, AllocOptions options = {});
+  AllocResult allocate(Bytes size, const StreamRef& stream, AllocOptions options = {});
   // See Device::allocate_at_once.
   std::optional<AllocResult> allocate_at_once(Bytes size, StreamRef stream, AllocOptions options);
   AllocResult free(Address address);
@@ -89,6 +89,7 @@ class Allocator {
   template <class Attempt>
   auto with_reclaim(Device& target, int index, Attempt attempt);
   bool reclaim(const OutOfMemory& error, int index);
+  std::optional<OtherProcessUsage> other_process_usage(const Shortage& shortage);
   [[noreturn]] void give_up(Device& target, const OutOfMemory& error);
   Device& device_for_request(Bytes size, int index);
   template <class Visit>
@@ -117,6 +118,8 @@ class Allocator {
   SpillVeto spill_veto_ MMGP_GUARDED_BY(mutex_);
   Listener listener_ MMGP_GUARDED_BY(mutex_);
   Observer observer_ MMGP_GUARDED_BY(mutex_);
+  std::pair<int, Bytes> others_asked_at_ MMGP_GUARDED_BY(mutex_){-1, 0};
+  std::optional<OtherProcessUsage> others_ MMGP_GUARDED_BY(mutex_);
   // These two can be read without the lock.
   std::array<std::atomic<Device*>, kMaxDevices> devices_{};
   std::atomic<int> devices_end_{0};

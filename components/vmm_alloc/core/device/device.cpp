@@ -33,15 +33,19 @@ class ScopedMove {
 
 // The analysis cannot tell that `device_.mutex_` is the mutex that the constructor took.
 Device::DeviceLock::~DeviceLock() MMGP_UNCHECKED_LOCKS {
-  if (updates_stats_) device_.state_.update_stats();
+  DeviceState& state = device_.state_;
+  if (changes_ != Changes::kNone) state.update_stats(changes_ == Changes::kInMainPool ? &state.pools.main() : nullptr);
   if (device_.reclaimer_.has_user_segments()) device_.return_user_segments();
   device_.mutex_.unlock();
 }
 
-AllocResult Device::allocate(Bytes requested, StreamRef stream, AllocOptions options, Placement placement) {
+AllocResult Device::allocate(Bytes requested, const StreamRef& stream, AllocOptions options, Placement placement) {
   for (;;) {
-    const DeviceLock lock(*this, false);
-    if (requested > kLargestRequest) report_shortage(requested);
+    const DeviceLock lock(*this, Changes::kNone);
+    if (requested > kLargestRequest) {
+      state_.budget.left();  // The message needs it.
+      report_shortage(requested);
+    }
     Pool& pool = pool_for(stream, options);
     try {
       if (plans_.empty()) return allocate_in(pool, requested, stream, placement);
@@ -58,14 +62,14 @@ AllocResult Device::allocate(Bytes requested, StreamRef stream, AllocOptions opt
 }
 
 std::optional<AllocResult> Device::allocate_at_once(Bytes requested, StreamRef stream, AllocOptions options) {
-  const DeviceLock lock(*this, false);
+  const DeviceLock lock(*this, Changes::kNone);
   if (requested > kLargestRequest || !plans_.empty() || !pool_for(stream, options).is_main()) return std::nullopt;
   Block* block = try_main_pool(requested, stream);
   return block ? finish_allocation(*block) : AllocResult{};
 }
 
 void Device::page_out(Address address, Address alias) {
-  const DeviceLock lock(*this, true);
+  const DeviceLock lock(*this, Changes::kInMainPool);
   Block& block = state_.find(address);
   const Bytes requested = block.requested;
   const ScopedMove move(state_, alias);
@@ -74,7 +78,7 @@ void Device::page_out(Address address, Address alias) {
 }
 
 Address Device::page_in(Address alias, Bytes requested, StreamRef stream, bool may_spill) {
-  const DeviceLock lock(*this, true);
+  const DeviceLock lock(*this, Changes::kInMainPool);
   const ScopedMove move(state_, alias);
   paging_room_.remove_paged_out(requested);
   const Block* block = nullptr;
@@ -149,7 +153,7 @@ void Device::record_stream(Address address, StreamRef stream) {
 }
 
 void Device::empty_cache(std::optional<PoolId> only) {
-  const DeviceLock lock(*this, false);
+  const DeviceLock lock(*this, Changes::kNone);
   if (!only) spiller_.forget_predictions();
   reclaimer_.release_cache(only);
   state_.resources.finish_cleanups();
@@ -163,7 +167,7 @@ void Device::set_limits(const Limits& limits) {
 }
 
 void Device::open_route(Route route) {
-  const DeviceLock lock(*this, true);
+  const DeviceLock lock(*this, Changes::kInMainPool);
   if (Pool* pool = state_.pools.find(route.pool)) {
     // Replays leave no trace in any timeline, and may still run when a warm-up begins. And a capture may use a
     // warm-up's bytes on another stream only once they are idle.
@@ -171,6 +175,7 @@ void Device::open_route(Route route) {
     if (DeviceState::has_leftovers(*pool) || after_replays || (route.for_capture && pool->warmups > 0))
       state_.synchronize();
     pool->heap.loans().close_all();
+    state_.update_stats(pool);
   }
   if (route.for_capture) plans_.note_capture(route.pool);
   // From now on the route's stream is asked whether it captures before any wait for the device, even while the route
@@ -181,14 +186,14 @@ void Device::open_route(Route route) {
 }
 
 void Device::close_plan(Serial plan) {
-  const DeviceLock lock(*this, true);
+  const DeviceLock lock(*this, Changes::kInAnyPool);
   const OutputPlan closed = plans_.close(plan);
   for (const Address output : closed.outputs()) drop_owner(state_.find(output));
   state_.pools.release(closed.pool());
 }
 
 void Device::on_input_freed(Serial guard) {
-  const DeviceLock lock(*this, true);
+  const DeviceLock lock(*this, Changes::kInAnyPool);
   drop_owner(state_.find(lending_.on_input_freed(guard)));
 }
 
@@ -240,6 +245,7 @@ inline AllocResult Device::allocate_in(Pool& pool, Bytes requested, StreamRef st
 inline void Device::prepare(Heap& heap) {
   if (!state_.deferred.empty()) state_.deferred.collect();
   if (state_.budget.over_limit() && state_.pools.main().heap.has_whole_free_page()) reclaimer_.release_cache();
+  if (heap.should_check_room()) reclaimer_.release_cache_if_crowded();
   if (heap.too_many_mappings() && heap.views().retired() > 0 && state_.synchronize()) heap.drop_idle_views();
 }
 
@@ -292,7 +298,10 @@ Block& Device::allocate_in_segments(Pool& pool, Bytes requested, StreamRef strea
     if (const auto range = segments.take(arena, size)) return state_.add_block(pool, arena, {{*range}}, requested);
     address = new_segment(pool, whole, stream);
   }
-  if (address == Address{}) report_shortage(size);
+  if (address == Address{}) {
+    state_.budget.left();
+    report_shortage(size);
+  }
   segments.add(Range::of(address, whole), arena, state_.resources.pages_created());
   state_.resources.note_reserved(whole);
   if (state_.observer) state_.observer({Change::Kind::kSegmentAdded, address, whole, stream, pool.id});

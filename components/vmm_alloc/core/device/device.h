@@ -47,7 +47,7 @@ class Device {
   Device(Driver& driver, int index, const Policy& policy, Captures& captures, PinnedBudget& ram)
       : state_(driver, index, policy, captures, ram), exports_(driver, index) {}
 
-  AllocResult allocate(Bytes requested, StreamRef stream, AllocOptions options, Placement placement)
+  AllocResult allocate(Bytes requested, const StreamRef& stream, AllocOptions options, Placement placement)
       MMGP_EXCLUDES(mutex_);
   // Allocates in the main pool, with no recovery and no wait. The address is 0 if VRAM is short, and there is no result
   // if the block belongs in another pool.
@@ -76,8 +76,7 @@ class Device {
   // Runs a method of one of the parts under the lock, as in `call(&Regions::wake, region)`.
   template <class Part, class Method, class... Arguments>
   auto call(Method Part::* method, Arguments&&... arguments) MMGP_EXCLUDES(mutex_) {
-    // Reports change no pool, and some of them are asked for at every free.
-    const DeviceLock lock(*this, !std::is_same_v<Part, Reports>);
+    const DeviceLock lock(*this, changes_of<Part>());
     return (part<Part>().*method)(std::forward<Arguments>(arguments)...);
   }
   // Runs `action(pools)` under the lock.
@@ -92,12 +91,21 @@ class Device {
   Exports& exports() { return exports_; }
 
  private:
-  // The lock, for calls that may have to call a user's allocator. As it ends, it brings the statistics up to date if it
-  // is told to, and gives users' allocators the segments that are no longer needed.
+  // The pools whose statistics a call may leave behind. Counting all of them takes time in proportion to their number.
+  enum class Changes { kNone, kInMainPool, kInAnyPool };
+
+  template <class Part>
+  static constexpr Changes changes_of() {
+    if (std::is_same_v<Part, Reports>) return Changes::kNone;
+    return std::is_same_v<Part, PagingRoom> || std::is_same_v<Part, DeviceState> ? Changes::kInMainPool
+                                                                                 : Changes::kInAnyPool;
+  }
+
+  // The lock, for calls that may have to call a user's allocator. As it ends, it brings the statistics up to date,
+  // and gives users' allocators the segments that are no longer needed.
   class MMGP_LOCK_RULE(scoped_lockable) DeviceLock {
    public:
-    DeviceLock(Device& device, bool updates_stats) MMGP_ACQUIRE(device.mutex_)
-        : device_(device), updates_stats_(updates_stats) {
+    DeviceLock(Device& device, Changes changes) MMGP_ACQUIRE(device.mutex_) : device_(device), changes_(changes) {
       device.mutex_.lock();
     }
     ~DeviceLock() MMGP_RELEASE();
@@ -106,7 +114,7 @@ class Device {
 
    private:
     Device& device_;
-    const bool updates_stats_;
+    const Changes changes_;
   };
 
   template <class Part>

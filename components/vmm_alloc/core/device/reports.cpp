@@ -5,7 +5,12 @@
 namespace mmgp {
 
 Reports::Memory Reports::memory() {
-  return {state_.budget.left(), state_.resources.total(), state_.budget.limit(), state_.cached(),
+  state_.budget.left();
+  return memory_as_last_seen();
+}
+
+Reports::Memory Reports::memory_as_last_seen() {
+  return {state_.budget.left_as_last_seen(), state_.resources.total(), state_.budget.limit(), state_.cached(),
           state_.counters.allocated_bytes.all.current};
 }
 
@@ -75,7 +80,7 @@ Shortage Reports::note_failure() {
   Shortage shortage;
   shortage.device = state_.resources.device();
   shortage.total = state_.resources.total();
-  shortage.free = state_.resources.driver_free();
+  shortage.free = excess(shortage.total, state_.resources.reserved() + state_.budget.elsewhere_as_last_seen());
   if (state_.budget.limit() != VramBudget::kUnlimited) shortage.limit = state_.budget.limit();
   shortage.live = state_.counters.active_bytes.all.current;
   shortage.reserved = state_.resources.reserved();

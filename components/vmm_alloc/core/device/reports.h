@@ -19,6 +19,8 @@ class Reports {
   Reports(DeviceState& state, const Lending& lending) : state_(state), lending_(lending) {}
 
   Memory memory();
+  // This does not ask the driver. A request that has failed has just done that.
+  Memory memory_as_last_seen();
   // The largest block that this stream could have now, without a wait.
   Bytes largest_block(StreamRef stream);
   // Describes the live block that starts at this address, if there is one.

@@ -3,6 +3,12 @@
 #include <vector>
 
 namespace mmgp {
+namespace {
+
+// The smaller runs stay, however many they are. A shortage takes those too.
+constexpr std::size_t kMostRunsStolen = 64;
+
+}  // namespace
 
 bool Arena::has_free_anywhere(const Place& place) const {
   bool all = true;
@@ -19,7 +25,9 @@ bool Arena::has_free_anywhere(const Place& place) const {
 Bytes Arena::steal(Arena& other, const DeviceTimeline& device, const Pages& pages, Bytes wanted) {
   std::vector<Range> chosen;
   Bytes total = 0;
+  std::size_t seen = 0;
   other.free.largest_first([&](Run run) {
+    if (++seen > kMostRunsStolen) return false;
     if (!device.has_passed(run.epoch)) return true;
     Range part = run.range;
     if (part.size() > wanted - total) part = part.clip(pages.around(Range::of(part.begin, wanted - total)));

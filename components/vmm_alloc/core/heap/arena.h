@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "components/vmm_alloc/core/heap/placement_cache.h"
+#include "components/vmm_alloc/core/heap/run_index.h"
 #include "components/vmm_alloc/core/heap/slabs.h"
 #include "components/vmm_alloc/core/heap/stream_activity.h"
 #include "components/vmm_alloc/core/streams/device_timeline.h"
@@ -30,6 +31,8 @@ struct Arena {
   Timeline& timeline;
   FreeRuns free;         // The free bytes in VRAM, by home address, with the device's epochs.
   FreeRuns free_in_ram;  // The free bytes in spilled pages. They serve only what VRAM cannot.
+  RunIndex index;
+  RunIndex index_in_ram;
   Slabs slabs;
   StreamActivity activity;
   PlacementCache::Signature live;  // The signature of the arena's large blocks and slabs.

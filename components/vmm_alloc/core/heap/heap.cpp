@@ -33,10 +33,13 @@ void Heap::keep_views() {
 
 std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
   arena.activity.note_allocation(++allocations_);
+  meter_.note_request(size);
   if (has_slabs_ && size <= kLargestSmallBlock) {
     const SlabChange change(slab_totals_, arena.slabs);
     if (const auto extent = arena.slabs.take(size)) return extent;
-    if (const auto slab = unless_short([&] { return place(arena, kSlabSize); })) {
+    BlockRequest request = request_for(arena, kSlabSize);
+    request.is_slab = true;
+    if (const auto slab = unless_short([&] { return place(request); })) {
       arena.slabs.add(*slab);
       return arena.slabs.take(size);
     }
@@ -44,8 +47,11 @@ std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
   // A library's small buffers and the state of random generators are made at first use, and then kept. They must not
   // share a byte with a graph's input.
   const bool avoids_loans = !loans_.empty() && size <= kLargestSmallBlock;
-  const auto found = avoids_loans ? loans_.place_outside([&] { return place(arena, size); }) : place(arena, size);
-  return found ? std::optional(Extent{*found}) : std::nullopt;
+  const BlockRequest request = request_for(arena, size);
+  const auto found = avoids_loans ? loans_.place_outside([&] { return place(request); }) : place(request);
+  if (!found) return std::nullopt;
+  meter_.note_block(&arena, found->range);
+  return Extent{*found};
 }
 
 std::optional<Extent> Heap::allocate_at(Arena& arena, Range range) {
@@ -58,7 +64,10 @@ std::optional<Extent> Heap::allocate_at(Arena& arena, Range range) {
 }
 
 void Heap::free(Arena& arena, const Extent& extent) {
-  if (!extent.small()) return vacate(arena, extent.place);
+  if (!extent.small()) {
+    meter_.note_free(&arena, extent.place.range);
+    return vacate(arena, extent.place);
+  }
   const SlabChange change(slab_totals_, arena.slabs);
   if (const auto slab = arena.slabs.give_back(extent)) vacate(arena, *slab);
 }
@@ -94,9 +103,11 @@ void Heap::release_free_pages(bool in_ram_too) {
   if (arenas_.size() == 0) return;
   Arena& all = **arenas_.begin();
   gather(all);
+  const Bytes held = pages_.own_bytes();
   release_whole_pages(all.free);
+  meter_.note_emptying(held - pages_.own_bytes(), held, pages_.stranded_bytes());
   if (in_ram_too) release_whole_pages(all.free_in_ram);
-  placer_.forget_placements();
+  placer_.note_pages_released();
   placer_.forget_shortage();
   usage_.peak_in_use = usage_.in_use;
 }
@@ -177,13 +188,14 @@ std::size_t Heap::free_runs() const {
   return count;
 }
 
-Placer::Request Heap::request_for(Arena& arena, Bytes size) const {
-  return {arena, size, excess(std::max(usage_.peak_in_use, usage_.in_use + size), pages_.borrowed_bytes())};
+BlockRequest Heap::request_for(Arena& arena, Bytes size) const {
+  return {arena, size, excess(std::max(usage_.peak_in_use, usage_.in_use + size), pages_.borrowed_bytes()),
+          usage_.in_use};
 }
 
-std::optional<Place> Heap::place(Arena& arena, Bytes size) {
-  const auto found = placer_.find(request_for(arena, size));
-  if (found) occupy(arena, *found);
+std::optional<Place> Heap::place(const BlockRequest& request) {
+  const auto found = placer_.find(request);
+  if (found) occupy(request.arena, *found);
   return found;
 }
 

@@ -22,7 +22,7 @@ class Heap {
         timeline_(timeline),
         pages_(resources, std::move(listener)),
         views_(resources, timeline, pages_),
-        placer_(resources, budget, timeline, policy, pages_, views_, arenas_, is_private),
+        placer_(resources, budget, timeline, policy, pages_, views_, arenas_, meter_, is_private),
         has_slabs_(!is_private) {}
 
   // From now on a view goes only with its pages: a graph may have its addresses, and those of the loans in use.
@@ -77,6 +77,10 @@ class Heap {
   }
   // Retired views pile up when no event confirms anything.
   bool too_many_mappings() const { return !keeps_views() && views_.mappings() > 4 * placer_.mappings_kept(); }
+  // Says now and then, while the heap has pages that only save time, that the free VRAM should be looked at.
+  bool should_check_room() const {
+    return allocations_ % kAllocationsBetweenChecks == 0 && has_slabs_ && placer_.has_extra_pages();
+  }
   // The largest block that `arena` could have if `room` bytes of new pages were allowed.
   Bytes largest_block(const Arena& arena, Bytes room) const;
 
@@ -98,12 +102,14 @@ class Heap {
  private:
   class SlabChange;
 
+  static constexpr std::uint64_t kAllocationsBetweenChecks = 1024;
+
   template <class Visit>
   void for_each_part(const Place& place, Visit visit) const {
     place.for_each_home([&](Range home) { pages_.for_each_part(home, visit); });
   }
-  Placer::Request request_for(Arena& arena, Bytes size) const;
-  std::optional<Place> place(Arena& arena, Bytes size);
+  BlockRequest request_for(Arena& arena, Bytes size) const;
+  std::optional<Place> place(const BlockRequest& request);
   void release_whole_pages(FreeRuns& free);
   void occupy(Arena& arena, const Place& place);
   void vacate(Arena& arena, const Place& place);
@@ -115,6 +121,7 @@ class Heap {
   Pages pages_;
   Views views_;
   Arenas arenas_;
+  MappingMeter meter_;
   Placer placer_;
   HeapUsage usage_;
   Loans loans_{timeline_, pages_, views_, arenas_, usage_};

@@ -6,7 +6,8 @@
 namespace mmgp {
 namespace {
 
-constexpr std::size_t kGapsCompared = 64;
+constexpr std::size_t kRunsPassedOver = 3;
+constexpr std::size_t kRunsSearchedForAPage = 16;
 
 Bytes total_of(const std::vector<Range>& pieces) {
   Bytes total = 0;
@@ -16,7 +17,7 @@ Bytes total_of(const std::vector<Range>& pieces) {
 
 }  // namespace
 
-std::optional<Place> Placer::find(const Request& request) {
+std::optional<Place> Placer::find(const BlockRequest& request) {
   if (arenas_.size() == 1 || !streams_share_all()) return find_for_one_stream(request);
   // Streams that share bytes repeat themselves only together, so what all of them hold decides first.
   PlacementCache::Signature everything = PlacementCache::signature(Range::of(Address{request.arena.live}, 1));
@@ -28,21 +29,14 @@ std::optional<Place> Placer::find(const Request& request) {
   return found;
 }
 
-Bytes Placer::page_size(const Request& request) const {
-  const Bytes granule = pages_.granule();
-  if (warming_up_) return granule;
-  Bytes usual = policy_.page_size(request.size, request.peak, granule);
-  if (arenas_.size() > 1) usual = std::min(usual, Policy::page_size_for_streams(budget_.limit(), granule));
-  if (!budget_.may_come_to_spill()) return usual;
-  if (budget_.is_paged()) return Policy::page_size_for_paging(budget_.capacity(), granule);
-  return std::min(usual, round_up(Policy::kSpillPage, granule));
-}
-
-std::optional<Place> Placer::find_for_one_stream(const Request& request) {
+std::optional<Place> Placer::find_for_one_stream(const BlockRequest& request) {
   Address& remembered = placements_.recall(request.arena.live, request.size);
   if (const auto before = place_at(remembered, request.size); before && request.arena.has_free(*before)) return before;
   std::optional<Place> found;
-  if (growth_.is_growing(request.size)) found = grow_for_growing_series(request);
+  if (request.is_slab) found = find_page_for_slab(request);
+  if (!found && growth_.is_growing(request.size)) found = grow_for_growing_series(request);
+  if (!found) found = grow_apart_from_larger(request);
+  if (!found) found = grow_to_save_time(request);
   if (!found) found = find_cached(request);
   if (!found) found = make_place(request);
   if (found) remembered = found->range.begin;
@@ -85,73 +79,127 @@ bool Placer::reclaim(Arena& arena, const Place& place) {
   return true;
 }
 
-std::optional<Place> Placer::find_cached(const Request& request) const {
-  if (const auto run = request.arena.free.best_fit(request.size))
-    return Place{Range::of(run->range.begin, request.size)};
-  return views_.find_free(request.arena.free, request.size);
+std::optional<Place> Placer::find_cached(const BlockRequest& request) const {
+  std::optional<Range> best;
+  std::size_t seen = 0;
+  request.arena.free.smallest_first(request.size, [&](Run run) {
+    best = run.range;
+    return supply_.is_medium(request) && ++seen < kRunsPassedOver && supply_.is_for_other_blocks(run.range);
+  });
+  if (!best) return views_.find_free(request.arena.free, request.size);
+  return Place{Range::of(supply_.is_medium(request) ? best->end - request.size : best->begin, request.size)};
 }
 
-std::optional<Place> Placer::grow_for_growing_series(const Request& request) {
+std::optional<Place> Placer::grow_apart_from_larger(const BlockRequest& request) {
+  if (!supply_.is_medium(request)) return std::nullopt;
+  const auto cached = request.arena.free.best_fit(request.size);
+  if (!cached || !supply_.is_rest_of_last_page(cached->range)) return std::nullopt;
+  if (const auto other = find_cached(request); other && !cached->range.contains(other->range)) return other;
+  return grow_if_room_to_spare(request, supply_.allowance(request, cached->range.size()));
+}
+
+std::optional<Place> Placer::grow_to_save_time(const BlockRequest& request) {
+  // A graph maps its views once, and keeps its pages for good.
+  if (keeps_views_ || supply_.is_warming_up() || is_short_) return std::nullopt;
+  const Bytes allowed = supply_.allowance_to_save_time(request);
+  if (allowed == 0 || request.arena.free.best_fit(request.size)) return std::nullopt;
+  const auto found = grow_if_room_to_spare(request, allowed);
+  has_extra_pages_ = has_extra_pages_ || found;
+  return found;
+}
+
+std::optional<Place> Placer::grow_if_room_to_spare(const BlockRequest& request, Bytes allowed) {
+  const Site site = supply_.site_for(request);
+  const Bytes wanted = supply_.rounded(request, site, site.needed, allowed);
+  if (wanted > allowed || !supply_.has_room_to_spare(wanted)) return std::nullopt;
+  return grow_if_possible(request, site, wanted);
+}
+
+// A slab that outlives its neighbours keeps its whole page. So it gets a page of its own size, even if larger ones are
+// free.
+std::optional<Place> Placer::find_page_for_slab(const BlockRequest& request) {
+  if (pages_.granule() != kSlabSize) return std::nullopt;
+  FreeRuns& free = request.arena.free;
+  std::optional<Place> found;
+  const auto try_run = [&](Range run) {
+    const Range whole = pages_.inside(run);
+    if (!whole.empty() && pages_.page_at(whole.end - 1).size() == kSlabSize)
+      found = Place{pages_.page_at(whole.end - 1)};
+  };
+  if (const auto run = free.last_run_before(supply_.after_slabs())) try_run(run->range);
+  std::size_t seen = 0;
+  free.smallest_first(kSlabSize, [&](Run run) {
+    if (!found) try_run(run.range);
+    return !found && ++seen < kRunsSearchedForAPage;
+  });
+  if (found || !supply_.allows_page_for_slab(request)) return found;
+  const Range fresh = unless_short([&] { return supply_.add_for_slab(); });
+  if (fresh.empty()) return std::nullopt;
+  free.add(fresh);
+  return Place{fresh};
+}
+
+std::optional<Place> Placer::grow_for_growing_series(const BlockRequest& request) {
   if (request.arena.free.best_fit(request.size)) return std::nullopt;
   const Bytes allowance =
       excess(request.peak + Policy::slack_for_growing(request.size, request.peak), pages_.own_bytes());
   if (allowance == 0) return std::nullopt;
-  const Site site = growth_site(request);
+  const Site site = supply_.site_for(request);
   if (site.needed > allowance || site.needed > budget_.left_up_to(site.needed)) return std::nullopt;
-  return grow_if_possible(request, site.at, site.needed);
+  return grow_if_possible(request, site, site.needed);
 }
 
-std::optional<Place> Placer::grow_for_busy_stream(const Request& request) {
+std::optional<Place> Placer::grow_for_busy_stream(const BlockRequest& request) {
   const StreamActivity& activity = request.arena.activity;
   const auto is_busy = [&](const auto& other) { return activity.finds_busy(other->activity); };
   if (is_private_ || is_short_ || std::none_of(arenas_.begin(), arenas_.end(), is_busy)) return std::nullopt;
-  const Site site = growth_site(request);
+  const Site site = supply_.site_for(request);
   const Bytes unused = excess(request.arena.free.total() + site.needed, request.size);
-  if (unused > Policy::kSpareOfBusyStream || site.needed > budget_.left_up_to(site.needed)) return std::nullopt;
-  return grow_if_possible(request, site.at, site.needed);
+  if (unused > Policy::spare_of_busy_stream(request.size) || site.needed > budget_.left_up_to(site.needed))
+    return std::nullopt;
+  return grow_if_possible(request, site, site.needed);
 }
 
-std::optional<Place> Placer::make_place(const Request& request) {
+std::optional<Place> Placer::make_place(const BlockRequest& request) {
   Arena& arena = request.arena;
-  StitchPlan plan = plan_stitch(arena.free, pages_, request.size);
+  StitchPlan plan = plan_stitch(arena.free, pages_, request.size, true, &arena.index);
   if (plan.missing > 0 && arenas_.size() > 1 && !is_private_) note_whether_short(arena, plan.missing);
   bool has_asked = false;
   while (streams_share() && plan.missing > 0 && steal(arena, plan.missing, has_asked)) {
     if (const auto cached = find_cached(request)) return cached;
-    plan = plan_stitch(arena.free, pages_, request.size);
+    plan = plan_stitch(arena.free, pages_, request.size, true, &arena.index);
   }
 
   const Bytes granule = pages_.granule();
   const Bytes least = round_up(plan.missing, granule);
-  const Bytes allowance = round_down(excess(request.peak + Policy::slack(request.peak), pages_.own_bytes()), granule);
+  Bytes allowed = supply_.allowance(request);
   if (const auto grown = !has_asked ? grow_for_busy_stream(request) : std::nullopt) return grown;
-  if (least == 0 && allowance == 0) return stitch(plan.pieces);
-  const Bytes spare = round_down(budget_.left_up_to(std::max(least, allowance)), granule);
+  if (least == 0 && allowed == 0) return stitch(plan.pieces);
+  if (least > 0 && supply_.is_medium(request)) {
+    const Bytes step = round_down(Policy::step_for_medium(pages_.own_bytes()), granule);
+    if (step > allowed && supply_.has_room_to_spare(step)) allowed = step;
+  }
+  const Bytes spare = round_down(budget_.left_up_to(std::max(least, allowed)), granule);
   if (least > spare) return std::nullopt;
 
-  // Within the allowance it takes more than the least: to fit the block at home, and to make the last page a full
-  // one, unless the block would then share a page that it could have had to itself.
-  const Site site = growth_site(request);
-  const Bytes gap = resources_.home_space().gaps().run_at(site.at).value_or(Run{}).range.size();
-  Bytes wanted = site.needed <= spare ? site.needed : least;
-  if (request.size % Policy::kOrdinaryPage != 0) {
-    const Bytes page = page_size(request);
-    wanted = std::max(wanted, std::min({round_up(wanted, page), allowance, spare, gap}));
-  }
+  // Within the allowance it takes more than the least, to fit the block at home.
+  const Site site = supply_.site_for(request);
+  const Bytes wanted =
+      supply_.rounded(request, site, site.needed <= spare ? site.needed : least, std::min(allowed, spare));
   if (wanted > least) {
-    if (const auto found = grow_if_possible(request, site.at, wanted)) return found;
+    if (const auto found = grow_if_possible(request, site, wanted)) return found;
   }
   if (least == 0) return stitch(plan.pieces);
-  return grow_and_place(request, least <= gap ? site.at : resources_.home_space().find_gap(least), least);
+  return grow_and_place(request, site, least);
 }
 
-std::optional<Place> Placer::grow_and_place(const Request& request, Address at, Bytes bytes) {
-  const Range grown = pages_.add(at, bytes, page_size(request));
+std::optional<Place> Placer::grow_and_place(const BlockRequest& request, const Site& site, Bytes bytes) {
+  const Range grown = supply_.add(request, site, bytes);
   FreeRuns& free = request.arena.free;
   free.add(grown);
   if (const auto cached = find_cached(request)) return cached;
   try {
-    return stitch(plan_stitch(free, pages_, request.size).pieces);
+    return stitch(plan_stitch(free, pages_, request.size, true, &request.arena.index).pieces);
   } catch (...) {
     free.take(grown);
     pages_.remove(grown);
@@ -159,8 +207,8 @@ std::optional<Place> Placer::grow_and_place(const Request& request, Address at, 
   }
 }
 
-std::optional<Place> Placer::grow_if_possible(const Request& request, Address at, Bytes bytes) {
-  return unless_short([&] { return grow_and_place(request, at, bytes); });
+std::optional<Place> Placer::grow_if_possible(const BlockRequest& request, const Site& site, Bytes bytes) {
+  return unless_short([&] { return grow_and_place(request, site, bytes); });
 }
 
 // A request that could not fit anyway says nothing: cuDNN makes those as a matter of course.
@@ -187,41 +235,28 @@ bool Placer::steal(Arena& arena, Bytes wanted, bool& has_asked) {
   return std::any_of(arenas_.begin(), arenas_.end(), yields);
 }
 
-Placer::Site Placer::growth_site(const Request& request) {
-  AddressSpace& space = resources_.home_space();
-  Address at = space.find_gap(request.size);
-  Bytes longest_lead = 0;
-  std::size_t seen = 0;
-  space.gaps().largest_first([&](Run gap) {
-    const auto before = request.arena.free.run_at(gap.range.begin - 1);
-    const Bytes lead = before ? before->range.size() : 0;
-    if (lead > longest_lead && lead + gap.range.size() >= request.size) {
-      at = gap.range.begin;
-      longest_lead = lead;
-    }
-    return ++seen < kGapsCompared;
-  });
-  return {at, round_up(request.size - longest_lead, pages_.granule())};
-}
-
 Place Placer::stitch(const std::vector<Range>& pieces) {
   MMGP_CHECK(!pieces.empty());
   const std::size_t kept = mappings_kept();
   if (!keeps_views_ && views_.mappings_in_service() > kept) views_.retire_down_to(kept - kept / 8);
   if (!keeps_views_) views_.sweep();
-  return views_.stitch(pieces);
+  const std::size_t before = views_.mappings();
+  const Place place = views_.stitch(pieces);
+  meter_.note_mappings(views_.mappings() - before);
+  return place;
 }
 
-Place Placer::spill(const Request& request, Bytes most_in_vram) {
+Place Placer::spill(const BlockRequest& request, Bytes most_in_vram) {
   Arena& arena = request.arena;
   const Bytes granule = pages_.granule();
-  std::vector<Range> pieces = plan_lead(arena.free, pages_, most_in_vram);
+  std::vector<Range> pieces = plan_lead(arena.free, pages_, most_in_vram, &arena.index);
   const Bytes fresh = round_down(budget_.left_up_to(most_in_vram - total_of(pieces)), granule);
   // A hopeless request takes no VRAM.
   const Bytes least_new = excess(request.size, total_of(pieces) + fresh + arena.free_in_ram.total());
   if (least_new > 0) resources_.ram().require(resources_.driver(), least_new);
   if (fresh > 0) {
-    const Range grown = unless_short([&] { return add_pages(fresh, page_size(request), Residence::kVram); });
+    const Range grown =
+        unless_short([&] { return supply_.add_anywhere(fresh, supply_.page_size(request), Residence::kVram); });
     if (!grown.empty()) {
       arena.free.add(grown);
       pieces.push_back(grown);
@@ -230,21 +265,17 @@ Place Placer::spill(const Request& request, Bytes most_in_vram) {
 
   const Bytes rest = request.size - total_of(pieces);
   const bool alone = pieces.empty();
-  StitchPlan plan = plan_stitch(arena.free_in_ram, pages_, rest, alone);
+  StitchPlan plan = plan_stitch(arena.free_in_ram, pages_, rest, alone, &arena.index_in_ram);
   if (plan.missing > 0 && !(alone && arena.free_in_ram.best_fit(rest))) {
     arena.free_in_ram.add(
-        add_pages(round_up(plan.missing, granule), round_up(Policy::kSpillPage, granule), Residence::kRam));
-    plan = plan_stitch(arena.free_in_ram, pages_, rest, alone);
+        supply_.add_anywhere(round_up(plan.missing, granule), round_up(Policy::kSpillPage, granule), Residence::kRam));
+    plan = plan_stitch(arena.free_in_ram, pages_, rest, alone, &arena.index_in_ram);
   }
   if (const auto run = alone ? arena.free_in_ram.best_fit(rest) : std::nullopt)
     return {Range::of(run->range.begin, rest)};
   MMGP_CHECK(plan.missing == 0);
   pieces.insert(pieces.end(), plan.pieces.begin(), plan.pieces.end());
   return stitch_once(pieces);
-}
-
-Range Placer::add_pages(Bytes bytes, Bytes page, Residence residence) {
-  return pages_.add(resources_.home_space().find_gap(bytes), bytes, page, residence);
 }
 
 // A loop that spills comes to the same pieces again, and `find_cached` looks only at VRAM.

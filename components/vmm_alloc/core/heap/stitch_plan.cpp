@@ -10,6 +10,7 @@ namespace {
 
 // Once there are enough whole pages, the search for better ones stops at this many runs.
 constexpr std::size_t kRunsCompared = 64;
+constexpr std::size_t kMostRunsScanned = 128;
 
 struct WholePages {
   Range range;
@@ -43,27 +44,27 @@ void choose_head(Material& material, const std::array<Range, 2>& largest_heads, 
   tails.erase(std::remove_if(tails.begin(), tails.end(), clashes), tails.end());
 }
 
-Material gather(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head) {
+Material gather(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head, RunIndex* index) {
   Material found;
   std::array<Range, 2> heads{};
-  std::size_t seen = 0;
-  std::size_t tiny_runs = 0;
-  free.largest_first([&](Run run) {
-    const Range whole = pages.inside(run.range);
-    if (whole.begin <= whole.end) {  // Otherwise it touches no boundary.
-      const Range head{run.range.begin, whole.begin};
-      if (head.size() > heads[1].size()) heads[1] = head;
-      if (heads[1].size() > heads[0].size()) std::swap(heads[0], heads[1]);
-      if (whole.end < run.range.end) found.tails.push_back({whole.end, run.range.end});
-    }
-    if (!whole.empty()) {
-      found.wholes.push_back({whole, whole.size() / pages.count_in(whole)});
-      found.whole_bytes += whole.size();
-    }
-    if (++seen >= kRunsCompared && found.whole_bytes >= size) return false;
-    // Tiny runs are counted apart, so that new pages cannot push a run that an earlier plan counted on out of sight.
-    return run.range.size() >= pages.granule() / 2 || ++tiny_runs < kRunsCompared;
-  });
+  const auto add = [&](Range run) {
+    const RunParts parts(run, pages);
+    if (parts.head.size() > heads[1].size()) heads[1] = parts.head;
+    if (heads[1].size() > heads[0].size()) std::swap(heads[0], heads[1]);
+    if (!parts.tail.empty()) found.tails.push_back(parts.tail);
+    if (parts.whole.empty()) return;
+    found.wholes.push_back({parts.whole, parts.whole.size() / pages.count_in(parts.whole)});
+    found.whole_bytes += parts.whole.size();
+  };
+  if (index && free.count() > kMostRunsScanned) {
+    for (const Range run : index->best(free, pages, size)) add(run);
+  } else {
+    std::size_t seen = 0;
+    free.largest_first([&](Run run) {
+      add(run.range);
+      return ++seen < kRunsCompared || found.whole_bytes < size;
+    });
+  }
   std::sort(found.tails.begin(), found.tails.end(), [](Range one, Range other) {
     return std::pair(one.size(), one.begin) < std::pair(other.size(), other.begin);
   });
@@ -78,8 +79,8 @@ Material gather(const FreeRuns& free, const Pages& pages, Bytes size, bool with_
 
 }  // namespace
 
-StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head) {
-  const Material material = gather(free, pages, size, with_head);
+StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head, RunIndex* index) {
+  const Material material = gather(free, pages, size, with_head, index);
   const Bytes tail = material.largest_tail();
   StitchPlan plan;
   plan.missing = excess(size, material.head.size() + material.whole_bytes + tail);
@@ -110,8 +111,8 @@ StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size, boo
   return plan;
 }
 
-std::vector<Range> plan_lead(const FreeRuns& free, const Pages& pages, Bytes most) {
-  const Material material = gather(free, pages, most, true);
+std::vector<Range> plan_lead(const FreeRuns& free, const Pages& pages, Bytes most, RunIndex* index) {
+  const Material material = gather(free, pages, most, true, index);
   std::vector<Range> pieces;
   const auto use = [&](Range range) {
     if (!range.empty()) pieces.push_back(range);

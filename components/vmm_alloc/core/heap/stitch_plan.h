@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "components/vmm_alloc/core/vm/pages.h"
+#include "components/vmm_alloc/core/heap/run_index.h"
 
 namespace mmgp {
 
@@ -14,9 +14,11 @@ struct StitchPlan {
   Bytes missing = 0;
 };
 
-// Without `with_head`, the pieces start at a page boundary, and so can follow others.
-StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head = true);
+// Without `with_head`, the pieces start at a page boundary, and so can follow others. Without the index of
+// `free`, the time can grow with the number of runs.
+StitchPlan plan_stitch(const FreeRuns& free, const Pages& pages, Bytes size, bool with_head = true,
+                       RunIndex* index = nullptr);
 // Chooses pieces that end at a page boundary, with as many bytes as there are, up to `most`.
-std::vector<Range> plan_lead(const FreeRuns& free, const Pages& pages, Bytes most);
+std::vector<Range> plan_lead(const FreeRuns& free, const Pages& pages, Bytes most, RunIndex* index = nullptr);
 
 }  // namespace mmgp

@@ -4,7 +4,6 @@
 #include <future>
 
 #include "components/vmm_alloc/core/common/errors.h"
-#include "components/vmm_alloc/driver/os.h"
 
 namespace mmgp {
 namespace {
@@ -21,12 +20,13 @@ bool is_refusal(Status status) {
 
 }  // namespace
 
-PinnedBlock::PinnedBlock(Driver& driver, int device, PinnedBudget& ram, const std::string& owner, Bytes size)
+PinnedBlock::PinnedBlock(Driver& driver, int device, PinnedBudget& ram, const std::string& owner, Bytes size,
+                         os::InChild child)
     : driver_(driver),
       device_(device),
       claim_(ram, driver, owner, round_up(size, os::page_size())),
-      range_(os::map_ram(round_up(size, os::page_size()))) {
-  if (range_.empty() && ram.reclaim()) range_ = os::map_ram(round_up(size, os::page_size()));
+      range_(os::map_ram(round_up(size, os::page_size()), child)) {
+  if (range_.empty() && ram.reclaim()) range_ = os::map_ram(round_up(size, os::page_size()), child);
   if (range_.empty()) throw RamShort("the system refused to map more RAM");
   try {
     touch(ram);

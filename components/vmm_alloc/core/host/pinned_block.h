@@ -2,6 +2,7 @@
 #pragma once
 
 #include "components/vmm_alloc/core/host/pinned_budget.h"
+#include "components/vmm_alloc/driver/os.h"
 
 namespace mmgp {
 
@@ -9,7 +10,8 @@ namespace mmgp {
 class PinnedBlock {
  public:
   // Throws RamShort or DriverError.
-  PinnedBlock(Driver& driver, int device, PinnedBudget& ram, const std::string& owner, Bytes size);
+  PinnedBlock(Driver& driver, int device, PinnedBudget& ram, const std::string& owner, Bytes size,
+              os::InChild child = os::InChild::kAbsent);
   ~PinnedBlock();
   PinnedBlock(const PinnedBlock&) = delete;
   PinnedBlock& operator=(const PinnedBlock&) = delete;

@@ -24,6 +24,8 @@ struct Block {
   bool shared = false;  // Other processes may have opened it.
 
   Address address() const { return extent.place.range.begin; }
+  bool is_vacant() const { return arena == nullptr; }
+  void vacate() { arena = nullptr; }
   Bytes size() const { return extent.place.range.size(); }
   View* view() const { return extent.small() ? arena->slabs.view_of(extent.slab) : extent.place.view; }
   // The place has the view even for a block in a slab, whose extent has none.

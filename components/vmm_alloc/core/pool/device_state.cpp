@@ -89,7 +89,7 @@ void DeviceState::set_inherited(const Inherited& now) {
   counters.active_bytes.resize_part(before.allocated, now.allocated);
   counters.requested_bytes.resize_part(before.requested, now.requested);
   resources.note_inherited(before.reserved, now.reserved);
-  update_stats();
+  update_stats(&pools.main());
   Stat& allocated = counters.allocated_bytes.all;
   allocated.peak = std::max(allocated.peak, now.peak_allocated);
   counters.reserved_bytes.all.peak = std::max(counters.reserved_bytes.all.peak, now.peak_reserved);
@@ -102,8 +102,12 @@ void DeviceState::set_observer(Observer fresh) {
   if (inherited.reserved > 0) notify_of_inherited();
 }
 
-void DeviceState::update_stats(const Pool* changed) {
-  if (changed != &pools.main()) pools.recount();
+void DeviceState::update_stats(Pool* changed) {
+  if (!changed) {
+    pools.for_each([&](Pool& pool) { pools.recount(pool); });
+  } else if (changed != &pools.main()) {
+    pools.recount(*changed);
+  }
   const Heap& heap = pools.main().heap;
   const Heap::SlabTotals& slabs = heap.slab_totals();
   const Pages& pages = heap.pages();

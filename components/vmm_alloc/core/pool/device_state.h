@@ -49,8 +49,8 @@ struct DeviceState {
 
   void set_inherited(const Inherited& now);
   void set_observer(Observer fresh);
-  // Brings the statistics up to date. If the caller passes the main pool, no other pool may have changed.
-  void update_stats(const Pool* changed = nullptr);
+  // Brings the statistics up to date. If the caller passes a pool, no other one but the main pool may have changed.
+  void update_stats(Pool* changed = nullptr);
   void notify(Change::Kind kind, const Block& block) const;
   // An upper bound on what a synchronisation could free. It is no exact figure, as lent bytes can be in two blocks.
   Bytes cached() const;

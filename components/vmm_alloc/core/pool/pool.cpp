@@ -4,16 +4,12 @@
 
 namespace mmgp {
 
-bool Pool::has_cache() const {
-  bool found = heap.has_cache();
-  if (segments) segments->for_each([&](const Segments::Segment& segment) { found = found || segment.unused(); });
-  return found;
-}
-
-Bytes Pool::segment_bytes() const {
-  Bytes total = 0;
-  if (segments) segments->for_each([&](const Segments::Segment& segment) { total += segment.range.size(); });
-  return total;
+void PoolStats::replace(const PoolStats& before, const PoolStats& now) {
+  for (const auto figure :
+       {&PoolStats::containers, &PoolStats::bytes, &PoolStats::partly_used, &PoolStats::stranded, &PoolStats::borrowed,
+        &PoolStats::spilled, &PoolStats::driver_spilled, &PoolStats::asleep}) {
+    this->*figure += now.*figure - before.*figure;
+  }
 }
 
 PoolStats Pool::stats() const {
@@ -30,17 +26,15 @@ PoolStats Pool::stats() const {
   sum.stranded = pages.stranded_bytes();
   sum.borrowed = pages.borrowed_bytes();
   if (!segments) return sum;
-  segments->for_each([&](const Segments::Segment& segment) {
-    if (spills_whole()) {
-      (id.kind == PoolKind::kRamSpill ? sum.spilled : sum.driver_spilled) +=
-          segment.range.size() - segment.free.total();
-      return;
-    }
-    ++sum.containers;
-    sum.bytes += segment.range.size();
-    sum.partly_used += segment.unused() ? 0 : segment.free.count();
-    sum.stranded += segment.unused() ? 0 : segment.free.total();
-  });
+  const Segments::Totals& totals = segments->totals();
+  if (spills_whole()) {
+    (id.kind == PoolKind::kRamSpill ? sum.spilled : sum.driver_spilled) += totals.used;
+  } else {
+    sum.containers += totals.segments;
+    sum.bytes += totals.bytes;
+    sum.partly_used += totals.stranded_runs;
+    sum.stranded += totals.stranded;
+  }
   return sum;
 }
 

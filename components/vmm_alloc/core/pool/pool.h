@@ -22,6 +22,9 @@ struct PoolStats {
   Bytes spilled = 0;   // This and the next figure count bytes that are in use.
   Bytes driver_spilled = 0;
   Bytes asleep = 0;
+
+  // Takes one pool's figures out of this sum, and puts its new ones in.
+  void replace(const PoolStats& before, const PoolStats& now);
 };
 
 // Its bytes are in `segments` if it has those, and otherwise in `heap`, which has the arenas in either case.
@@ -34,9 +37,9 @@ struct Pool {
   bool is_main() const { return id.kind == PoolKind::kMain; }
   bool spills_whole() const { return id.kind == PoolKind::kRamSpill || id.kind == PoolKind::kDriverSpill; }
   bool is_empty() const { return heap.pages().empty() && segment_bytes() == 0; }
-  Bytes segment_bytes() const;
+  Bytes segment_bytes() const { return segments ? segments->totals().bytes : 0; }
   // These say whether the pool could give memory back: any at all, VRAM, or RAM.
-  bool has_cache() const;
+  bool has_cache() const { return heap.has_cache() || (segments && segments->totals().unused > 0); }
   bool has_spare_vram() const { return !spills_whole() && (segments ? has_cache() : heap.has_spare_vram()); }
   bool has_spare_ram() const { return spills_whole() ? has_cache() : heap.has_spare_ram(); }
   PoolStats stats() const;
@@ -58,6 +61,7 @@ struct Pool {
   std::size_t references = 0;  // Blocks, loans, and calls that have let go of the lock.
   bool is_fallback = false;    // It serves the main pool's requests in a shortage (`use_on_oom`).
   Stat reserved;
+  PoolStats counted;  // This is the pool's part in `Pools::private_stats`.
 };
 
 }  // namespace mmgp

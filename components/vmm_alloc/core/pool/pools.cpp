@@ -141,7 +141,8 @@ void Pools::discount_abandoned_captures() {
 
 void Pools::sweep() {
   for (auto at = pools_.begin(); at != pools_.end();) {
-    const Pool& pool = *at->second;
+    Pool& pool = *at->second;
+    recount(pool);
     const bool routed =
         std::any_of(routes_.begin(), routes_.end(), [&](const Route& each) { return each.pool == pool.id; });
     const bool spent = pool.is_dead() && !routed && pool.references == 0 && pool.is_empty();
@@ -149,20 +150,11 @@ void Pools::sweep() {
   }
 }
 
-void Pools::recount() {
-  private_stats_ = {};
-  for_each([&](Pool& pool) {
-    if (&pool == main_) return;
-    const PoolStats stats = pool.stats();
-    pool.reserved.set(stats.bytes);
-    private_stats_.containers += stats.containers;
-    private_stats_.partly_used += stats.partly_used;
-    private_stats_.stranded += stats.stranded;
-    private_stats_.borrowed += stats.borrowed;
-    private_stats_.spilled += stats.spilled;
-    private_stats_.driver_spilled += stats.driver_spilled;
-    private_stats_.asleep += stats.asleep;
-  });
+void Pools::recount(Pool& pool) {
+  if (&pool == main_) return;
+  const PoolStats now = pool.stats();
+  pool.reserved.set(now.bytes);
+  private_stats_.replace(std::exchange(pool.counted, now), now);
 }
 
 Pool& Pools::make(PoolId id) {

@@ -74,9 +74,9 @@ class Pools {
 
   // Forgets the pools that have neither users nor memory.
   void sweep();
-  // The statistics of all pools but the main one, as of the last `recount`.
+  // The statistics of all pools but the main one, each as of its last `recount`.
   const PoolStats& private_stats() const { return private_stats_; }
-  void recount();
+  void recount(Pool& pool);
 
   template <class Visit>
   void for_each(Visit visit) {

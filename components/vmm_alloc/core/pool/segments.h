@@ -6,6 +6,8 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <tuple>
 #include <vector>
 
 #include "components/vmm_alloc/core/heap/arena.h"
@@ -31,12 +33,22 @@ class Segments {
     bool unused() const { return free.total() == range.size(); }
   };
 
+  struct Totals {
+    std::uint64_t segments = 0;
+    std::uint64_t unused = 0;
+    Bytes bytes = 0;
+    Bytes used = 0;
+    std::uint64_t stranded_runs = 0;  // These two count what is free in the segments that are in use.
+    Bytes stranded = 0;
+  };
+
   // With no source, the segments are the driver's ordinary allocations.
   explicit Segments(std::shared_ptr<SegmentSource> source) : source_(std::move(source)) {}
 
   const std::shared_ptr<SegmentSource>& source() const { return source_; }
   // From now on a segment holds one block.
-  void forbid_splitting() { splits_ = false; }
+  void forbid_splitting();
+  // There must be no segment yet.
   void allow_splitting() { splits_ = true; }
   Bytes size_for(Bytes block) const;
 
@@ -46,6 +58,7 @@ class Segments {
   void give_back(Range range);
   std::vector<Range> remove_unused();
 
+  const Totals& totals() const { return totals_; }
   const Segment& around(Address address) const { return by_end_.upper_bound(address)->second; }
   template <class Visit>
   void for_each(Visit visit) const {
@@ -53,9 +66,16 @@ class Segments {
   }
 
  private:
+  // Puts a segment in the totals and the index, or takes it out. It must be out while it changes.
+  void enter(const Segment& segment, bool is_in);
+  void take_from(Segment& segment, Range range);
+
   std::shared_ptr<SegmentSource> source_;
   bool splits_ = source_ != nullptr;
   std::map<Address, Segment> by_end_;
+  // Each segment that can take a block is here, by its arena, its largest free run and its end.
+  std::set<std::tuple<const Arena*, Bytes, Address>> by_room_;
+  Totals totals_;
 };
 
 }  // namespace mmgp

@@ -10,23 +10,28 @@ namespace mmgp {
 std::optional<Extent> Reclaimer::allocate_or_recover(Pool& pool, Arena& arena, Bytes size) {
   Heap& heap = pool.heap;
   std::exception_ptr failure;
+  bool has_driver_refused = false;
   const auto attempt = [&]() -> std::optional<Extent> {
     failure = nullptr;
     try {
       return heap.allocate(arena, size);
     } catch (const DriverError& error) {
+      has_driver_refused = true;
       if (error.status != Status::kOutOfMemory) failure = std::current_exception();
       return std::nullopt;
     }
   };
   if (const auto extent = attempt()) return extent;
-  state_.resources.retry_cleanups();
-  if (const auto extent = attempt()) return extent;
+  if (has_driver_refused || state_.resources.owes_cleanups()) {
+    state_.resources.retry_cleanups();
+    if (const auto extent = attempt()) return extent;
+    state_.budget.left();
+  }
 
   // cuDNN asks for workspaces that cannot fit, as a matter of course. Those cost no wait. A job that spills is short
   // all the time, and waits only for a gain.
-  if (failure ||
-      (state_.spill == Spill::kOff ? size <= state_.cached() + state_.budget.left() : wait_could_help(pool, arena))) {
+  if (failure || (state_.spill == Spill::kOff ? size <= state_.cached() + state_.budget.left_as_last_seen()
+                                              : wait_could_help(pool, arena))) {
     ++state_.counters.events.recoveries;
     // It would not do to make this stream wait on the GPU: the new tensor may first be written by another one.
     if (pool.is_main() && heap.arenas().size() > 1) state_.timeline.catch_up();
@@ -116,6 +121,11 @@ void Reclaimer::release_cache(std::optional<PoolId> only) {
 
 void Reclaimer::shrink_to_limit() {
   if (state_.budget.over_limit()) release_cache();
+}
+
+void Reclaimer::release_cache_if_crowded() {
+  const Bytes free = state_.resources.driver_free();
+  if (free < Policy::least_room_for_others(state_.resources.reserved() + free)) release_cache(kMainPool);
 }
 
 bool Reclaimer::release_spare_ram() {

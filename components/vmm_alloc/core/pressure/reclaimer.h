@@ -27,6 +27,8 @@ class Reclaimer {
   // Gives back what the main pool and the released ones can spare, or only what one of them can.
   void release_cache(std::optional<PoolId> only = std::nullopt);
   void shrink_to_limit();
+  // Gives back the main pool's cache if other libraries or processes have nearly filled the GPU.
+  void release_cache_if_crowded();
   // Gives back the pinned RAM that holds nothing. It returns false if there is none, or if a capture forbids it.
   bool release_spare_ram();
   // These two need an idle device. The first leaves pages in RAM alone, because they are slow to create.

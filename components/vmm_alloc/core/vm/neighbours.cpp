@@ -9,7 +9,7 @@ constexpr unsigned kLongestPause = 255;
 
 bool Neighbours::ask_for(Bytes size, bool is_routine) {
   if (size > resources_.total() || (is_routine && skipped_++ < pause_)) return false;
-  const Bytes before = budget_.left();
+  const Bytes before = budget_.left_as_last_seen();
   if (before >= budget_.left_by_limit()) return false;
   const Bytes wanted = round_up(std::min(size, budget_.left_by_limit()), resources_.granule()) + budget_.headroom();
   Address address{};

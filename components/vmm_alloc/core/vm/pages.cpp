@@ -128,6 +128,8 @@ void Pages::validate(const FreeRuns& free) const {
 }
 
 void Pages::insert(std::vector<Entry> fresh, Range all) {
+  while (guesses_.size() < std::min<Bytes>(4 * (bytes_ + all.size()) / kBytesPerGuess, kMostGuesses))
+    guesses_.resize(2 * guesses_.size());
   resources_.grant_access(all);
   const auto before = std::partition_point(entries_.begin(), entries_.end(),
                                            [&](const Entry& entry) { return entry.home.begin < all.begin; });
@@ -138,7 +140,7 @@ void Pages::insert(std::vector<Entry> fresh, Range all) {
 }
 
 std::size_t Pages::index_at(Address address) const {
-  std::uint32_t& guess = guesses_[raw(address) / kBytesPerGuess % guesses_.size()];
+  std::uint32_t& guess = guesses_[raw(address) / kBytesPerGuess & (guesses_.size() - 1)];
   if (guess < entries_.size() && entries_[guess].home.contains(address)) return guess;
   const auto found = std::partition_point(entries_.begin(), entries_.end(),
                                           [&](const Entry& entry) { return entry.home.end <= address; });

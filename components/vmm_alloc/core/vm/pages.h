@@ -146,7 +146,8 @@ class Pages {
   std::vector<Entry> entries_;  // These are sorted by address.
   // Where the last search for a nearby address ended. A wrong guess costs only the search.
   static constexpr Bytes kBytesPerGuess = 2 * MiB;
-  mutable std::array<std::uint32_t, 16384> guesses_{};
+  static constexpr std::size_t kMostGuesses = 16384;
+  mutable std::vector<std::uint32_t> guesses_{0};  // Their number is a power of two.
   Bytes bytes_ = 0;
   std::size_t borrowed_count_ = 0;
   Bytes borrowed_bytes_ = 0;

@@ -102,6 +102,7 @@ class Resources {
   Bytes fresh_spill() { return std::exchange(fresh_spill_, 0); }
   // A destructor cannot fail, so what the driver refused to undo waits for this.
   Status retry_cleanups();
+  bool owes_cleanups() const { return !owed_unmaps_.empty() || !owed_releases_.empty() || !owed_frees_.empty(); }
   // Does what `retry_cleanups` does, and throws if the driver still refuses.
   void finish_cleanups();
 

@@ -89,7 +89,9 @@ class VramBudget {
   Bytes left_by_limit() const { return excess(limit_, resources_.reserved() + reserved_ahead_); }
   // Asks the driver, which on Windows would oversubscribe rather than fail.
   Bytes left() {
-    const Bytes free = excess(resources_.driver_free(), headroom_);
+    const Bytes all_free = resources_.driver_free();
+    const Bytes free = excess(all_free, headroom_);
+    elsewhere_ = excess(resources_.total(), resources_.reserved() + all_free);
     trusted_ = resources_.reserved() + std::min(free / 2, kMostTrusted);
     releases_when_asked_ = resources_.pages_released();
     capacity_ = resources_.reserved() + free;
@@ -97,6 +99,8 @@ class VramBudget {
   }
   // What `left` would return if nobody else had taken or freed VRAM since it was last called.
   Bytes left_as_last_seen() const { return std::min(left_by_limit(), excess(capacity_, resources_.reserved())); }
+  // The VRAM that was neither free nor the allocator's when the driver was last asked.
+  Bytes elsewhere_as_last_seen() const { return elsewhere_; }
   // Returns `wanted`, or what is left if that is less. Asking the driver costs as much as mapping several pages, so an
   // answer lasts a while.
   Bytes left_up_to(Bytes wanted) {
@@ -122,6 +126,7 @@ class VramBudget {
   Bytes limit_ = kUnlimited;
   Bytes reserved_ahead_ = 0;
   Bytes headroom_ = 0;
+  Bytes elsewhere_ = 0;
   Bytes capacity_ = kUnlimited;            // The capacity when the driver was last asked.
   Bytes trusted_ = 0;                      // The reserved bytes up to which the driver's last answer holds.
   std::uint64_t releases_when_asked_ = 0;  // Pages are often released for somebody else to take.

@@ -1,0 +1,69 @@
+// The pinned RAM behind PyTorch's own pinned tensors. A freed block is used again once its copies have run.
+#pragma once
+
+#include <deque>
+
+#include "components/base/mutex.h"
+#include "components/vmm_alloc/core/device/allocator.h"
+#include "components/vmm_alloc/core/host/pinned_heap.h"
+
+namespace mmgp {
+
+// Any thread may call any method, with none of the allocator's locks held.
+class PinnedCache {
+ public:
+  static constexpr const char* kOwner = "pin_memory";
+
+  explicit PinnedCache(Allocator& allocator) : allocator_(allocator) {}
+  ~PinnedCache();
+  PinnedCache(const PinnedCache&) = delete;
+  PinnedCache& operator=(const PinnedCache&) = delete;
+
+  // Throws RamShort or DriverError. `device` gets a context only if no device has one.
+  Address allocate(Bytes size, int device) MMGP_EXCLUDES(mutex_);
+  void free(Address block) MMGP_EXCLUDES(mutex_);
+  // Says that work on the stream uses the block around this address. It returns false if there is no such block.
+  bool record_stream(Address inside, StreamRef stream) MMGP_EXCLUDES(mutex_);
+
+  // Gives chunks that hold nothing back to the system, until at most so many bytes are held. That waits for the
+  // devices, and does nothing during a capture. It returns true if any went back.
+  bool release(Bytes most_held = 0) MMGP_EXCLUDES(mutex_);
+  // A cache that has served a request since the last such call keeps about as much as is in use.
+  void release_if_ram_is_short() MMGP_EXCLUDES(mutex_);
+
+  // Runs `action(stats)` under the lock.
+  template <class Action>
+  void with_stats(Action action) MMGP_EXCLUDES(mutex_) {
+    const Lock lock(mutex_);
+    action(heap_.stats());
+  }
+
+ private:
+  struct Use {
+    Timeline* timeline;
+    Epoch epoch;
+  };
+  struct Block {
+    PinnedHeap::Block bytes;
+    std::vector<Use> uses;
+  };
+  using Blocks = std::map<Address, Block>;
+
+  PinnedHeap::Chunk pin(PinnedHeap::Chunk chunk, int device) MMGP_EXCLUDES(mutex_);
+  Address enter(PinnedHeap::Block bytes) MMGP_REQUIRES(mutex_);
+  // Takes back the waiting blocks whose streams have passed: all of them, or those before the first that must wait.
+  void collect(bool all) MMGP_REQUIRES(mutex_);
+
+  Allocator& allocator_;
+  std::atomic<bool> has_two_addresses_{false};
+  Mutex mutex_;
+  bool is_busy_ MMGP_GUARDED_BY(mutex_) = false;
+  std::chrono::steady_clock::time_point refuses_until_ MMGP_GUARDED_BY(mutex_);
+  PinnedHeap heap_ MMGP_GUARDED_BY(mutex_);
+  std::map<int, Streams> streams_ MMGP_GUARDED_BY(mutex_);
+  Blocks live_ MMGP_GUARDED_BY(mutex_);
+  SpareNodes<Blocks> spare_nodes_ MMGP_GUARDED_BY(mutex_);
+  std::deque<Block> waiting_ MMGP_GUARDED_BY(mutex_);
+};
+
+}  // namespace mmgp

@@ -1,0 +1,81 @@
+// Decides how many new pages a heap may take, how large they are and where they go, and creates them.
+#pragma once
+
+#include "components/vmm_alloc/core/common/policy.h"
+#include "components/vmm_alloc/core/heap/arena.h"
+#include "components/vmm_alloc/core/heap/mapping_meter.h"
+#include "components/vmm_alloc/core/vm/vram_budget.h"
+
+namespace mmgp {
+
+struct BlockRequest {
+  Arena& arena;
+  Bytes size;
+  Bytes peak;    // The peak of the bytes in use, with this request and without borrowed bytes.
+  Bytes in_use;  // This is without the request.
+  bool is_slab = false;
+};
+
+class PageSupply {
+ public:
+  struct Site {
+    Range gap;
+    bool is_downwards;  // New pages go at the gap's end, and not at its start.
+    Bytes needed;       // The new pages with which the block fits there, together with the free bytes beside them.
+  };
+
+  PageSupply(Resources& resources, VramBudget& budget, const Policy& policy, Pages& pages, const Arenas& arenas,
+             MappingMeter& meter, bool is_private)
+      : resources_(resources),
+        budget_(budget),
+        policy_(policy),
+        pages_(pages),
+        arenas_(arenas),
+        meter_(meter),
+        is_private_(is_private) {}
+
+  void set_warming_up(bool warming_up) { warming_up_ = warming_up; }
+  bool is_warming_up() const { return warming_up_; }
+
+  // Medium blocks keep apart from large ones, so that those that outlive their neighbours hold few pages. They take the
+  // end of a free run and not its start, and their new pages follow one another downwards.
+  bool is_medium(const BlockRequest& request) const { return !is_private_ && request.size < Policy::kOrdinaryPage; }
+  // Says whether the run is what large blocks have left of their newest page, where the next one will begin.
+  bool is_rest_of_last_page(Range run) const;
+  // Says whether a medium block should rather go elsewhere: the run is such a rest, or has the newest slab's page.
+  bool is_for_other_blocks(Range run) const { return run.contains(after_slabs_ - 1) || is_rest_of_last_page(run); }
+  Address after_slabs() const { return after_slabs_; }
+  Site site_for(const BlockRequest& request);
+  Bytes page_size(const BlockRequest& request) const;
+
+  // These give the bytes of new pages that may be taken although a view would do: as a matter of course, and because
+  // mapping takes too much of the job's time.
+  Bytes allowance(const BlockRequest& request, Bytes beyond_it = 0) const;
+  Bytes allowance_to_save_time(const BlockRequest& request);
+  // What to take at the site for a block, given an allowance: enough to make the last page a full one if it can.
+  Bytes rounded(const BlockRequest& request, const Site& site, Bytes least, Bytes allowed) const;
+  // Says whether so many more bytes would still leave VRAM for other libraries and processes.
+  bool has_room_to_spare(Bytes bytes);
+  bool allows_page_for_slab(const BlockRequest& request);
+
+  // These create pages, whose bytes the caller must account for.
+  Range add(const BlockRequest& request, const Site& site, Bytes bytes);
+  Range add_anywhere(Bytes bytes, Bytes page, Residence residence);
+  Range add_for_slab();
+
+ private:
+  bool is_refilling(const BlockRequest& request) const;
+
+  Resources& resources_;
+  VramBudget& budget_;
+  const Policy& policy_;
+  Pages& pages_;
+  const Arenas& arenas_;
+  MappingMeter& meter_;
+  const bool is_private_;
+  bool warming_up_ = false;
+  Address lowest_medium_{};  // The newest page for medium blocks starts here.
+  Address after_slabs_{};    // The newest page for a slab ends here.
+};
+
+}  // namespace mmgp

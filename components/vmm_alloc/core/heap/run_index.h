@@ -1,0 +1,39 @@
+// Finds the free runs that are of most use to a view, however many others there are.
+//
+// It catches up with the runs only when it is asked, so it costs nothing while no view is made.
+#pragma once
+
+#include <array>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "components/vmm_alloc/core/vm/pages.h"
+
+namespace mmgp {
+
+// A free run, cut at page boundaries. All three parts are empty if it touches no boundary.
+struct RunParts {
+  RunParts(Range run, const Pages& pages);
+
+  Range head;  // The end of a partly used page.
+  Range whole;
+  Range tail;  // The start of a partly used page.
+};
+
+class RunIndex {
+ public:
+  // Returns runs whose whole pages add up to `size` if any do, and those with the largest heads and tails. An index
+  // serves one set of runs.
+  std::vector<Range> best(const FreeRuns& free, const Pages& pages, Bytes size);
+
+ private:
+  // The size of a part, and its run. An entry whose run has changed is dropped when it is met.
+  using Entry = std::tuple<Bytes, Address, Address>;
+
+  void catch_up(const FreeRuns& free, const Pages& pages);
+
+  std::array<std::set<Entry>, 3> by_part_;
+};
+
+}  // namespace mmgp
