@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mmgp import pinned, runtime, wrappers
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._torch.aliases import bytes_of, view_of
 from mmgp.errors import RamShortError
 from mmgp.sizes import in_words, parse_size
@@ -97,7 +98,7 @@ def _map(storages: Mapping[_Key, "UntypedStorage"], size: int, cap: int) -> dict
 
     if not supported():
         raise RuntimeError("there is no CUDA device")
-    held = sum(each.nbytes for each in pinned.by_owner().values())
+    held = HOST_MEMORY.capped_bytes()
     if cap and held + size > cap:
         raise RamShortError(
             f"they would exceed the cap of {in_words(cap)} on pinned RAM, of which {in_words(held)} is used"

@@ -71,12 +71,18 @@ def is_on_device(tensor: "torch.Tensor") -> bool:
 
 
 def by_owner() -> dict[str, Holding]:
-    """Returns what each owner has pinned now. mmgp's own owners are "paging", "spill", "regions" and "mapped"."""
+    """Returns what each owner has pinned now. mmgp's own owners are "paging", "spill", "regions" and "mapped".
+
+    PyTorch's own pinned tensors and their cache are under "pin_memory".
+    """
     return {owner: Holding(*figures) for owner, figures in HOST_MEMORY.pinned_by_owner().items()}
 
 
 def set_cap(size: int | str) -> None:
-    """Caps all owners together: bytes, or text such as "12GiB" or "80%" of the RAM. 0 lifts the cap."""
+    """Caps all owners but "pin_memory" together: bytes, or text such as "12GiB" or "80%" of the RAM.
+
+    0 lifts the cap.
+    """
     cap = parse_size(size).of(HOST_MEMORY.total_ram())
     HOST_MEMORY.core().host.set_cap(cap)
 

@@ -75,7 +75,7 @@ def test_a_warmup_takes_only_its_threads_allocations_on_its_stream():
 @in_child(both_bindings=True)
 def test_a_consumed_input_is_scratch_until_its_lifetime_ends():
     mmgp.install()
-    before, x, after = filled(3, 1), filled(41, 2), filled(2, 3)
+    before, x, after = filled(17, 1), filled(42, 2), filled(18, 3)  # They share pages.
     pool, reserved = torch.cuda.graph_pool_handle(), torch.cuda.memory_reserved()
     with torch.inference_mode(), allocator.graph_warmup(pool):
         view, token = allocator.lifetime_view(x)
@@ -86,7 +86,7 @@ def test_a_consumed_input_is_scratch_until_its_lifetime_ends():
         del view
         assert not allocator.graph_storage_overlaps(empty(2), x)
         del alias
-        scratch = filled(41, 4)
+        scratch = filled(42, 4)
         assert torch.cuda.memory_reserved() == reserved + 2 * MIB
         assert scratch.data_ptr() != x.data_ptr()
         assert allocator.same_graph_storage(scratch, x)
@@ -99,7 +99,7 @@ def test_a_consumed_input_is_scratch_until_its_lifetime_ends():
         assert allocator.end_lifetime(token)
         assert allocator.end_lifetime(token)
         del part
-        assert not allocator.graph_storage_overlaps(empty(41), x)
+        assert not allocator.graph_storage_overlaps(empty(42), x)
     assert holds(before, 1)
     assert holds(after, 3)
     del before, x, after

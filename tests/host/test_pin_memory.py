@@ -57,23 +57,22 @@ def test_a_queued_copy_keeps_its_source(is_late):
     assert [set(each.cpu()[::4096].tolist()) for each in targets] == [{value} for value in range(20)]
 
 
-@in_child()
-def test_what_mmgp_must_not_pin_is_left_to_pytorch():
+@in_child("simulated", STAND_IN_MOST_PINNED_MIB=4)
+def test_what_mmgp_must_not_pin_or_cannot_is_left_to_pytorch():
     mmgp.install(ram=False)
     first = ones(3 * MIB)
     mmgp.install()
-    pinned.set_cap(4 * MIB)
     second = ones(5 * MIB, 2)
     assert (held(), first[-1], second[-1]) == (0, 1, 2)
 
 
-@in_child()
-def test_the_cache_makes_way_for_other_pinned_ram():
+@in_child("simulated", STAND_IN_MOST_PINNED_MIB=16)
+def test_the_cache_is_outside_the_cap_and_makes_way_for_other_pinned_ram():
     mmgp.install()
-    pinned.set_cap(16 * MIB)
+    pinned.set_cap(10 * MIB)
     ones(12 * MIB)
     assert held() == 12 * MIB
-    kept = pinned.empty(12 * MIB, torch.uint8)
+    kept = pinned.empty(9 * MIB, torch.uint8)
     assert (held(), kept.is_pinned()) == (0, True)
 
 

@@ -104,14 +104,13 @@ inline paging::Caller& this_caller(mmgp_allocator* allocator) {
   return this_thread.caller ? *this_thread.caller : new_caller(allocator);
 }
 
-// Runs what needs pinned RAM, and runs it again if that is short and the pinned cache or the pager had some to spare.
+// Runs what needs pinned RAM, and runs it again if that is short and the pager had some to spare.
 template <class Body>
-auto with_spare_ram(mmgp_allocator* allocator, Body body) {
+auto with_pagers_ram(mmgp_allocator* allocator, Body body) {
   try {
     return body();
   } catch (const RamShort&) {
-    const bool had_cache = allocator->pinned_cache.release();
-    if (!allocator->pager.release_ram(true) && !had_cache) throw;
+    if (!allocator->pager.release_ram(true)) throw;
     return body();
   }
 }

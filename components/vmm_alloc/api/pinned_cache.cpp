@@ -23,7 +23,7 @@ mmgp_result mmgp_host_release(mmgp_allocator* allocator, int32_t only_if_short) 
   if (allocator && allocator->winding_down()) return MMGP_OK;
   return with_core(allocator, [&](Allocator&) {
     if (only_if_short) return allocator->pinned_cache.release_if_ram_is_short();
-    allocator->pinned_cache.release();
+    allocator->pinned_cache.empty();
   });
 }
 

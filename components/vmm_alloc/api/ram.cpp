@@ -41,7 +41,7 @@ mmgp_result mmgp_set_region(mmgp_allocator* allocator, uint64_t region, uint64_t
 
 mmgp_result mmgp_sleep(mmgp_allocator* allocator, uint64_t region, int32_t keep, uint64_t* freed) {
   return with_core(allocator, [&](Allocator& core) {
-    *freed = with_spare_ram(allocator, [&] { return core.sleep(PoolId::of_region(region), keep != 0); });
+    *freed = with_pagers_ram(allocator, [&] { return core.sleep(PoolId::of_region(region), keep != 0); });
   });
 }
 
@@ -51,7 +51,7 @@ mmgp_result mmgp_wake(mmgp_allocator* allocator, uint64_t region, uint64_t* take
 
 mmgp_result mmgp_pin(mmgp_allocator* allocator, int32_t device, const char* owner, uint64_t size, mmgp_pinned* pinned) {
   return with_core(allocator, [&](Allocator&) {
-    const PinnedBlock& block = *with_spare_ram(allocator, [&] { return &allocator->pinned.pin(device, owner, size); });
+    const PinnedBlock& block = *with_pagers_ram(allocator, [&] { return &allocator->pinned.pin(device, owner, size); });
     *pinned = {raw(block.on_host()), raw(block.on_device())};
   });
 }

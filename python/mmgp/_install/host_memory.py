@@ -54,6 +54,10 @@ class HostMemory:
         """Returns the machine's RAM, or its container's limit."""
         return self.core().host.total_ram()
 
+    def capped_bytes(self) -> int:
+        """Returns the pinned RAM that counts against a cap, which is all but PyTorch's own pinned tensors."""
+        return sum(nbytes for owner, (_, nbytes) in self.pinned_by_owner().items() if owner != "pin_memory")
+
     def pinned_by_owner(self) -> dict[str, tuple[int, int]]:
         """Returns `{owner: (blocks, bytes)}`, without opening a core."""
         if self._core is not None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmgp import allocator, pinned
+from mmgp import allocator
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._install.installation import INSTALLATION
 from mmgp._telemetry import holdings
 from mmgp.allocator import debug, events
@@ -102,7 +103,7 @@ class Manager:
         on_gpu = sum(
             discovery.bytes_in(model, gpu.device) for model in self.models.values() if gpu.device.type != "cpu"
         )
-        held = sum(each.nbytes for each in pinned.by_owner().values())
+        held = HOST_MEMORY.capped_bytes()
         profile, reason = auto.choose(
             sizes, int(self._options.ram_share * gpu.total_ram()) - held, gpu.memory()[0] + on_gpu
         )
@@ -139,7 +140,7 @@ class Manager:
         self.models, self._pipeline = {}, None
         self._is_released = True
         self._uploader.gpu.empty_cache()
-        left = sum(each.nbytes for each in pinned.by_owner().values())
+        left = HOST_MEMORY.capped_bytes()
         alive = [name for name, entry in events.releases[-1]["models"].items() if entry["ref"]() is not None]
         text = f"{', '.join(alive) or 'no model'} still alive, {in_words(left)} still pinned"
         events.record("released", text, models=alive, pinned=left)

@@ -7,7 +7,7 @@ constexpr Bytes kFewestPagesAtPeak = 768;
 // Later blocks cut up the pages of a request of this size or more, so those must be small.
 constexpr Bytes kSmallestHugeRequest = 128 * MiB;
 constexpr Bytes kFewestPagesWithRoom = 32;
-constexpr Bytes kLeastSlackWithRoom = 32 * MiB;
+constexpr Bytes kLeastSlackWithRoom = 40 * MiB;
 constexpr Bytes kFewestPagesForStreams = 256;
 constexpr Bytes kHolesForGrowing = 5;
 constexpr std::size_t kMappingsKeptPerPage = 16;

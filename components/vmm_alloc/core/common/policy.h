@@ -29,9 +29,9 @@ struct Policy {
   // Whether a job with this peak can afford pages and slack that only save time.
   static bool leaves_room(Bytes peak, Bytes capacity) { return peak <= capacity / 2; }
   // Pages that only save time are not taken from this last part of the VRAM.
-  static Bytes room_for_others(Bytes capacity) { return capacity / 4; }
+  static Bytes room_for_others(Bytes capacity) { return std::max(capacity / 4, 512 * MiB); }
   // They go back when only this much is left.
-  static Bytes least_room_for_others(Bytes capacity) { return capacity / 32; }
+  static Bytes least_room_for_others(Bytes capacity) { return std::max(capacity / 32, 256 * MiB); }
   // Each stream leaves some pages partly used, which a small limit cannot afford unless the pages are small too.
   static Bytes page_size_for_streams(Bytes limit, Bytes granule);
   // Under paging, blocks seldom go where they went before, so most large ones need a new view. Large pages make that

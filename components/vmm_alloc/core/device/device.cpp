@@ -333,7 +333,7 @@ AllocResult Device::finish_allocation(Block& block) {
 }
 
 void Device::report_shortage(Bytes size, bool could_spill) {
-  state_.update_stats();
+  state_.update_stats(&state_.pools.main());
   throw OutOfMemory("", size, could_spill);
 }
 

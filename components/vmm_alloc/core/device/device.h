@@ -97,8 +97,10 @@ class Device {
   template <class Part>
   static constexpr Changes changes_of() {
     if (std::is_same_v<Part, Reports>) return Changes::kNone;
-    return std::is_same_v<Part, PagingRoom> || std::is_same_v<Part, DeviceState> ? Changes::kInMainPool
-                                                                                 : Changes::kInAnyPool;
+    // A reclaimer counts the pools again itself when it has changed any.
+    const bool only_main =
+        std::is_same_v<Part, PagingRoom> || std::is_same_v<Part, DeviceState> || std::is_same_v<Part, Reclaimer>;
+    return only_main ? Changes::kInMainPool : Changes::kInAnyPool;
   }
 
   // The lock, for calls that may have to call a user's allocator. As it ends, it brings the statistics up to date,

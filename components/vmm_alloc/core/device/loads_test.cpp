@@ -84,10 +84,20 @@ TEST_CASE("pages that only save time are not taken from a full GPU, and go back 
   job.rig.gpu.free_plain(0, ballast);
 }
 
+TEST_CASE("a MemPool's pages that only save time serve the main pool in a shortage") {
+  Job job(8 * GiB);
+  Device& device = job.rig.allocator().device(0);
+  device.open_route({PoolId::named(0, 1), [](StreamHandle) { return true; }, false});
+  job.grow_unevenly(16 * KiB, 200);
+  device.with_pools([](Pools& pools) { pools.close(PoolId::named(0, 1)); });
+  job.drop({job.caches.begin(), job.caches.end()});
+  CHECK_NOTHROW(job.make(7 * GiB + 512 * MiB));
+}
+
 TEST_CASE("blocks that outlive larger neighbours keep little more than their own bytes") {
-  const std::vector<std::array<Bytes, 3>> cases{{3 * GiB, 6 * MiB, MiB},  {0, 6 * MiB, MiB},
-                                                {0, 30 * MiB, 2 * MiB},   {14 * GiB, 30 * MiB, 3 * MiB},
-                                                {0, 100 * MiB, 12 * MiB}, {9 * GiB, 20 * MiB, 512 * KiB}};
+  const std::vector<std::array<Bytes, 3>> cases{
+      {3 * GiB, 6 * MiB, MiB}, {0, 100 * MiB, 20 * MiB},      {0, 150 * MiB, 24 * MiB}, {0, 6 * MiB, MiB},
+      {0, 30 * MiB, 2 * MiB},  {14 * GiB, 30 * MiB, 3 * MiB}, {0, 100 * MiB, 12 * MiB}, {9 * GiB, 20 * MiB, 512 * KiB}};
   for (const auto& [cached, neighbour, survivor] : cases) {
     INFO((survivor / KiB));
     Job job;

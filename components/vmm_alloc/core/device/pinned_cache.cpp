@@ -11,7 +11,12 @@ constexpr std::chrono::seconds kPauseAfterARefusal{1};  // Finding out that RAM 
 
 }  // namespace
 
+PinnedCache::PinnedCache(Allocator& allocator) : allocator_(allocator) {
+  allocator_.ram().set_cache(this, [this] { release(); });
+}
+
 PinnedCache::~PinnedCache() {
+  allocator_.ram().set_cache(this, nullptr);
   if (heap_.stats().chunks.current == 0) return;
   for (const int device : allocator_.driver().started_devices()) allocator_.driver().synchronize(device);
 }
@@ -51,6 +56,7 @@ void PinnedCache::free(Address address) {
   if (block.uses.empty()) {
     heap_.give_back(block.bytes);
   } else {
+    block.freed_as = ++frees_;
     waiting_.push_back(std::move(block));
   }
   spare_nodes_.keep(std::move(node));
@@ -64,13 +70,17 @@ bool PinnedCache::record_stream(Address inside, StreamRef stream) {
   if (inside - block.bytes.on_host >= block.bytes.place.size()) return false;
   Streams& streams =
       streams_.try_emplace(stream.device, allocator_.driver(), stream.device, allocator_.captures()).first->second;
-  const ScopedStream named(streams, stream);
-  const Use use{&named.timeline(), named.timeline().now()};
+  // Each event is waited for, so it does not matter if another stream has had this handle before.
+  Timeline& timeline = streams.timeline_of(stream);
+  timeline.adopt_new_stream();
+  timeline.enter(stream.permanent && stream.handle != kPerThreadStream);
+  const Use use{&timeline, timeline.now()};
   // A stream that may be destroyed cannot be asked at the free, so its event follows the work that is queued now.
-  if (!use.timeline->stream().permanent) {
-    use.timeline->poll();
-    use.timeline->close(use.epoch);
+  if (!timeline.stream().permanent) {
+    timeline.poll();
+    timeline.close(use.epoch);
   }
+  timeline.leave();
   const auto known = std::find_if(block.uses.begin(), block.uses.end(),
                                   [&](const Use& each) { return each.timeline == use.timeline; });
   if (known == block.uses.end()) {
@@ -81,17 +91,27 @@ bool PinnedCache::record_stream(Address inside, StreamRef stream) {
   return true;
 }
 
-// A kernel or another library may use a block without saying so, which is why the devices are waited for.
-bool PinnedCache::release(Bytes most_held) {
-  Lock lock(mutex_);
+void PinnedCache::release(Bytes most_held) {
+  const auto& captures = allocator_.captures().counts;
+  if (std::any_of(captures.begin(), captures.end(), [](const auto& count) { return count > 0; })) return;
+  std::vector<PinnedHeap::Chunk> chunks;  // They go after the lock has ended.
+  const Lock lock(mutex_);
   collect(true);
-  std::vector<PinnedHeap::Chunk> chunks = heap_.remove_empty_chunks(most_held);
+  chunks = heap_.remove_empty_chunks(most_held);
+}
+
+// The wait also ends the uses that no event could follow, as on an external stream during a capture.
+void PinnedCache::empty() {
+  Lock lock(mutex_);
+  if (!heap_.has_empty_chunk() && waiting_.empty()) return;
+  const std::uint64_t frees = frees_;
   lock.unlock();
-  if (chunks.empty()) return false;
-  if (allocator_.wait_for_all()) return true;
+  if (!allocator_.wait_for_all()) return;
   lock.lock();
-  for (PinnedHeap::Chunk& chunk : chunks) heap_.add(std::move(chunk));
-  return false;
+  for (; !waiting_.empty() && waiting_.front().freed_as <= frees; waiting_.pop_front())
+    heap_.give_back(waiting_.front().bytes);
+  lock.unlock();
+  release();
 }
 
 void PinnedCache::release_if_ram_is_short() {
@@ -112,15 +132,8 @@ PinnedHeap::Chunk PinnedCache::pin(PinnedHeap::Chunk chunk, int device) {
   Driver& driver = allocator_.driver();
   const std::vector<int> started = driver.started_devices();
   if (!started.empty() && std::count(started.begin(), started.end(), device) == 0) device = started.front();
-  const auto make = [&] {
-    return std::make_unique<PinnedBlock>(driver, device, allocator_.ram(), kOwner, chunk.size, os::InChild::kShared);
-  };
-  try {
-    chunk.memory = make();
-  } catch (const RamShort&) {
-    if (!release()) throw;
-    chunk.memory = make();
-  }
+  chunk.memory = std::make_unique<PinnedBlock>(driver, device, allocator_.ram(), PinnedBudget::kFramework, chunk.size,
+                                               os::InChild::kShared);
   if (chunk.memory->on_device() == chunk.memory->on_host()) return chunk;
   has_two_addresses_ = true;
   throw RamShort(refusal);

@@ -1,6 +1,7 @@
 // The pinned RAM behind PyTorch's own pinned tensors. A freed block is used again once its copies have run.
 #pragma once
 
+#include <chrono>
 #include <deque>
 
 #include "components/base/mutex.h"
@@ -9,12 +10,10 @@
 
 namespace mmgp {
 
-// Any thread may call any method, with none of the allocator's locks held.
+// Any thread may call any method. Only `empty` takes a device's lock.
 class PinnedCache {
  public:
-  static constexpr const char* kOwner = "pin_memory";
-
-  explicit PinnedCache(Allocator& allocator) : allocator_(allocator) {}
+  explicit PinnedCache(Allocator& allocator);
   ~PinnedCache();
   PinnedCache(const PinnedCache&) = delete;
   PinnedCache& operator=(const PinnedCache&) = delete;
@@ -25,9 +24,11 @@ class PinnedCache {
   // Says that work on the stream uses the block around this address. It returns false if there is no such block.
   bool record_stream(Address inside, StreamRef stream) MMGP_EXCLUDES(mutex_);
 
-  // Gives chunks that hold nothing back to the system, until at most so many bytes are held. That waits for the
-  // devices, and does nothing during a capture. It returns true if any went back.
-  bool release(Bytes most_held = 0) MMGP_EXCLUDES(mutex_);
+  // Gives chunks that hold nothing back to the system, until at most so many bytes are held. During a capture it does
+  // nothing.
+  void release(Bytes most_held = 0) MMGP_EXCLUDES(mutex_);
+  // Waits for the devices, and then gives back all that it can.
+  void empty() MMGP_EXCLUDES(mutex_);
   // A cache that has served a request since the last such call keeps about as much as is in use.
   void release_if_ram_is_short() MMGP_EXCLUDES(mutex_);
 
@@ -46,6 +47,7 @@ class PinnedCache {
   struct Block {
     PinnedHeap::Block bytes;
     std::vector<Use> uses;
+    std::uint64_t freed_as = 0;  // This counts the frees.
   };
   using Blocks = std::map<Address, Block>;
 
@@ -57,6 +59,7 @@ class PinnedCache {
   Allocator& allocator_;
   std::atomic<bool> has_two_addresses_{false};
   Mutex mutex_;
+  std::uint64_t frees_ MMGP_GUARDED_BY(mutex_) = 0;
   bool is_busy_ MMGP_GUARDED_BY(mutex_) = false;
   std::chrono::steady_clock::time_point refuses_until_ MMGP_GUARDED_BY(mutex_);
   PinnedHeap heap_ MMGP_GUARDED_BY(mutex_);

@@ -51,18 +51,21 @@ TEST_CASE_FIXTURE(Cache, "a block is not used again before its copies have run")
 }
 
 TEST_CASE_FIXTURE(Cache, "during a capture no stream is touched, and nothing goes back") {
-  const StreamRef stream = rig.new_stream();
+  StreamRef stream = rig.new_stream();
+  SUBCASE("on a stream of PyTorch's") {}
+  SUBCASE("on an external one") { stream.permanent = false; }
   const Address block = make(2 * MiB);
   cache.free(make(3 * MiB));
-  copy(block, stream);
   rig.allocator().device(0).open_route({PoolId::named(1, 0), [](StreamHandle) { return false; }});
+  copy(block, stream);
   rig.gpu.set_capturing(0, stream.handle, true);
   cache.free(block);
-  CHECK_FALSE(cache.release());
+  cache.empty();
+  cache.release();
+  CHECK(held() == 5 * MiB);
   rig.gpu.set_capturing(0, stream.handle, false);
   rig.allocator().device(0).with_pools([](Pools& pools) { pools.close(PoolId::named(1, 0)); });
-  CHECK(cache.release());
-  CHECK(cache.release());  // The first call's wait has let the copy finish.
+  cache.empty();
   CHECK(held() == 0);
 }
 
@@ -87,6 +90,23 @@ TEST_CASE("the cache goes back when RAM is short, and only then") {
   CHECK(pinned.held() == 200 * MiB);
   CHECK_THROWS_AS(pinned.make(100 * MiB), RamShort);
   pinned.rig.gpu.release_page(0, others);
+}
+
+TEST_CASE("the cache makes way for a spill, and is outside the cap") {
+  sim::Options options = gpu_of(64 * MiB);
+  options.ram = 4 * GiB + 150 * MiB;
+  Cache pinned(options);
+  pinned.rig.allocator().ram().set_cap(100 * MiB);
+  pinned.rig.allocator().set_spill(Spill::kShortfall);
+  pinned.cache.free(pinned.make(120 * MiB));
+  CHECK_NOTHROW(pinned.rig.make(128 * MiB));
+}
+
+TEST_CASE_FIXTURE(Cache, "one block that is a little larger than a cached one takes only its size") {
+  cache.free(make(40 * MiB));
+  make(44 * MiB);
+  cache.empty();
+  CHECK(held() == 44 * MiB);
 }
 
 TEST_CASE_FIXTURE(Cache, "threads never get the same pinned bytes") {

@@ -53,7 +53,7 @@ std::size_t CachingModel::empty_cache() {
     for (const Range segment : unused) {
       free.take(segment);
       segments_.erase(segment.begin);
-      held_ -= segment.size();
+      held_ = excess(held_, segment.size());
     }
   }
   return before - segments_.size();

@@ -57,6 +57,7 @@ std::optional<Extent> Heap::allocate(Arena& arena, Bytes size) {
 std::optional<Extent> Heap::allocate_at(Arena& arena, Range range) {
   if (const auto found = placer_.place_at(range.begin, range.size()); found && arena.has_free_anywhere(*found)) {
     occupy(arena, *found);
+    meter_.note_block(&arena, found->range);
     return Extent{*found};
   }
   const SlabChange change(slab_totals_, arena.slabs);
@@ -76,6 +77,7 @@ bool Heap::free_lender(Arena& arena, const Place& place) {
   Loan* loan = loans_.find(place.range.begin);
   if (!loan) return false;
   leave(arena, place);
+  meter_.note_free(&arena, place.range);
   loans_.note_lender_freed(*loan, arena, place);
   return true;
 }
@@ -133,6 +135,7 @@ void Heap::release_whole_pages(FreeRuns& free) {
 Extent Heap::spill(Arena& arena, Bytes size, Bytes most_in_vram) {
   const Place found = placer_.spill(request_for(arena, size), std::min(most_in_vram, size - 1));
   occupy(arena, found);
+  meter_.note_block(&arena, found.range);
   return {found};
 }
 

@@ -77,6 +77,8 @@ class Heap {
   }
   // Retired views pile up when no event confirms anything.
   bool too_many_mappings() const { return !keeps_views() && views_.mappings() > 4 * placer_.mappings_kept(); }
+  // Whether it has pages that only save time, and that no graph or warm-up depends on.
+  bool has_extra_pages() const { return placer_.has_extra_pages() && !keeps_views() && loans_.empty(); }
   // Says now and then, while the heap has pages that only save time, that the free VRAM should be looked at.
   bool should_check_room() const {
     return allocations_ % kAllocationsBetweenChecks == 0 && has_slabs_ && placer_.has_extra_pages();

@@ -54,11 +54,8 @@ Bytes PageSupply::allowance_to_save_time(const BlockRequest& request) {
   return round_down(excess(meter_.most_to_hold(request.in_use, request.peak), pages_.own_bytes()), pages_.granule());
 }
 
-// A block that fills whole pages, or gets the large ones of a refill, keeps its pages to itself.
 Bytes PageSupply::rounded(const BlockRequest& request, const Site& site, Bytes least, Bytes allowed) const {
-  const Bytes page = page_size(request);
-  if (request.size % Policy::kOrdinaryPage == 0 || page > policy_.largest_page) return least;
-  return std::max(least, std::min({round_up(least, page), allowed, site.gap.size()}));
+  return std::max(least, std::min({round_up(least, page_size(request)), allowed, site.gap.size()}));
 }
 
 bool PageSupply::has_room_to_spare(Bytes bytes) {

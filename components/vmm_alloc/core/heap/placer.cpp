@@ -182,10 +182,11 @@ std::optional<Place> Placer::make_place(const BlockRequest& request) {
   const Bytes spare = round_down(budget_.left_up_to(std::max(least, allowed)), granule);
   if (least > spare) return std::nullopt;
 
-  // Within the allowance it takes more than the least, to fit the block at home.
+  // It takes more than the least to fit the block at home. A large block keeps its pages to itself, so that they can go
+  // with it, and smaller ones fill up their last page within the allowance.
   const Site site = supply_.site_for(request);
-  const Bytes wanted =
-      supply_.rounded(request, site, site.needed <= spare ? site.needed : least, std::min(allowed, spare));
+  Bytes wanted = site.needed <= spare ? site.needed : least;
+  if (request.size < Policy::kOrdinaryPage) wanted = supply_.rounded(request, site, wanted, std::min(allowed, spare));
   if (wanted > least) {
     if (const auto found = grow_if_possible(request, site, wanted)) return found;
   }

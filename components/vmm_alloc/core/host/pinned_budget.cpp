@@ -23,9 +23,13 @@ std::string breach_of_margin(Driver& driver, Bytes bytes, Bytes held) {
 
 PinnedBudget::Claim::Claim(PinnedBudget& ram, Driver& driver, std::string owner, Bytes bytes)
     : ram_(ram), owner_(std::move(owner)), bytes_(bytes) {
-  ram.keep_margin(driver, bytes, ram.total_);
+  ram.keep_margin(driver, bytes, true);
   const Lock lock(ram.mutex_);
-  ram.keep_cap(bytes);
+  if (owner_ == kFramework) {
+    ram.uncapped_ += bytes;
+  } else {
+    ram.keep_cap(bytes);
+  }
   Holding& holding = ram.holdings_[owner_];
   holding = {holding.blocks + 1, holding.bytes + bytes};
   ram.total_ += bytes;
@@ -37,22 +41,35 @@ PinnedBudget::Claim::~Claim() {
   holding = {holding.blocks - 1, holding.bytes - bytes_};
   if (holding.blocks == 0) ram_.holdings_.erase(owner_);
   ram_.total_ -= bytes_;
+  if (owner_ == kFramework) ram_.uncapped_ -= bytes_;
 }
 
-void PinnedBudget::keep_margin(Driver& driver, Bytes bytes, Bytes held) const {
-  std::string refusal = breach_of_margin(driver, bytes, held);
-  if (!refusal.empty() && reclaim()) refusal = breach_of_margin(driver, bytes, held);
+void PinnedBudget::keep_margin(Driver& driver, Bytes bytes, bool are_unclaimed) const {
+  const auto breach = [&] { return breach_of_margin(driver, bytes, are_unclaimed ? total_.load() : 0); };
+  std::string refusal = breach();
+  if (!refusal.empty() && reclaim()) refusal = breach();
   if (!refusal.empty()) throw RamShort(refusal);
 }
 
 bool PinnedBudget::reclaim() const {
   const ReclaimHook hook = reclaim_hook_;
   if (hook) hook();
-  return hook != nullptr;
+  const Lock lock(caches_mutex_);
+  for (const auto& [key, release] : caches_) release();
+  return hook != nullptr || !caches_.empty();
+}
+
+void PinnedBudget::set_cache(const void* key, std::function<void()> release) {
+  const Lock lock(caches_mutex_);
+  if (release) {
+    caches_[key] = std::move(release);
+  } else {
+    caches_.erase(key);
+  }
 }
 
 void PinnedBudget::require(Driver& driver, Bytes bytes) {
-  keep_margin(driver, bytes, total_);
+  keep_margin(driver, bytes, true);
   const Lock lock(mutex_);
   keep_cap(bytes);
 }
@@ -68,9 +85,10 @@ std::map<std::string, PinnedBudget::Holding> PinnedBudget::by_owner() {
 }
 
 void PinnedBudget::keep_cap(Bytes bytes) const {
-  if (cap_ == 0 || bytes <= excess(cap_, total_)) return;
+  const Bytes capped = total_ - uncapped_;
+  if (cap_ == 0 || bytes <= excess(cap_, capped)) return;
   throw RamShort(in_words(bytes) + " more of pinned RAM would exceed the cap of " + in_words(cap_) + ": " +
-                 in_words(total_) + " is pinned");
+                 in_words(capped) + " is pinned");
 }
 
 }  // namespace mmgp

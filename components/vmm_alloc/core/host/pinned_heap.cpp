@@ -33,9 +33,9 @@ void PinnedHeap::give_back(const Block& block) {
   stats_.bytes.remove(block.place.size());
 }
 
-// Small blocks share a chunk that holds a whole number of them. If an empty chunk has just been too small, the sizes
-// vary, and a quarter more spares the next ones from pinning.
-PinnedHeap::Chunk PinnedHeap::plan_chunk(Bytes size) const {
+// Small blocks share a chunk that holds a whole number of them. If an empty chunk has been a little too small twice in
+// a row, the sizes vary, and a quarter more spares the next ones from pinning.
+PinnedHeap::Chunk PinnedHeap::plan_chunk(Bytes size) {
   const Bytes block = rounded(size);
   const bool has_whole_pages = takes_whole_pages(size);
   bool varies = false;
@@ -44,7 +44,8 @@ PinnedHeap::Chunk PinnedHeap::plan_chunk(Bytes size) const {
     varies = run.range.size() < block && chunk != chunks_.end() && chunk->second.size == run.range.size();
     return !varies && run.range.size() < block;
   });
-  const Bytes wanted = std::max(round_down(shared_chunk(), block), varies ? block + block / 4 : block);
+  const bool varied = std::exchange(was_near_miss_, varies);
+  const Bytes wanted = std::max(round_down(shared_chunk(), block), varied && varies ? block + block / 4 : block);
   return {nullptr, round_up(wanted, kPage), has_whole_pages};
 }
 

@@ -33,8 +33,7 @@ class PinnedHeap {
   void give_back(const Block& block);
 
   // Describes the chunk that should be pinned for a block that `take` had no room for.
-  Chunk plan_chunk(Bytes size) const;
-  void add(Chunk chunk);
+  Chunk plan_chunk(Bytes size);
   // Adds a chunk, and takes a block from it.
   Block add_and_take(Chunk chunk, Bytes size);
   // Hands out empty chunks, the oldest first, until at most so many bytes are held.
@@ -49,6 +48,7 @@ class PinnedHeap {
   using Chunks = std::map<Address, Chunk>;  // The key is where a chunk's places begin.
 
   Chunks::iterator chunk_at(Address place) { return std::prev(chunks_.upper_bound(place)); }
+  void add(Chunk chunk);
   Block take_from(Chunks::iterator chunk, Range run, Bytes size);
   Bytes shared_chunk() const;
 
@@ -56,6 +56,7 @@ class PinnedHeap {
   std::array<FreeRuns, 2> free_;  // The index is `has_whole_pages`.
   std::size_t empty_chunks_ = 0;
   Address next_place_{};
+  bool was_near_miss_ = false;
   Bytes peak_ = 0;
   Stats stats_;
 };

@@ -62,7 +62,7 @@ bool Reclaimer::wait_could_help(const Pool& pool, const Arena& arena) {
                (!pool.heap.keeps_views() && std::any_of(arenas.begin(), arenas.end(), has_some));
   state_.pools.for_each([&](const Pool& other) {
     could = could || other.heap.loans().can_repay(other.is_dead()) ||
-            (&other != &pool && other.is_dead() && other.has_spare_vram());
+            (&other != &pool && (other.is_dead() || other.heap.has_extra_pages()) && other.has_spare_vram());
   });
   return could;
 }
@@ -144,7 +144,8 @@ bool Reclaimer::release_spare_ram() {
 
 void Reclaimer::release_dead_pools(const Pool& except) {
   state_.pools.for_each([&](Pool& pool) {
-    if (&pool != &except && pool.is_dead() && !pool.spills_whole()) release_idle(pool, false);
+    const bool may_shrink = pool.is_dead() || (pool.warmups == 0 && pool.heap.has_extra_pages());
+    if (&pool != &except && may_shrink && !pool.spills_whole()) release_idle(pool, false);
   });
   state_.update_stats();
 }

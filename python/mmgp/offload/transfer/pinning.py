@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 
-from mmgp import pinned
+from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._telemetry import holdings
 from mmgp.allocator import events, ram
 from mmgp.errors import RamShortError
@@ -35,7 +35,7 @@ def pin(
     If any weights stay pageable, the uploader gets a staging ring for them. A warning tells what could not be pinned.
     """
     everything = {group for each in weights.values() for group in each.groups}
-    room = cap - sum(each.nbytes for each in pinned.by_owner().values())
+    room = cap - HOST_MEMORY.capped_bytes()
     names = [name for name in new if options.models[name].pinned]
     names.sort(key=lambda name: not name.startswith(MAIN_IDS))
     wanted = _choose(weights, names, bytes_in(everything), options.pins_only_blocks)
