@@ -4,8 +4,10 @@ import functools
 import multiprocessing
 import random
 import statistics
+import sys
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import mmgp
@@ -60,20 +62,16 @@ def survivors() -> Figures:
     return {f"survivors of {len(small)} MiB, MiB held": torch.cuda.memory_reserved() / MIB}
 
 
-def many_pools() -> Figures:
+def many_pools(count: int) -> Figures:
     import torch
 
     if torch.cuda.get_allocator_backend() == "cudaMallocAsync":  # It has no such pools.
         return {}
-    kept, figures = list[object](), {}
-    for count in (1000, 10_000):
-        while len(kept) < count:
-            with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
-                kept.append((_empty(4096), pool))
-        with torch.cuda.use_mem_pool(pool):
-            figures[f"in the last of {count:,} pools, µs"] = _least_microseconds(lambda: _empty(4096), 500)
-    _never_freed.append(kept)
-    return figures
+    for _ in range(count):
+        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+            _never_freed.append((_empty(4096), pool))
+    with torch.cuda.use_mem_pool(pool):
+        return {f"in the last of {count:,} pools, µs": _least_microseconds(lambda: _empty(4096), 500)}
 
 
 def many_holes(count: int) -> Figures:
@@ -100,7 +98,10 @@ def single_calls() -> Figures:
     allocate, free = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
     too_much = torch.cuda.mem_get_info()[0] + 256 * MIB
 
+    depths = []
+
     def pairs() -> None:
+        depths.append(len(list(traceback.walk_stack(sys._getframe()))))
         for _ in range(20_000):
             free(allocate(8 * MIB, 0))
 
@@ -112,7 +113,12 @@ def single_calls() -> Figures:
         raise RuntimeError("a request for more than the free VRAM has succeeded")
 
     figures = {"a caught out-of-memory error, ms": _least_microseconds(fail, 5) / 1000}
-    return figures | {"a cached allocate-and-free of 8 MiB, µs": _least_microseconds(pairs, 1) / 20_000}
+    # mmgp notes who allocates, which takes time for each frame of the stack. A new thread has few.
+    with ThreadPoolExecutor(1) as thread:
+        shallow = _least_microseconds(lambda: thread.submit(pairs).result(), 1)
+    figures[f"a cached allocate-and-free of 8 MiB, {depths[-1]} frames deep, µs"] = shallow / 20_000
+    deep = _least_microseconds(pairs, 1)
+    return figures | {f"the same, {depths[-1]} frames deep, µs": deep / 20_000}
 
 
 def pinning() -> Figures:
@@ -138,8 +144,9 @@ def pinning() -> Figures:
 
 
 LOADS: tuple[Callable[[], Figures], ...] = (
-    *(uneven_growth, survivors, many_pools),
-    *(functools.partial(many_holes, count) for count in (4000, 16_000)),
+    *(uneven_growth, survivors),
+    *(functools.partial(many_pools, count) for count in (1000, 10_000)),
+    *(functools.partial(many_holes, count) for count in (2000, 4000, 20_000)),
     *(emptying, single_calls, pinning),
 )
 _never_freed: list[object] = []  # The process ends without the time that freeing these would take.
@@ -157,7 +164,11 @@ def _in_a_fork(allocator: str, load: Callable[[], Figures]) -> Figures:
     import torch  # noqa: F401
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(_start, allocator, load).result()
+        try:
+            return child.submit(_start, allocator, load).result()
+        except RuntimeError as error:
+            print(f"{allocator} fails: {str(error)[:200]}", flush=True)
+            return {}
 
 
 def compare(bench: Bench) -> dict[str, Any]:

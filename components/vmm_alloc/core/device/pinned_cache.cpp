@@ -103,7 +103,7 @@ void PinnedCache::release(Bytes most_held) {
 // The wait also ends the uses that no event could follow, as on an external stream during a capture.
 void PinnedCache::empty() {
   Lock lock(mutex_);
-  if (!heap_.has_empty_chunk() && waiting_.empty()) return;
+  if (!heap_.may_have_empty_chunk() && waiting_.empty()) return;
   const std::uint64_t frees = frees_;
   lock.unlock();
   if (!allocator_.wait_for_all()) return;
@@ -117,7 +117,7 @@ void PinnedCache::empty() {
 void PinnedCache::release_if_ram_is_short() {
   Lock lock(mutex_);
   const bool is_busy = std::exchange(is_busy_, false);
-  if (!heap_.has_empty_chunk() && waiting_.empty()) return;
+  if (!heap_.may_have_empty_chunk() && waiting_.empty()) return;
   const Bytes most_held = is_busy ? 2 * heap_.stats().bytes.current + kSlack : 0;
   lock.unlock();
   const std::vector<os::RamLevel> levels = allocator_.driver().ram_levels();

@@ -39,6 +39,7 @@ Bytes Arena::steal(Arena& other, const DeviceTimeline& device, const Pages& page
     other.free.take(range);
     free.add(range);
   }
+  missed_in_views = 0;
   other.activity.note_loss(total);
   return total;
 }
@@ -53,6 +54,7 @@ void Arena::absorb(Arena& other, const DeviceTimeline& device, bool in_ram) {
     other.free_where(in_ram).take(range);
     free_where(in_ram).add(range);
   }
+  missed_in_views = 0;
 }
 
 Arena& Arenas::find_or_add(Timeline& timeline) {

@@ -33,6 +33,8 @@ struct Arena {
   FreeRuns free_in_ram;  // The free bytes in spilled pages. They serve only what VRAM cannot.
   RunIndex index;
   RunIndex index_in_ram;
+  // No view had a free run of this size, and no bytes have come back since. It is 0 if there is no such size.
+  Bytes missed_in_views = 0;
   Slabs slabs;
   StreamActivity activity;
   PlacementCache::Signature live;  // The signature of the arena's large blocks and slabs.

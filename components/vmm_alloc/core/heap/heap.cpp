@@ -220,6 +220,7 @@ void Heap::leave(Arena& arena, const Place& place) {
     Views::block_removed(*place.view);
   }
   arena.live ^= PlacementCache::signature(place.range);
+  arena.missed_in_views = 0;
 }
 
 void Heap::vacate(Arena& arena, const Place& place) {

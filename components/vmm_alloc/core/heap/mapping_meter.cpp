@@ -11,9 +11,9 @@ constexpr std::uint64_t kLifeOfAPage = 70'000;  // Creating, mapping, unmapping 
 
 constexpr std::uint64_t kShareOfDriver = 8;  // Views may take an eighth of the job's time, and so may refills.
 constexpr Bytes kHeldForEachStranded = 8;
-constexpr std::int64_t kMostDebt = 12 * kMillisecond;
+constexpr std::int64_t kMostDebt = 6 * kMillisecond;
 constexpr std::int64_t kMostCredit = 250 * kMillisecond;
-constexpr double kOverrunThatDoubles = 100 * kMillisecond;
+constexpr double kOverrunThatDoubles = 60 * kMillisecond;
 
 }  // namespace
 
@@ -21,7 +21,7 @@ void MappingMeter::note_mappings(std::size_t count) {
   settle();
   const Nanoseconds cost = static_cast<Nanoseconds>(count) * kMapping;
   debt_ += cost;
-  if (debt_ > kMostDebt || (overrun_ > 0 && debt_ > 0)) overrun_ += cost;
+  if (debt_ > kMostDebt || overrun_ > 0) overrun_ += cost;
   debt_ = std::min(debt_, kMostDebt);
 }
 

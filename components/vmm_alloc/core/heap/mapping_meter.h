@@ -46,7 +46,7 @@ class MappingMeter {
   std::uint64_t job_when_settled_ = 0;
   std::uint64_t job_when_emptied_ = 0;
   Nanoseconds debt_ = 0;     // The time for views beyond their share. Credit is negative.
-  Nanoseconds overrun_ = 0;  // The time for the views that were made in debt, since that reached its limit.
+  Nanoseconds overrun_ = 0;  // The time for views since the debt reached its limit.
   // The model slows every request down, so it runs only from an overrun until all credit is back.
   std::optional<CachingModel> model_;
   unsigned early_emptyings_ = 0;

@@ -86,8 +86,15 @@ std::optional<Place> Placer::find_cached(const BlockRequest& request) const {
     best = run.range;
     return supply_.is_medium(request) && ++seen < kRunsPassedOver && supply_.is_for_other_blocks(run.range);
   });
-  if (!best) return views_.find_free(request.arena.free, request.size);
+  if (!best) return find_in_views(request);
   return Place{Range::of(supply_.is_medium(request) ? best->end - request.size : best->begin, request.size)};
+}
+
+std::optional<Place> Placer::find_in_views(const BlockRequest& request) const {
+  if (request.size == request.arena.missed_in_views) return std::nullopt;
+  const auto found = views_.find_free(request.arena.free, request.size);
+  if (!found) request.arena.missed_in_views = request.size;
+  return found;
 }
 
 std::optional<Place> Placer::grow_apart_from_larger(const BlockRequest& request) {

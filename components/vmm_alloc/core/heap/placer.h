@@ -57,6 +57,7 @@ class Placer {
   std::optional<Place> find_for_one_stream(const BlockRequest& request);
   bool reclaim(Arena& arena, const Place& place);
   std::optional<Place> find_cached(const BlockRequest& request) const;
+  std::optional<Place> find_in_views(const BlockRequest& request) const;
   std::optional<Place> grow_for_growing_series(const BlockRequest& request);
   std::optional<Place> grow_for_busy_stream(const BlockRequest& request);
   std::optional<Place> find_page_for_slab(const BlockRequest& request);

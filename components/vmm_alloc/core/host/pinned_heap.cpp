@@ -18,6 +18,12 @@ Bytes rounded(Bytes size) { return round_up(size, takes_whole_pages(size) ? kPag
 }  // namespace
 
 std::optional<PinnedHeap::Block> PinnedHeap::take(Bytes size) {
+  if (last_freed_ && last_freed_->place.size() == rounded(size) &&
+      (!takes_whole_pages(size) || raw(last_freed_->on_host) % kPage == 0)) {
+    note_taken(rounded(size));
+    return std::exchange(last_freed_, std::nullopt);
+  }
+  merge_last_freed();
   const auto run = free_[takes_whole_pages(size)].best_fit(rounded(size));
   if (!run) return std::nullopt;
   const auto chunk = chunk_at(run->range.begin);
@@ -27,8 +33,8 @@ std::optional<PinnedHeap::Block> PinnedHeap::take(Bytes size) {
 }
 
 void PinnedHeap::give_back(const Block& block) {
-  const Chunk& chunk = chunk_at(block.place.begin)->second;
-  if (free_[chunk.has_whole_pages].add(block.place).size() == chunk.size) ++empty_chunks_;
+  merge_last_freed();
+  last_freed_ = block;
   stats_.blocks.remove(1);
   stats_.bytes.remove(block.place.size());
 }
@@ -66,6 +72,7 @@ PinnedHeap::Block PinnedHeap::add_and_take(Chunk chunk, Bytes size) {
 }
 
 std::vector<PinnedHeap::Chunk> PinnedHeap::remove_empty_chunks(Bytes most_held) {
+  merge_last_freed();
   std::vector<Chunk> removed;
   for (auto at = chunks_.begin(); at != chunks_.end() && empty_chunks_ > 0 && stats_.held.current > most_held;) {
     const Range places = Range::of(at->first, at->second.size);
@@ -88,10 +95,21 @@ PinnedHeap::Block PinnedHeap::take_from(Chunks::iterator chunk, Range run, Bytes
   const Range place = Range::of(run.begin, size);
   if (run.size() == chunk->second.size) --empty_chunks_;
   free_[chunk->second.has_whole_pages].take(place);
+  note_taken(size);
+  return {chunk->second.memory->on_host() + (place.begin - chunk->first), place};
+}
+
+void PinnedHeap::note_taken(Bytes size) {
   stats_.blocks.add(1);
   stats_.bytes.add(size);
   peak_ = std::max(peak_, stats_.bytes.current);
-  return {chunk->second.memory->on_host() + (place.begin - chunk->first), place};
+}
+
+void PinnedHeap::merge_last_freed() {
+  const auto block = std::exchange(last_freed_, std::nullopt);
+  if (!block) return;
+  const Chunk& chunk = chunk_at(block->place.begin)->second;
+  if (free_[chunk.has_whole_pages].add(block->place).size() == chunk.size) ++empty_chunks_;
 }
 
 Bytes PinnedHeap::shared_chunk() const {

@@ -39,7 +39,7 @@ class PinnedHeap {
   // Hands out empty chunks, the oldest first, until at most so many bytes are held.
   std::vector<Chunk> remove_empty_chunks(Bytes most_held);
 
-  bool has_empty_chunk() const { return empty_chunks_ > 0; }
+  bool may_have_empty_chunk() const { return empty_chunks_ > 0 || last_freed_; }
   // This is the most that blocks have taken at once. Unlike the peak in the statistics, it is never reset.
   Bytes peak() const { return peak_; }
   Stats& stats() { return stats_; }
@@ -50,10 +50,13 @@ class PinnedHeap {
   Chunks::iterator chunk_at(Address place) { return std::prev(chunks_.upper_bound(place)); }
   void add(Chunk chunk);
   Block take_from(Chunks::iterator chunk, Range run, Bytes size);
+  void note_taken(Bytes size);
+  void merge_last_freed();
   Bytes shared_chunk() const;
 
   Chunks chunks_;
-  std::array<FreeRuns, 2> free_;  // The index is `has_whole_pages`.
+  std::array<FreeRuns, 2> free_;     // The index is `has_whole_pages`.
+  std::optional<Block> last_freed_;  // It stays apart for now, since the next request often has its size.
   std::size_t empty_chunks_ = 0;
   Address next_place_{};
   bool was_near_miss_ = false;
