@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import random
 import statistics
 import sys
@@ -112,7 +113,7 @@ def single_calls() -> Figures:
             return
         raise RuntimeError("a request for more than the free VRAM has succeeded")
 
-    figures = {"a caught out-of-memory error, ms": _least_microseconds(fail, 5) / 1000}
+    figures = {"a caught out-of-memory error, ms": _least_microseconds(fail, 1) / 1000}
     # mmgp notes who allocates, which takes time for each frame of the stack. A new thread has few.
     with ThreadPoolExecutor(1) as thread:
         shallow = _least_microseconds(lambda: thread.submit(pairs).result(), 1)
@@ -124,6 +125,8 @@ def single_calls() -> Figures:
 def pinning() -> Figures:
     import torch
 
+    if os.environ["PYTORCH_CUDA_ALLOC_CONF"]:  # These peers pin as the default does.
+        return {}
     source, before = torch.ones(129 * MIB + MIB // 2, dtype=torch.uint8), resident_ram()
     kept: list[torch.Tensor] = []
     seconds = gpu_seconds(lambda: kept.extend(source.pin_memory() for _ in range(8)))
