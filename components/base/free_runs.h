@@ -55,6 +55,8 @@ class FreeRuns {
   // Returns the runs that have been made or changed since the last call, some of which may have changed again. It
   // returns nothing at the first call, and if there were more of them than there are runs.
   std::optional<std::vector<Range>> take_journal() const;
+  // So many runs have changed since the last search by size, which the next one must first sort in.
+  std::size_t backlog() const { return unranked_.size(); }
 
   Bytes total() const { return total_; }
   std::size_t count() const { return by_end_.size(); }

@@ -94,6 +94,29 @@ def test_forked_workers_read_and_free_pinned_tensors():
 
 
 @in_child("gpu")
+def test_a_forked_childs_writes_show_as_they_do_in_pytorchs_pinned_tensors():
+    theirs = ones(MIB)
+    mmgp.install()
+    ours = ones(MIB)
+    if (child := os.fork()) == 0:
+        theirs[0] = ours[0] = 2
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert (held(), int(ours[0]), int(theirs[0])) == (MIB, 2, 2)
+
+
+@in_child()
+def test_switching_off_gives_the_cache_back():
+    mmgp.install()
+    kept = ones(3 * MIB)
+    ones(5 * MIB)
+    mmgp.install(ram=False)
+    assert held() == kept.nbytes
+    del kept
+    assert held() == 0
+
+
+@in_child("gpu")
 def test_a_graph_copies_from_and_to_pinned_tensors():
     mmgp.install()
     source, dying, on_gpu = ones(MIB), ones(MIB), torch.zeros(MIB, dtype=torch.uint8, device="cuda")

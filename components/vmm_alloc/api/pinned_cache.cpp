@@ -27,6 +27,10 @@ mmgp_result mmgp_host_release(mmgp_allocator* allocator, int32_t only_if_short) 
   });
 }
 
+mmgp_result mmgp_host_set_caching(mmgp_allocator* allocator, int32_t is_caching) {
+  return with_core(allocator, [&](Allocator&) { allocator->pinned_cache.set_caching(is_caching != 0); });
+}
+
 mmgp_result mmgp_host_get_stats(mmgp_allocator* allocator, mmgp_host_stats* stats) {
   return with_core(allocator, [&](Allocator&) {
     allocator->pinned_cache.with_stats([&](const PinnedHeap::Stats& now) {

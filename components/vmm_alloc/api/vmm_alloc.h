@@ -324,12 +324,15 @@ MMGP_API mmgp_result mmgp_pin(mmgp_allocator* allocator, int32_t device, const c
 MMGP_API mmgp_result mmgp_unpin(mmgp_allocator* allocator, uint64_t on_host, int32_t may_wait);
 MMGP_API mmgp_result mmgp_collect_pinned(mmgp_allocator* allocator);
 /* These serve a framework's own pinned tensors from a cache (see core/device/pinned_cache.h). A forked child shares
- * their RAM, and there freeing and releasing do nothing. `found` is 0 if no such block holds the address `inside`. */
+ * their RAM, and there freeing and releasing do nothing. `found` is 0 if no such block holds the address `inside`.
+ * With a negative `device` only the cache is searched, and the address may be 0. */
 MMGP_API mmgp_result mmgp_host_allocate(mmgp_allocator* allocator, int32_t device, uint64_t size, uint64_t* address);
 MMGP_API mmgp_result mmgp_host_free(mmgp_allocator* allocator, uint64_t address);
 MMGP_API mmgp_result mmgp_host_record_stream(mmgp_allocator* allocator, uint64_t inside, mmgp_stream stream,
                                              int32_t* found);
 MMGP_API mmgp_result mmgp_host_release(mmgp_allocator* allocator, int32_t only_if_short);
+/* Without caching, the cache is emptied, and each later free gives back what it can. */
+MMGP_API mmgp_result mmgp_host_set_caching(mmgp_allocator* allocator, int32_t is_caching);
 MMGP_API mmgp_result mmgp_host_get_stats(mmgp_allocator* allocator, mmgp_host_stats* stats);
 /* Resets the peaks, or else the totals. */
 MMGP_API mmgp_result mmgp_host_reset_stats(mmgp_allocator* allocator, int32_t peaks);

@@ -12,6 +12,17 @@ namespace {
 
 mmgp_allocator* host_core = nullptr;
 
+// Returns 0 if the core refuses. The cache needs no device, so CUDA is asked for that only after a miss.
+std::uint64_t allocate_pinned(std::size_t size) {
+  std::uint64_t address = 0;
+  c10::DeviceIndex device = 0;
+  if (mmgp_host_allocate(host_core, -1, size, &address) == MMGP_OK && address == 0 &&
+      c10::cuda::GetDevice(&device) == cudaSuccess) {
+    mmgp_host_allocate(host_core, device, size, &address);
+  }
+  return address;
+}
+
 void delete_pinned(void* pointer) {
   if (mmgp_host_free(host_core, number(pointer)) != MMGP_OK) TORCH_WARN("mmgp kept pinned RAM: ", mmgp_last_error());
 }
@@ -30,12 +41,9 @@ class HostAllocator final : public at::HostAllocator {
   void set_enabled(bool is_enabled) { is_enabled_ = is_enabled; }
 
   at::DataPtr allocate(std::size_t size) override {
-    std::uint64_t address = 0;
-    c10::DeviceIndex device = 0;
-    const bool is_ours = size > 0 && is_enabled_ && routes_ == 0 && !records_history_ &&
-                         c10::cuda::GetDevice(&device) == cudaSuccess &&
-                         mmgp_host_allocate(host_core, device, size, &address) == MMGP_OK;
-    if (!is_ours) return earlier_.allocate(size);
+    const bool is_wanted = size > 0 && is_enabled_ && routes_ == 0 && !records_history_;
+    const std::uint64_t address = is_wanted ? allocate_pinned(size) : 0;
+    if (address == 0) return earlier_.allocate(size);
     return {pointer_to(address), pointer_to(address), &delete_pinned, at::DeviceType::CPU};
   }
 
@@ -146,7 +154,9 @@ bool set_host_allocator(mmgp_allocator* core, bool is_enabled) {
     installed = new HostAllocator;
     at::setHostAllocator(at::kCUDA, installed, 255);
   }
-  if (installed) installed->set_enabled(is_enabled);
+  if (!installed) return true;
+  installed->set_enabled(is_enabled);
+  mmgp_host_set_caching(core, is_enabled ? 1 : 0);  // If emptying fails, the RAM just stays cached.
   return true;
 }
 

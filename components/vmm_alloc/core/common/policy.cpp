@@ -5,7 +5,7 @@ namespace {
 
 constexpr Bytes kFewestPagesAtPeak = 768;
 // Later blocks cut up the pages of a request of this size or more, so those must be small.
-constexpr Bytes kSmallestHugeRequest = 128 * MiB;
+constexpr Bytes kSmallestHugeRequest = 256 * MiB;
 constexpr Bytes kFewestPagesWithRoom = 32;
 constexpr Bytes kLeastSlackWithRoom = 40 * MiB;
 constexpr Bytes kFewestPagesForStreams = 256;

@@ -13,6 +13,8 @@ enum class Spill { kOff, kWhole, kShortfall, kAhead };
 
 struct Policy {
   static constexpr Bytes kOrdinaryPage = 16 * MiB;
+  // From this size up, a block has its new pages to itself, as it has a segment under PyTorch's default allocator.
+  static constexpr Bytes kSmallestLargeBlock = 10 * MiB;
   static constexpr Bytes kSpillPage = 8 * MiB;
   // A request of this many times the largest live block is outsized. A workspace that only holds a convolution's three
   // operands in another layout is smaller.

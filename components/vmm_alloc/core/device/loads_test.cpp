@@ -113,6 +113,29 @@ TEST_CASE("blocks that outlive larger neighbours keep little more than their own
   }
 }
 
+TEST_CASE("large blocks keep no more than their segments would, whatever their neighbours and the job's past") {
+  const std::vector<std::array<Bytes, 2>> cases{{12, 12}, {14, 10}, {11, 11}, {95, 17}, {101, 17}, {20, 20}, {5, 11}};
+  for (const bool has_grown : {false, true}) {
+    Job job;
+    if (has_grown) job.grow_unevenly(16 * KiB, 200);
+    job.drop({job.caches.begin(), job.caches.end()});
+    for (const auto& [neighbour, survivor] : cases) {
+      INFO(neighbour, " and ", survivor);
+      job.rig.allocator().empty_cache();
+      std::vector<Address> neighbours(100);
+      std::vector<Address> survivors;
+      for (Address& each : neighbours) {
+        each = job.make(neighbour * MiB);
+        survivors.push_back(job.make(survivor * MiB));
+      }
+      job.drop(neighbours);
+      job.rig.allocator().empty_cache();
+      CHECK(job.rig.gpu.used(0) <= 102 * round_up(survivor * MiB, 2 * MiB));
+      job.drop(survivors);
+    }
+  }
+}
+
 TEST_CASE("a job that empties the cache after each step gets large pages, unless the GPU is nearly full") {
   const auto pages_of_a_later_step = [](Bytes vram) {
     Job job(vram);

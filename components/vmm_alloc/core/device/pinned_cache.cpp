@@ -27,6 +27,7 @@ Address PinnedCache::allocate(Bytes size, int device) {
   is_busy_ = true;
   if (!waiting_.empty()) collect(false);
   if (const auto cached = heap_.take(size)) return enter(*cached);
+  if (device < 0) return {};
   collect(true);
   if (const auto cached = heap_.take(size)) return enter(*cached);
   if (os::coarse_now() < refuses_until_) throw RamShort("pinning has just been refused");
@@ -46,7 +47,7 @@ Address PinnedCache::allocate(Bytes size, int device) {
 }
 
 void PinnedCache::free(Address address) {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   auto node = live_.extract(address);
   if (!node) throw std::invalid_argument("no pinned block starts at this address");
   Block& block = node.mapped();
@@ -60,6 +61,13 @@ void PinnedCache::free(Address address) {
     waiting_.push_back(std::move(block));
   }
   spare_nodes_.keep(std::move(node));
+  lock.unlock();
+  if (!is_caching_) release();
+}
+
+void PinnedCache::set_caching(bool is_caching) {
+  is_caching_ = is_caching;
+  if (!is_caching) empty();
 }
 
 bool PinnedCache::record_stream(Address inside, StreamRef stream) {
@@ -103,6 +111,7 @@ void PinnedCache::release(Bytes most_held) {
 // The wait also ends the uses that no event could follow, as on an external stream during a capture.
 void PinnedCache::empty() {
   Lock lock(mutex_);
+  heap_.forget_peak();
   if (!heap_.may_have_empty_chunk() && waiting_.empty()) return;
   const std::uint64_t frees = frees_;
   lock.unlock();
@@ -110,6 +119,7 @@ void PinnedCache::empty() {
   lock.lock();
   for (; !waiting_.empty() && waiting_.front().freed_as <= frees; waiting_.pop_front())
     heap_.give_back(waiting_.front().bytes);
+  heap_.forget_peak();
   lock.unlock();
   release();
 }

@@ -10,7 +10,7 @@
 
 namespace mmgp {
 
-// Any thread may call any method. Only `empty` takes a device's lock.
+// Any thread may call any method. Only `empty` and `set_caching` take a device's lock.
 class PinnedCache {
  public:
   explicit PinnedCache(Allocator& allocator);
@@ -18,7 +18,8 @@ class PinnedCache {
   PinnedCache(const PinnedCache&) = delete;
   PinnedCache& operator=(const PinnedCache&) = delete;
 
-  // Throws RamShort or DriverError. `device` gets a context only if no device has one.
+  // Throws RamShort or DriverError. `device` gets a context only if no device has one. If it is negative,
+  // only the cache is searched, and the address is 0 if that has no room.
   Address allocate(Bytes size, int device) MMGP_EXCLUDES(mutex_);
   void free(Address block) MMGP_EXCLUDES(mutex_);
   // Says that work on the stream uses the block around this address. It returns false if there is no such block.
@@ -29,6 +30,8 @@ class PinnedCache {
   void release(Bytes most_held = 0) MMGP_EXCLUDES(mutex_);
   // Waits for the devices, and then gives back all that it can.
   void empty() MMGP_EXCLUDES(mutex_);
+  // Without caching, the cache is emptied, and each later free gives back what it can.
+  void set_caching(bool is_caching) MMGP_EXCLUDES(mutex_);
   // A cache that has served a request since the last such call keeps about as much as is in use.
   void release_if_ram_is_short() MMGP_EXCLUDES(mutex_);
 
@@ -58,6 +61,7 @@ class PinnedCache {
 
   Allocator& allocator_;
   std::atomic<bool> has_two_addresses_{false};
+  std::atomic<bool> is_caching_{true};
   Mutex mutex_;
   std::uint64_t frees_ MMGP_GUARDED_BY(mutex_) = 0;
   bool is_busy_ MMGP_GUARDED_BY(mutex_) = false;

@@ -109,6 +109,43 @@ TEST_CASE_FIXTURE(Cache, "one block that is a little larger than a cached one ta
   CHECK(held() == 44 * MiB);
 }
 
+TEST_CASE_FIXTURE(Cache, "a block does not keep a much larger one's chunk") {
+  cache.free(make(400 * MiB));
+  make(99 * MiB);
+  cache.empty();
+  CHECK(held() == 99 * MiB);
+}
+
+TEST_CASE_FIXTURE(Cache, "after an emptying, an earlier peak does not raise the cache's bound") {
+  cache.free(make(400 * MiB));
+  cache.empty();
+  for (Bytes size = 8 * MiB; size <= 64 * MiB; size += MiB) {
+    cache.free(make(size));
+    CHECK(held() <= 2 * size + 64 * MiB);
+  }
+}
+
+TEST_CASE_FIXTURE(Cache, "without caching, pinned RAM goes back with its last block") {
+  const Address kept = make(3 * MiB);
+  cache.free(make(5 * MiB));
+  cache.set_caching(false);
+  CHECK(held() == 3 * MiB);
+  cache.free(kept);
+  CHECK(held() == 0);
+}
+
+TEST_CASE_FIXTURE(Cache, "batches of very different sizes seldom pin") {
+  std::mt19937_64 random(0);
+  std::deque<Address> in_flight;
+  for (int batch = 0; batch < 2000; ++batch) {
+    in_flight.push_back(make((MiB << random() % 6) + random() % (4 * MiB)));
+    if (in_flight.size() <= 3) continue;
+    cache.free(in_flight.front());
+    in_flight.pop_front();
+  }
+  cache.with_stats([](const PinnedHeap::Stats& stats) { CHECK(stats.chunks.added <= 20); });
+}
+
 TEST_CASE_FIXTURE(Cache, "threads never get the same pinned bytes") {
   std::atomic<int> wrong{0};
   const auto work = [&](unsigned char mark) {

@@ -232,6 +232,7 @@ void Heap::vacate(Arena& arena, const Place& place) {
     (in_ram ? usage_.spilled : usage_.in_use) -= home.size();
   });
   if (!loans_.empty()) loans_.quarantine_if_closed(place);
+  arena.index.keep_up(arena.free, pages_);
 }
 
 void Heap::drop_spare_slabs() {

@@ -7,7 +7,8 @@ constexpr std::size_t kGapsCompared = 64;
 
 }  // namespace
 
-bool PageSupply::is_rest_of_last_page(Range run) const {
+bool PageSupply::is_rest_of_other_kind(const BlockRequest& request, Range run) const {
+  if (!is_medium(request)) return run.begin == lowest_medium_ && pages_.page_at(run.begin).end > run.end;
   return resources_.home_space().gaps().run_at(run.end) && pages_.page_at(run.end - 1).begin < run.begin;
 }
 
@@ -55,6 +56,7 @@ Bytes PageSupply::allowance_to_save_time(const BlockRequest& request) {
 }
 
 Bytes PageSupply::rounded(const BlockRequest& request, const Site& site, Bytes least, Bytes allowed) const {
+  if (request.size >= Policy::kSmallestLargeBlock) return least;
   return std::max(least, std::min({round_up(least, page_size(request)), allowed, site.gap.size()}));
 }
 
@@ -71,7 +73,9 @@ bool PageSupply::allows_page_for_slab(const BlockRequest& request) {
 }
 
 Range PageSupply::add(const BlockRequest& request, const Site& site, Bytes bytes) {
-  const Range grown = pages_.add(site.is_downwards ? site.gap.end - bytes : site.gap.begin, bytes, page_size(request));
+  const Address at = site.is_downwards ? site.gap.end - bytes : site.gap.begin;
+  const Bytes last_page = shares_last_granule(request, site, bytes) ? pages_.granule() : 0;
+  const Range grown = pages_.add(at, bytes, page_size(request), Residence::kVram, last_page);
   if (site.is_downwards) lowest_medium_ = grown.begin;
   return grown;
 }
@@ -92,6 +96,13 @@ Range PageSupply::add_for_slab() {
   const Range page = pages_.add(at, size, size);
   after_slabs_ = page.end;
   return page;
+}
+
+// The next large block begins where this one ends, and would keep all of a larger page there. Under paging and in a
+// private heap, what is stranded costs less than the further pages would.
+bool PageSupply::shares_last_granule(const BlockRequest& request, const Site& site, Bytes bytes) const {
+  if (is_private_ || is_medium(request) || budget_.is_paged() || bytes != site.needed) return false;
+  return request.arena.free.run_at(site.gap.begin - 1).value_or(Run{}).range.size() + bytes > request.size;
 }
 
 bool PageSupply::is_refilling(const BlockRequest& request) const {

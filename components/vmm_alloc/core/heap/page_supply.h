@@ -39,11 +39,16 @@ class PageSupply {
 
   // Medium blocks keep apart from large ones, so that those that outlive their neighbours hold few pages. They take the
   // end of a free run and not its start, and their new pages follow one another downwards.
-  bool is_medium(const BlockRequest& request) const { return !is_private_ && request.size < Policy::kOrdinaryPage; }
-  // Says whether the run is what large blocks have left of their newest page, where the next one will begin.
-  bool is_rest_of_last_page(Range run) const;
-  // Says whether a medium block should rather go elsewhere: the run is such a rest, or has the newest slab's page.
-  bool is_for_other_blocks(Range run) const { return run.contains(after_slabs_ - 1) || is_rest_of_last_page(run); }
+  bool is_medium(const BlockRequest& request) const {
+    return !is_private_ && request.size < Policy::kSmallestLargeBlock;
+  }
+  // Says whether the run is what blocks of the other kind have left of their newest page, where their next one will go.
+  bool is_rest_of_other_kind(const BlockRequest& request, Range run) const;
+  // Says whether the block should rather go elsewhere: the run is such a rest, or a medium block would take the newest
+  // slab's page.
+  bool is_for_other_blocks(const BlockRequest& request, Range run) const {
+    return (is_medium(request) && run.contains(after_slabs_ - 1)) || is_rest_of_other_kind(request, run);
+  }
   Address after_slabs() const { return after_slabs_; }
   Site site_for(const BlockRequest& request);
   Bytes page_size(const BlockRequest& request) const;
@@ -52,7 +57,8 @@ class PageSupply {
   // mapping takes too much of the job's time.
   Bytes allowance(const BlockRequest& request, Bytes beyond_it = 0) const;
   Bytes allowance_to_save_time(const BlockRequest& request);
-  // What to take at the site for a block, given an allowance: enough to make the last page a full one if it can.
+  // What to take at the site for a block, given an allowance. A large block takes the least, so that its pages can go
+  // with it. A smaller one makes the last page a full one if it can.
   Bytes rounded(const BlockRequest& request, const Site& site, Bytes least, Bytes allowed) const;
   // Says whether so many more bytes would still leave VRAM for other libraries and processes.
   bool has_room_to_spare(Bytes bytes);
@@ -64,6 +70,7 @@ class PageSupply {
   Range add_for_slab();
 
  private:
+  bool shares_last_granule(const BlockRequest& request, const Site& site, Bytes bytes) const;
   bool is_refilling(const BlockRequest& request) const;
 
   Resources& resources_;

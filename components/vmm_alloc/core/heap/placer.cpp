@@ -35,7 +35,7 @@ std::optional<Place> Placer::find_for_one_stream(const BlockRequest& request) {
   std::optional<Place> found;
   if (request.is_slab) found = find_page_for_slab(request);
   if (!found && growth_.is_growing(request.size)) found = grow_for_growing_series(request);
-  if (!found) found = grow_apart_from_larger(request);
+  if (!found) found = grow_apart_from_other_kind(request);
   if (!found) found = grow_to_save_time(request);
   if (!found) found = find_cached(request);
   if (!found) found = make_place(request);
@@ -84,7 +84,7 @@ std::optional<Place> Placer::find_cached(const BlockRequest& request) const {
   std::size_t seen = 0;
   request.arena.free.smallest_first(request.size, [&](Run run) {
     best = run.range;
-    return supply_.is_medium(request) && ++seen < kRunsPassedOver && supply_.is_for_other_blocks(run.range);
+    return ++seen < kRunsPassedOver && supply_.is_for_other_blocks(request, run.range);
   });
   if (!best) return find_in_views(request);
   return Place{Range::of(supply_.is_medium(request) ? best->end - request.size : best->begin, request.size)};
@@ -97,10 +97,10 @@ std::optional<Place> Placer::find_in_views(const BlockRequest& request) const {
   return found;
 }
 
-std::optional<Place> Placer::grow_apart_from_larger(const BlockRequest& request) {
-  if (!supply_.is_medium(request)) return std::nullopt;
+std::optional<Place> Placer::grow_apart_from_other_kind(const BlockRequest& request) {
+  if (is_private_) return std::nullopt;
   const auto cached = request.arena.free.best_fit(request.size);
-  if (!cached || !supply_.is_rest_of_last_page(cached->range)) return std::nullopt;
+  if (!cached || !supply_.is_rest_of_other_kind(request, cached->range)) return std::nullopt;
   if (const auto other = find_cached(request); other && !cached->range.contains(other->range)) return other;
   return grow_if_room_to_spare(request, supply_.allowance(request, cached->range.size()));
 }
@@ -189,11 +189,10 @@ std::optional<Place> Placer::make_place(const BlockRequest& request) {
   const Bytes spare = round_down(budget_.left_up_to(std::max(least, allowed)), granule);
   if (least > spare) return std::nullopt;
 
-  // It takes more than the least to fit the block at home. A large block keeps its pages to itself, so that they can go
-  // with it, and smaller ones fill up their last page within the allowance.
+  // It takes more than the least to fit the block at home.
   const Site site = supply_.site_for(request);
-  Bytes wanted = site.needed <= spare ? site.needed : least;
-  if (request.size < Policy::kOrdinaryPage) wanted = supply_.rounded(request, site, wanted, std::min(allowed, spare));
+  const Bytes wanted =
+      supply_.rounded(request, site, site.needed <= spare ? site.needed : least, std::min(allowed, spare));
   if (wanted > least) {
     if (const auto found = grow_if_possible(request, site, wanted)) return found;
   }

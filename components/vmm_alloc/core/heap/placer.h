@@ -62,7 +62,7 @@ class Placer {
   std::optional<Place> grow_for_busy_stream(const BlockRequest& request);
   std::optional<Place> find_page_for_slab(const BlockRequest& request);
   std::optional<Place> grow_to_save_time(const BlockRequest& request);
-  std::optional<Place> grow_apart_from_larger(const BlockRequest& request);
+  std::optional<Place> grow_apart_from_other_kind(const BlockRequest& request);
   std::optional<Place> grow_if_room_to_spare(const BlockRequest& request, Bytes allowed);
   std::optional<Place> make_place(const BlockRequest& request);
   std::optional<Place> grow_and_place(const BlockRequest& request, const Site& site, Bytes bytes);

@@ -1,6 +1,7 @@
 // Finds the free runs that are of most use to a view, however many others there are.
 //
-// It catches up with the runs only when it is asked, so it costs nothing while no view is made.
+// It catches up with the runs when it is asked, and during a burst of frees. So it costs a loop that makes no view
+// nothing.
 #pragma once
 
 #include <array>
@@ -26,8 +27,14 @@ class RunIndex {
   // Returns runs whose whole pages add up to `size` if any do, and those with the largest heads and tails. An index
   // serves one set of runs.
   std::vector<Range> best(const FreeRuns& free, const Pages& pages, Bytes size);
+  // Follows each free, so that thousands of new holes do not all fall on the next request.
+  void keep_up(const FreeRuns& free, const Pages& pages) {
+    if (free.backlog() >= kLargestBacklog) catch_up(free, pages);
+  }
 
  private:
+  static constexpr std::size_t kLargestBacklog = 1024;
+
   // The size of a part, and its run. An entry whose run has changed is dropped when it is met.
   using Entry = std::tuple<Bytes, Address, Address>;
 

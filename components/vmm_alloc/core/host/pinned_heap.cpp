@@ -9,8 +9,10 @@ constexpr Bytes kAlwaysWholePages = 256 * KiB;  // From this size up, rounding t
 constexpr Bytes kLeastSharedChunk = MiB;
 constexpr Bytes kLargestSharedChunk = 64 * MiB;
 constexpr Bytes kHeldForEachSharedChunk = 64;
-// A block does not break into an empty chunk that is so much larger, which it might then keep for good.
-constexpr Bytes kLargestSplit = 16;
+// A block does not break into an empty chunk that is so many times its size, or a shared chunk's, since it might then
+// keep that for good.
+constexpr Bytes kLargestSplit = 4;
+constexpr Bytes kLargestSplitOfShared = 16;
 
 bool takes_whole_pages(Bytes size) { return size >= kAlwaysWholePages || size % kPage == 0; }
 Bytes rounded(Bytes size) { return round_up(size, takes_whole_pages(size) ? kPage : kSmallAlignment); }
@@ -28,7 +30,8 @@ std::optional<PinnedHeap::Block> PinnedHeap::take(Bytes size) {
   if (!run) return std::nullopt;
   const auto chunk = chunk_at(run->range.begin);
   const Bytes whole = chunk->second.size;
-  if (run->range.size() == whole && whole > kLargestSplit * std::max(size, shared_chunk())) return std::nullopt;
+  const Bytes largest = std::max(kLargestSplit * size, kLargestSplitOfShared * shared_chunk());
+  if (run->range.size() == whole && whole > largest) return std::nullopt;
   return take_from(chunk, run->range, rounded(size));
 }
 

@@ -40,8 +40,9 @@ class PinnedHeap {
   std::vector<Chunk> remove_empty_chunks(Bytes most_held);
 
   bool may_have_empty_chunk() const { return empty_chunks_ > 0 || last_freed_; }
-  // This is the most that blocks have taken at once. Unlike the peak in the statistics, it is never reset.
+  // This is the most that blocks have taken at once. Resetting the statistics does not change it.
   Bytes peak() const { return peak_; }
+  void forget_peak() { peak_ = stats_.bytes.current; }
   Stats& stats() { return stats_; }
 
  private:

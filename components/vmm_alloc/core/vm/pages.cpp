@@ -6,12 +6,13 @@
 
 namespace mmgp {
 
-Range Pages::add(Address at, Bytes bytes, Bytes page, Residence residence) {
+Range Pages::add(Address at, Bytes bytes, Bytes page, Residence residence, Bytes last_page) {
   const Range all = Range::of(at, bytes);
   const bool in_ram = residence == Residence::kRam;
   std::vector<Entry> fresh;
-  for (; at < all.end; at = at + page) {
-    const Range home = Range::of(at, page).clip(all);
+  const Range before_last{all.begin, all.end - last_page};
+  for (; at < all.end; at = fresh.back().home.end) {
+    const Range home = Range::of(at, page).clip(before_last.contains(at) ? before_last : all);
     fresh.push_back({home, 0, std::make_unique<Page>(resources_, at, home.size(), residence), in_ram});
   }
   insert(std::move(fresh), all);

@@ -24,8 +24,8 @@ class Pages {
   Pages(Resources& resources, Listener listener) : resources_(resources), listener_(std::move(listener)) {}
 
   // Creates pages of `page` bytes, and one for the rest, side by side from `at`, which starts a gap at home. It creates
-  // all of them, or none.
-  Range add(Address at, Bytes bytes, Bytes page, Residence residence = Residence::kVram);
+  // all of them, or none. The final `last_page` bytes are a page of their own.
+  Range add(Address at, Bytes bytes, Bytes page, Residence residence = Residence::kVram, Bytes last_page = 0);
   Range add_borrowed(const std::vector<Borrowed>& pages);
   // Releases pages. `range` must consist of whole pages that nothing uses or aliases, all of one kind: own, borrowed or
   // in RAM.
