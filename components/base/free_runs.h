@@ -80,8 +80,8 @@ class FreeRuns {
 
   ByEnd by_end_;
   SpareNodes<ByEnd> spare_ends_;
-  // A run that has changed is ranked only when somebody searches by size, which a loop whose placements are
-  // cached never does. So even the const methods need their owner's lock.
+  // A run that has changed is ranked only when somebody searches by size or takes the journal, which a loop whose
+  // placements are cached never does. So even the const methods need their owner's lock.
   mutable BySize by_size_;
   mutable std::vector<Entry*> unranked_;
   mutable SpareNodes<BySize> spare_sizes_;

@@ -8,6 +8,7 @@ import torch
 import mmgp
 from isolation import in_child
 from mmgp import pinned
+from mmgp._install.host_memory import HOST_MEMORY
 from tensors import MIB, TORCH
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 8), reason="this release's host allocator cannot be replaced")
@@ -113,6 +114,7 @@ def test_switching_off_gives_the_cache_back():
     mmgp.install(ram=False)
     assert held() == kept.nbytes
     del kept
+    HOST_MEMORY.check_pressure()  # The agent does this every second.
     assert held() == 0
 
 

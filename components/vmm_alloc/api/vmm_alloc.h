@@ -331,7 +331,7 @@ MMGP_API mmgp_result mmgp_host_free(mmgp_allocator* allocator, uint64_t address)
 MMGP_API mmgp_result mmgp_host_record_stream(mmgp_allocator* allocator, uint64_t inside, mmgp_stream stream,
                                              int32_t* found);
 MMGP_API mmgp_result mmgp_host_release(mmgp_allocator* allocator, int32_t only_if_short);
-/* Without caching, the cache is emptied, and each later free gives back what it can. */
+/* Without caching, the cache is emptied, and mmgp_host_release does not wait for a shortage. */
 MMGP_API mmgp_result mmgp_host_set_caching(mmgp_allocator* allocator, int32_t is_caching);
 MMGP_API mmgp_result mmgp_host_get_stats(mmgp_allocator* allocator, mmgp_host_stats* stats);
 /* Resets the peaks, or else the totals. */

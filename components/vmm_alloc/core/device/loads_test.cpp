@@ -113,8 +113,9 @@ TEST_CASE("blocks that outlive larger neighbours keep little more than their own
   }
 }
 
-TEST_CASE("large blocks keep no more than their segments would, whatever their neighbours and the job's past") {
-  const std::vector<std::array<Bytes, 2>> cases{{12, 12}, {14, 10}, {11, 11}, {95, 17}, {101, 17}, {20, 20}, {5, 11}};
+TEST_CASE("large blocks keep at most a granule more than their segments would, whatever the job's past") {
+  const std::vector<std::array<Bytes, 2>> cases{{12, 12},  {14, 10}, {11, 11}, {95, 17},
+                                                {101, 17}, {20, 20}, {5, 11},  {11, 12}};
   for (const bool has_grown : {false, true}) {
     Job job;
     if (has_grown) job.grow_unevenly(16 * KiB, 200);
@@ -130,7 +131,8 @@ TEST_CASE("large blocks keep no more than their segments would, whatever their n
       }
       job.drop(neighbours);
       job.rig.allocator().empty_cache();
-      CHECK(job.rig.gpu.used(0) <= 102 * round_up(survivor * MiB, 2 * MiB));
+      const Bytes for_shared_granules = neighbour % 2 > survivor % 2 ? 100 * MiB : 0;
+      CHECK(job.rig.gpu.used(0) <= 102 * round_up(survivor * MiB, 2 * MiB) + for_shared_granules);
       job.drop(survivors);
     }
   }
@@ -161,6 +163,17 @@ TEST_CASE("among thousands of holes, the few whole pages are still found") {
   job.rig.allocator().set_limit(held, 1);
   CHECK_NOTHROW(job.make(16 * MiB));
   CHECK(job.rig.gpu.used(0) == held);
+}
+
+TEST_CASE("a burst of frees leaves the next request few holes to sort in") {
+  Job job;
+  const std::vector<Address> blocks = job.make(MiB + 512, 10'000);
+  for (std::size_t at = 0; at < blocks.size(); at += 2) job.drop({blocks[at]});
+  job.rig.allocator().device(0).with_pools([](Pools& pools) {
+    const FreeRuns& free = (*pools.main().heap.arenas().begin())->free;
+    CHECK(free.count() >= 5000);
+    CHECK(free.backlog() < 1024);
+  });
 }
 
 TEST_CASE("a request that fails asks the driver little") {

@@ -47,7 +47,7 @@ Address PinnedCache::allocate(Bytes size, int device) {
 }
 
 void PinnedCache::free(Address address) {
-  Lock lock(mutex_);
+  const Lock lock(mutex_);
   auto node = live_.extract(address);
   if (!node) throw std::invalid_argument("no pinned block starts at this address");
   Block& block = node.mapped();
@@ -61,8 +61,6 @@ void PinnedCache::free(Address address) {
     waiting_.push_back(std::move(block));
   }
   spare_nodes_.keep(std::move(node));
-  lock.unlock();
-  if (!is_caching_) release();
 }
 
 void PinnedCache::set_caching(bool is_caching) {
@@ -105,6 +103,7 @@ void PinnedCache::release(Bytes most_held) {
   std::vector<PinnedHeap::Chunk> chunks;  // They go after the lock has ended.
   const Lock lock(mutex_);
   collect(true);
+  if (most_held == 0) heap_.forget_peak();
   chunks = heap_.remove_empty_chunks(most_held);
 }
 
@@ -119,7 +118,6 @@ void PinnedCache::empty() {
   lock.lock();
   for (; !waiting_.empty() && waiting_.front().freed_as <= frees; waiting_.pop_front())
     heap_.give_back(waiting_.front().bytes);
-  heap_.forget_peak();
   lock.unlock();
   release();
 }
@@ -130,6 +128,7 @@ void PinnedCache::release_if_ram_is_short() {
   if (!heap_.may_have_empty_chunk() && waiting_.empty()) return;
   const Bytes most_held = is_busy ? 2 * heap_.stats().bytes.current + kSlack : 0;
   lock.unlock();
+  if (!is_caching_) return release();
   const std::vector<os::RamLevel> levels = allocator_.driver().ram_levels();
   if (std::any_of(levels.begin(), levels.end(), [](os::RamLevel each) { return each.available < each.margin(); }))
     release(most_held);

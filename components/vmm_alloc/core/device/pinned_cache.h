@@ -30,7 +30,7 @@ class PinnedCache {
   void release(Bytes most_held = 0) MMGP_EXCLUDES(mutex_);
   // Waits for the devices, and then gives back all that it can.
   void empty() MMGP_EXCLUDES(mutex_);
-  // Without caching, the cache is emptied, and each later free gives back what it can.
+  // Without caching, the cache is emptied, and `release_if_ram_is_short` does not wait for a shortage.
   void set_caching(bool is_caching) MMGP_EXCLUDES(mutex_);
   // A cache that has served a request since the last such call keeps about as much as is in use.
   void release_if_ram_is_short() MMGP_EXCLUDES(mutex_);

@@ -114,6 +114,21 @@ TEST_CASE_FIXTURE(Cache, "a block does not keep a much larger one's chunk") {
   make(99 * MiB);
   cache.empty();
   CHECK(held() == 99 * MiB);
+
+  cache.free(make(400 * MiB));
+  const Address large = make(101 * MiB);
+  make(MiB);
+  cache.free(large);
+  cache.empty();
+  CHECK(held() < 110 * MiB);
+}
+
+TEST_CASE_FIXTURE(Cache, "with no device, only the cache is searched") {
+  CHECK(cache.allocate(2 * MiB, -1) == Address{});
+  CHECK(held() == 0);
+  const Address block = make(2 * MiB);
+  cache.free(block);
+  CHECK(cache.allocate(2 * MiB, -1) == block);
 }
 
 TEST_CASE_FIXTURE(Cache, "after an emptying, an earlier peak does not raise the cache's bound") {
@@ -125,12 +140,18 @@ TEST_CASE_FIXTURE(Cache, "after an emptying, an earlier peak does not raise the 
   }
 }
 
-TEST_CASE_FIXTURE(Cache, "without caching, pinned RAM goes back with its last block") {
+TEST_CASE_FIXTURE(Cache, "without caching, pinned RAM goes back after its last copy, though RAM is not short") {
   const Address kept = make(3 * MiB);
   cache.free(make(5 * MiB));
   cache.set_caching(false);
   CHECK(held() == 3 * MiB);
+  const StreamRef stream = rig.new_stream();
+  copy(kept, stream);
   cache.free(kept);
+  cache.release_if_ram_is_short();
+  CHECK(held() == 3 * MiB);
+  rig.gpu.finish_stream(0, stream.handle);
+  cache.release_if_ram_is_short();
   CHECK(held() == 0);
 }
 

@@ -1,7 +1,7 @@
 // Finds the free runs that are of most use to a view, however many others there are.
 //
-// It catches up with the runs when it is asked, and during a burst of frees. So it costs a loop that makes no view
-// nothing.
+// It catches up with the runs when it is asked, and during a burst of frees that leaves a thousand new holes. So it
+// costs an ordinary loop that makes no view nothing.
 #pragma once
 
 #include <array>

@@ -9,10 +9,9 @@ constexpr Bytes kAlwaysWholePages = 256 * KiB;  // From this size up, rounding t
 constexpr Bytes kLeastSharedChunk = MiB;
 constexpr Bytes kLargestSharedChunk = 64 * MiB;
 constexpr Bytes kHeldForEachSharedChunk = 64;
-// A block does not break into an empty chunk that is so many times its size, or a shared chunk's, since it might then
-// keep that for good.
+// Unless a chunk is small enough to be shared, a block does not go into one of over so many times its size. It might
+// keep all of that for good.
 constexpr Bytes kLargestSplit = 4;
-constexpr Bytes kLargestSplitOfShared = 16;
 
 bool takes_whole_pages(Bytes size) { return size >= kAlwaysWholePages || size % kPage == 0; }
 Bytes rounded(Bytes size) { return round_up(size, takes_whole_pages(size) ? kPage : kSmallAlignment); }
@@ -26,13 +25,14 @@ std::optional<PinnedHeap::Block> PinnedHeap::take(Bytes size) {
     return std::exchange(last_freed_, std::nullopt);
   }
   merge_last_freed();
-  const auto run = free_[takes_whole_pages(size)].best_fit(rounded(size));
-  if (!run) return std::nullopt;
-  const auto chunk = chunk_at(run->range.begin);
-  const Bytes whole = chunk->second.size;
-  const Bytes largest = std::max(kLargestSplit * size, kLargestSplitOfShared * shared_chunk());
-  if (run->range.size() == whole && whole > largest) return std::nullopt;
-  return take_from(chunk, run->range, rounded(size));
+  const Bytes largest_chunk = std::max(kLargestSplit * size, kLargestSharedChunk);
+  std::optional<Range> found;
+  free_[takes_whole_pages(size)].smallest_first(rounded(size), [&](Run run) {
+    if (chunk_at(run.range.begin)->second.size <= largest_chunk) found = run.range;
+    return !found && run.range.size() <= largest_chunk;
+  });
+  if (!found) return std::nullopt;
+  return take_from(chunk_at(found->begin), *found, rounded(size));
 }
 
 void PinnedHeap::give_back(const Block& block) {
