@@ -123,8 +123,9 @@ void FreeRuns::rank_all() const {
     node.mapped() = &entry.run;
     entry.rank = by_size_.insert(std::move(node)).position;
     entry.unranked_at = kRanked;
-    if (journal_ && journal_->size() > count()) journal_.reset();
-    if (journal_) journal_->push_back(entry.run.range);
+    if (!journal_) continue;
+    journal_->push_back(entry.run.range);
+    if (journal_->size() > count()) journal_.reset();
   }
 }
 
