@@ -24,7 +24,9 @@ std::uint64_t allocate_pinned(std::size_t size) {
 }
 
 void delete_pinned(void* pointer) {
-  if (mmgp_host_free(host_core, number(pointer)) != MMGP_OK) TORCH_WARN("mmgp kept pinned RAM: ", mmgp_last_error());
+  if (mmgp_host_free(host_core, number(pointer)) != MMGP_OK) {
+    TORCH_WARN("mmgp kept pinned RAM: ", mmgp_last_error());
+  }
 }
 
 void add_to(c10::CachingAllocator::Stat& theirs, const mmgp_stat& ours) {

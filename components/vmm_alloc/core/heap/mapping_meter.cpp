@@ -42,8 +42,7 @@ Bytes MappingMeter::most_to_hold(Bytes in_use, Bytes peak) {
                   peak + static_cast<Bytes>(std::min(share, 8.0) * static_cast<double>(std::max(peak, 2 * GiB))));
 }
 
-void MappingMeter::note_in_model(CachingModel::Owner arena, Range block) {
-  model_->allocate(arena, block.begin, block.size());
+void MappingMeter::end_overrun_if_paid() {
   settle();
   if (debt_ > -kMostCredit) return;
   model_.reset();

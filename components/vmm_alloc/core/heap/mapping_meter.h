@@ -15,7 +15,9 @@ class MappingMeter {
   void note_request(Bytes size) { job_ += kRequest + size / kBytesANanosecond; }
   // These two take only the blocks that do not lie in slabs.
   void note_block(CachingModel::Owner arena, Range block) {
-    if (model_) note_in_model(arena, block);
+    if (!model_) return;
+    model_->allocate(arena, block.begin, block.size());
+    end_overrun_if_paid();
   }
   void note_free(CachingModel::Owner arena, Range block) {
     if (model_) model_->free(arena, block.begin, block.size());
@@ -39,7 +41,7 @@ class MappingMeter {
   static constexpr std::uint64_t kRequest = 2000;
   static constexpr Bytes kBytesANanosecond = 500;
 
-  void note_in_model(CachingModel::Owner arena, Range block);
+  void end_overrun_if_paid();
   void settle();
 
   std::uint64_t job_ = 0;  // The job's time so far, in nanoseconds.
