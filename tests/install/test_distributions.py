@@ -140,6 +140,7 @@ def test_a_git_url_installs(tmp_path):
 
 
 def test_vmm_alloc_needs_only_glibc_2_17_and_the_others_only_what_pytorch_has(tmp_path):
+    need_aten = ("libpager.so", "libvmm_backend.so")
     for wheel in released("-py3-none-manylinux*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder := tmp_path / wheel.stem)
@@ -159,5 +160,5 @@ def test_vmm_alloc_needs_only_glibc_2_17_and_the_others_only_what_pytorch_has(tm
             assert max(int(minor) for minor in re.findall(r"@GLIBC_2\.(\d+)", facts)) <= 17
             needed = set(re.findall(r"Shared library: \[(?:lib)?([^.\]]+)", facts))
             others = needed - {"c", "m", "dl", "pthread", "gcc_s", "ld-linux-x86-64", "ld-linux-aarch64"}
-            allowed = {"stdc++", "c10", "c10_cuda", "vmm_alloc", *["torch_cpu"] * (path.name == "libpager.so")}
+            allowed = {"stdc++", "c10", "c10_cuda", "vmm_alloc", *["torch_cpu"] * (path.name in need_aten)}
             assert others <= (set() if path.name == "libvmm_alloc.so" else allowed)

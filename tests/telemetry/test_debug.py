@@ -43,7 +43,7 @@ def test_peaks_failures_and_what_is_live_have_owners():
     with debug.tag("step"), debug.tag("<b>|cond"):
         kept, passing = model(20, 100)
     small = empty(3)
-    time.sleep(0.05)
+    time.sleep(0.07)  # Ages come from a clock that may tick only every 16 ms.
     del passing
     debug.mark("decode")
     frames = Outer()(40)
