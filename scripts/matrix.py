@@ -93,7 +93,7 @@ def test_torch(release: str, scratch: Path) -> str:
     )
     packages = [f"torch=={VERSIONS[release]}", *FOR_OLD_TORCH.get(release, ["numpy"]), *TEST_PACKAGES]
     run("uv", "pip", "install", "--python", python, wheel_for("manylinux*_x86_64"), *packages)
-    names = CONTRACT.split() + ([] if release in PLUG_IN_ONLY else ["paging"])  # The pager needs the backend.
+    names = CONTRACT.split() + ([] if release in PLUG_IN_ONLY else ["paging", "pin_memory"])  # These need the backend.
     files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in names]
     chosen = PLUG_IN_ONLY.get(release, "test_") + " and not operator_database"  # That takes minutes, in scripts/test.
     pytest = ["-m", "pytest", *INSTALLED, "--numprocesses=auto", "--maxprocesses=8", "-m", "not gpu"]
