@@ -24,6 +24,18 @@ struct Job {
   void drop(const std::vector<Address>& all) {
     for (const Address each : all) rig.allocator().free(each);
   }
+  // Makes pairs of blocks, frees the first of each, and empties the cache. Returns the second ones.
+  std::vector<Address> outlive(Bytes neighbour, Bytes survivor, std::size_t count) {
+    std::vector<Address> neighbours(count);
+    std::vector<Address> survivors;
+    for (Address& each : neighbours) {
+      each = make(neighbour);
+      survivors.push_back(make(survivor));
+    }
+    drop(neighbours);
+    rig.allocator().empty_cache();
+    return survivors;
+  }
   double milliseconds() const { return rig.gpu.usage().microseconds / 1000; }
   double held_over_live() {
     const Counters now = rig.counters();
@@ -102,13 +114,7 @@ TEST_CASE("blocks that outlive larger neighbours keep little more than their own
     INFO((survivor / KiB));
     Job job;
     job.drop({job.make(cached)});
-    std::vector<Address> neighbours(409);
-    for (Address& each : neighbours) {
-      each = job.make(neighbour);
-      job.make(survivor);
-    }
-    job.drop(neighbours);
-    job.rig.allocator().empty_cache();
+    job.outlive(neighbour, survivor, 409);
     CHECK(job.held_over_live() < 1.05);
   }
 }
@@ -123,14 +129,7 @@ TEST_CASE("large blocks keep at most a granule more than their segments would, w
     for (const auto& [neighbour, survivor] : cases) {
       INFO(neighbour, " and ", survivor);
       job.rig.allocator().empty_cache();
-      std::vector<Address> neighbours(100);
-      std::vector<Address> survivors;
-      for (Address& each : neighbours) {
-        each = job.make(neighbour * MiB);
-        survivors.push_back(job.make(survivor * MiB));
-      }
-      job.drop(neighbours);
-      job.rig.allocator().empty_cache();
+      const std::vector<Address> survivors = job.outlive(neighbour * MiB, survivor * MiB, 100);
       const Bytes for_shared_granules = neighbour % 2 > survivor % 2 ? 100 * MiB : 0;
       CHECK(job.rig.gpu.used(0) <= 102 * round_up(survivor * MiB, 2 * MiB) + for_shared_granules);
       job.drop(survivors);

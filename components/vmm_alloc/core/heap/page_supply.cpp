@@ -29,7 +29,7 @@ PageSupply::Site PageSupply::site_for(const BlockRequest& request) {
     }
     return ++seen < kGapsCompared;
   });
-  return {chosen, is_downwards, round_up(request.size - longest_lead, pages_.granule())};
+  return {chosen, is_downwards, longest_lead, round_up(request.size - longest_lead, pages_.granule())};
 }
 
 Bytes PageSupply::page_size(const BlockRequest& request) const {
@@ -102,7 +102,7 @@ Range PageSupply::add_for_slab() {
 // private heap, what is stranded costs less than the further pages would.
 bool PageSupply::shares_last_granule(const BlockRequest& request, const Site& site, Bytes bytes) const {
   if (is_private_ || is_medium(request) || budget_.is_paged() || bytes != site.needed) return false;
-  return request.arena.free.run_at(site.gap.begin - 1).value_or(Run{}).range.size() + bytes > request.size;
+  return site.lead + bytes > request.size;
 }
 
 bool PageSupply::is_refilling(const BlockRequest& request) const {

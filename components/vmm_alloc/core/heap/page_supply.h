@@ -21,7 +21,8 @@ class PageSupply {
   struct Site {
     Range gap;
     bool is_downwards;  // New pages go at the gap's end, and not at its start.
-    Bytes needed;       // The new pages with which the block fits there, together with the free bytes beside them.
+    Bytes lead;         // The free bytes beside the new pages, which the block can use too.
+    Bytes needed;       // The new pages with which the block fits there, together with those bytes.
   };
 
   PageSupply(Resources& resources, VramBudget& budget, const Policy& policy, Pages& pages, const Arenas& arenas,

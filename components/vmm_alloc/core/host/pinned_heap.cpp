@@ -19,20 +19,24 @@ Bytes rounded(Bytes size) { return round_up(size, takes_whole_pages(size) ? kPag
 }  // namespace
 
 std::optional<PinnedHeap::Block> PinnedHeap::take(Bytes size) {
-  if (last_freed_ && last_freed_->place.size() == rounded(size) &&
-      (!takes_whole_pages(size) || raw(last_freed_->on_host) % kPage == 0)) {
-    note_taken(rounded(size));
+  const Bytes block = rounded(size);
+  const bool has_whole_pages = takes_whole_pages(size);
+  if (last_freed_ && last_freed_->place.size() == block &&
+      (!has_whole_pages || raw(last_freed_->on_host) % kPage == 0)) {
+    note_taken(block);
     return std::exchange(last_freed_, std::nullopt);
   }
   merge_last_freed();
   const Bytes largest_chunk = std::max(kLargestSplit * size, kLargestSharedChunk);
+  Chunks::iterator chunk;
   std::optional<Range> found;
-  free_[takes_whole_pages(size)].smallest_first(rounded(size), [&](Run run) {
-    if (chunk_at(run.range.begin)->second.size <= largest_chunk) found = run.range;
+  free_[has_whole_pages].smallest_first(block, [&](Run run) {
+    chunk = chunk_at(run.range.begin);
+    if (chunk->second.size <= largest_chunk) found = run.range;
     return !found && run.range.size() <= largest_chunk;
   });
   if (!found) return std::nullopt;
-  return take_from(chunk_at(found->begin), *found, rounded(size));
+  return take_from(chunk, *found, block);
 }
 
 void PinnedHeap::give_back(const Block& block) {
