@@ -17,7 +17,7 @@ import mmgp
 from isolation import in_child
 from mmgp import allocator, mapped, pinned, runtime
 from second_process import held_bytes_are, hold, other_process, write
-from tensors import MIB, empty, filled, holds, shuffle_memory
+from tensors import MIB, empty, filled, holds, pinned_by_mmgp, shuffle_memory
 
 
 def atomics(x):
@@ -164,7 +164,7 @@ def test_a_graph_is_captured_while_spilling_and_replays_after_unspill():
         peak = None
         allocator.set_vram_limit(0)
         mmgp.unspill()
-    assert (peak, pinned.by_owner()) == (None, {})
+    assert (peak, pinned_by_mmgp()) == (None, {})
 
 
 @in_child("gpu")
@@ -223,7 +223,7 @@ def test_a_mapped_table_is_read_in_a_graph_and_pinned_ram_may_die_in_a_capture(i
     assert torch.equal(rows.cpu(), expected[tokens.cpu()])
     assert mapped.is_mapped(table.weight)
     pinned.empty(1)
-    assert list(pinned.by_owner()) == ["mapped"]
+    assert list(pinned_by_mmgp()) == ["mapped"]
 
 
 @in_child("gpu")

@@ -6,9 +6,10 @@ import torch
 
 from fake_gpu import FakeGpu
 from isolation import has_gpu
-from mmgp import offload, pinned
+from mmgp import offload
 from mmgp.offload import manager
 from mmgp.offload.gpu import Gpu
+from tensors import pinned_by_mmgp
 
 
 class Machine:
@@ -57,7 +58,7 @@ class Machine:
         return torch.cuda.memory_allocated()
 
     def pinned(self):
-        return self.gpu.pinned if self.is_fake else sum(each.nbytes for each in pinned.by_owner().values())
+        return self.gpu.pinned if self.is_fake else sum(each.nbytes for each in pinned_by_mmgp().values())
 
     def shrink_to(self, nbytes):
         before = self.allocated()

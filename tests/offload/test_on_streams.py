@@ -13,9 +13,9 @@ from torch import nn
 import mmgp
 import stand_in
 from isolation import in_child
-from mmgp import allocator, offload, pinned
+from mmgp import allocator, offload
 from mmgp.sizes import MIB
-from tensors import empty, holds, pattern
+from tensors import empty, holds, pattern, pinned_by_mmgp
 
 
 class Layer(nn.Module):
@@ -58,10 +58,10 @@ def test_copies_and_readers_are_ordered_by_events(profile):
     results.append(model([5, 4, 3]))
     torch.cuda.synchronize()
     assert are_right(*results)
-    assert list(pinned.by_owner()) == ["ring" if profile == 5 else "transformer"]
+    assert list(pinned_by_mmgp()) == ["ring" if profile == 5 else "transformer"]
     del results
     manager.release()
-    assert (allocator.stats()["reserved"], pinned.by_owner()) == (0, {})
+    assert (allocator.stats()["reserved"], pinned_by_mmgp()) == (0, {})
 
 
 @in_child()
@@ -159,7 +159,7 @@ def test_a_mapped_table_is_outside_the_budget():
     assert are_right(model([1, 2, 3, 4]))
     assert allocator.stats()["allocated"] == 4 * MIB
     manager.release()
-    assert (model.layers[0].weight.device.type, pinned.by_owner()) == ("cpu", {})
+    assert (model.layers[0].weight.device.type, pinned_by_mmgp()) == ("cpu", {})
     assert holds(model.layers[0].weight, 0)
 
 
@@ -169,10 +169,10 @@ def test_a_checkpoint_that_was_loaded_pinned_is_not_pinned_again():
         save_file(Copier([2] * 6).state_dict(), file.name)
         offload.load_model_data(model := Copier([2] * 6).to("meta"), file.name, pinToMemory=True)
     manager = offload.profile(model, 2, budgets=4)
-    assert pinned.by_owner() == {"checkpoint": (6, 12 * MIB)}
+    assert pinned_by_mmgp() == {"checkpoint": (6, 12 * MIB)}
     assert are_right(model(), model())
     manager.release()
-    assert pinned.by_owner() == {}
+    assert pinned_by_mmgp() == {}
 
 
 @in_child("gpu")
@@ -258,7 +258,7 @@ def test_a_release_unpins_a_model_that_was_sent_to_the_cpu():
     manager = offload.profile(model, 2)
     model.cpu()
     manager.release()
-    assert pinned.by_owner() == {}
+    assert pinned_by_mmgp() == {}
     assert all(holds(layer.weight, seed) for seed, layer in enumerate(model.layers))
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from mmgp import pinned
 from mmgp.native.pytorch import Torch
 
 MIB = 1 << 20
@@ -30,6 +31,11 @@ def filled(mib, seed, device="cuda"):
 
 def holds(tensor, seed):
     return torch.equal(tensor.cpu(), pattern(tensor.numel() / MIB, seed))
+
+
+def pinned_by_mmgp():
+    """Leaves out PyTorch's own pinned tensors. On a real GPU, even `item()` makes one."""
+    return {owner: holding for owner, holding in pinned.by_owner().items() if owner != "pin_memory"}
 
 
 def shuffle_memory(seed):
