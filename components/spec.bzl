@@ -132,6 +132,8 @@ SOURCES = {
     ],
     "vmm_alloc/paging/replay": ["replay.cpp"],
     "vmm_alloc/ledger": [
+        "attribution.cpp",
+        "entries.cpp",
         "ledger.cpp",
         "origins.cpp",
         "page_map.cpp",
@@ -141,6 +143,7 @@ SOURCES = {
     "vmm_alloc/api": [
         "cxx_runtime_linux.cpp",
         "graphs.cpp",
+        "ledger.cpp",
         "paging.cpp",
         "pinned_cache.cpp",
         "plugin.cpp",
@@ -151,6 +154,7 @@ SOURCES = {
         "vmm_alloc.cpp",
     ],
     "vmm_alloc/torch": [
+        "autograd_probe.cpp",
         "backend.cpp",
         "blocks.cpp",
         "compat.cpp",

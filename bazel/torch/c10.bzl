@@ -35,7 +35,10 @@ _DLL = 'interface_library = "torch/lib/%s.lib" % name, system_provided = True'
 _C10_FILES = [
     "torch/include/ATen/",
     "torch/include/c10/",
+    "torch/include/torch/csrc/Export.h",
     "torch/include/torch/csrc/api/include/torch/version.h",
+    "torch/include/torch/csrc/autograd/",
+    "torch/include/torch/csrc/utils/",
     "torch/include/torch/headeronly/",
     "torch/lib/c10",
     "torch/lib/libc10",

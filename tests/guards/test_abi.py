@@ -13,13 +13,14 @@ from typing import Any
 import pytest
 
 from isolation import ROOT
-from mmgp.native import abi, backend, compiler, oom_error, pager, paging_abi, ram_alloc
+from mmgp.native import abi, backend, compiler, ledger_abi, oom_error, pager, paging_abi, ram_alloc
 
 COMPONENTS = ROOT / "components"
 PACKAGE = Path(abi.__file__).parents[1]
 HEADERS = (
     "vmm_alloc/api/vmm_alloc.h",
     "vmm_alloc/api/plugin.h",
+    "vmm_alloc/api/ledger.h",
     "vmm_alloc/api/paging.h",
     "pager/pager.h",
     "ram_alloc/torch/ram_alloc.h",
@@ -28,7 +29,7 @@ HEADERS = (
 FUNCTIONS = {
     **abi.VERSION_FUNCTIONS,
     **abi.FUNCTIONS,
-    **abi.LEDGER_FUNCTIONS,
+    **ledger_abi.FUNCTIONS,
     **backend.FUNCTIONS,
     **oom_error.FUNCTIONS,
     **pager.FUNCTIONS,
@@ -40,6 +41,8 @@ ENUM_PREFIXES = {
     abi.Spill: "MMGP_SPILL_",
     abi.Notice: "MMGP_NOTICE_",
     abi.Likeness: "MMGP_",
+    ledger_abi.Role: "MMGP_ROLE_",
+    ledger_abi.When: "MMGP_WHEN_",
     pager.Method: "MMGP_",
     paging_abi.Claim: "MMGP_CLAIM_",
     paging_abi.Paging: "MMGP_PAGING_",

@@ -25,15 +25,18 @@ namespace mmgp::api {
 struct Watchers {
   void operator()(const Change& change) const {
     const int device = change.stream.device;
+    const Bytes size = round_up(change.size, kAlignment);  // The ledger counts what a block takes, as the totals do.
     const bool is_free =
         change.kind == Change::Kind::kFreeRequested || change.kind == Change::Kind::kFreedWhilePagedOut;
     if (ledger && change.alias != Address{}) {
-      if (change.kind == Change::Kind::kAllocated) ledger->note_move(device, change.alias, change.address);
-      if (is_free) ledger->note_move(device, change.address, change.alias);
+      if (change.kind == Change::Kind::kAllocated) ledger->note_move(device, change.alias, change.address, change.away);
+      if (is_free) ledger->note_move(device, change.address, change.alias, {Away::Kind::kPagedOut, size});
     } else if (ledger && change.kind == Change::Kind::kAllocated) {
-      ledger->note_allocation(device, change.address, change.size, {change.allocated, change.reserved});
+      ledger->note_allocation(device, change.address, size, {change.allocated, change.reserved}, change.away);
+    } else if (ledger && change.kind == Change::Kind::kMoved) {
+      ledger->note_move(device, change.address, change.address, change.away);
     } else if (ledger && is_free) {
-      ledger->note_free(device, change.address, change.size, change.allocated);
+      ledger->note_free(device, change.address, size, change.allocated);
     } else if (ledger && change.kind == Change::Kind::kInherited) {
       ledger->note_inherited(device, change.size, {change.allocated, change.reserved});
     }
@@ -86,7 +89,7 @@ struct mmgp_allocator {
 namespace mmgp::api {
 
 // The error text has no destructor, so it still works in a thread that is ending.
-inline thread_local std::array<char, 1024> last_error;
+inline thread_local std::array<char, 2048> last_error;
 
 struct ThisThread {
   int plain_depth = 0;
@@ -163,6 +166,9 @@ mmgp_result with_core(mmgp_allocator* allocator, Body body) {
     return fail(MMGP_FAILED, "CUDA cannot be used in a child that was forked after it started");
   return guarded([&] { body(allocator->core); });
 }
+
+// Keeps the bytes until the calling thread's next call.
+mmgp_bytes hand_over(std::string bytes);
 
 inline bool is_capturing(Driver& driver, int device, StreamHandle stream) {
   bool capturing = false;

@@ -35,6 +35,10 @@ mmgp_result mmgp_set_listener(mmgp_allocator* allocator, mmgp_listener listener)
                    [&](Allocator& core) { core.set_listener(listener ? Allocator::Listener(tell) : nullptr); });
 }
 
+mmgp_result mmgp_explain_failure(const char* text) {
+  return guarded([&] { Allocator::explain_failure(text); });
+}
+
 mmgp_result mmgp_set_region(mmgp_allocator* allocator, uint64_t region, uint64_t* before) {
   return with_core(allocator, [&](Allocator&) { *before = std::exchange(this_thread.region, region); });
 }

@@ -193,22 +193,6 @@ typedef struct {
   mmgp_stat blocks, bytes, chunks, held;
 } mmgp_host_stats;
 
-/* See ledger/ledger.h for mmgp_ledger, mmgp_group and mmgp_totals, and ledger/python_stack.h for mmgp_python. */
-typedef struct mmgp_ledger mmgp_ledger;
-typedef struct {
-  uint64_t origin, count, bytes, largest;
-  double oldest, newest;
-} mmgp_group;
-typedef struct {
-  uint64_t origin, count, bytes, freed;
-  double lifetimes;
-} mmgp_totals;
-typedef struct {
-  const void *this_thread, *is_subtype, *line_at, *length_of, *character_at, *code_type, *module_type, *text_type;
-  int64_t thread_frame, inner_frame, previous, code, first_local, instruction, first_instruction;
-  int64_t argument_count, first_line, file, name, text_state, ascii_text;
-} mmgp_python;
-
 MMGP_API int32_t mmgp_vmm_abi(void);
 MMGP_API const char* mmgp_vmm_version(void);
 /* Returns the reason for this thread's last failed call. */
@@ -308,6 +292,8 @@ MMGP_API mmgp_result mmgp_set_spill(mmgp_allocator* allocator, mmgp_spill spill)
  * that the calling thread would try a smaller one, the request fails instead. */
 MMGP_API mmgp_result mmgp_set_waiver(mmgp_allocator* allocator, int32_t (*waives)(void));
 MMGP_API mmgp_result mmgp_set_listener(mmgp_allocator* allocator, mmgp_listener listener);
+/* While it is told of a failed request, the listener may add sentences to that error's message. */
+MMGP_API mmgp_result mmgp_explain_failure(const char* text);
 /* Puts this thread's later blocks in `region`, unless a route or mmgp_enter_plain takes them. 0 means no region. */
 MMGP_API mmgp_result mmgp_set_region(mmgp_allocator* allocator, uint64_t region, uint64_t* before);
 /* Unspilling, sleeping and waking wait for the device and change the pages behind live addresses, which no thread may
@@ -409,30 +395,6 @@ MMGP_API mmgp_result mmgp_grant_peer(mmgp_allocator* allocator, int32_t device, 
 /* Queues a copy on a stream of the source device, with or without peer access. Returns CUDA's own result code. */
 MMGP_API int32_t mmgp_copy(mmgp_allocator* allocator, int32_t to_device, uint64_t to, uint64_t from, uint64_t size,
                            mmgp_stream stream);
-
-/* A ledger records no allocation until mmgp_set_least gives it a minimum size. It lives as long as the process. */
-MMGP_API mmgp_result mmgp_open_ledger(mmgp_ledger** ledger);
-MMGP_API mmgp_result mmgp_set_ledger(mmgp_allocator* allocator, mmgp_ledger* ledger);
-/* Records another allocator's block in a ledger, as device 0. `change` is the block's size, negated for a free. */
-MMGP_API void mmgp_note_in_ledger(void* ledger, uint64_t address, int64_t change, uint64_t total);
-/* The Python layout, the tags and the deaths of modules apply to all ledgers. A null layout stops the reading of
- * stacks, and calls that set it must not overlap. Each thread has its own tag. */
-MMGP_API mmgp_result mmgp_set_python(const mmgp_python* python);
-MMGP_API uint64_t mmgp_swap_tag(uint64_t tag);
-MMGP_API uint32_t mmgp_note_deaths(const uint64_t* modules, uint64_t count);
-MMGP_API mmgp_result mmgp_set_least(mmgp_ledger* ledger, uint64_t least);
-MMGP_API mmgp_result mmgp_begin_phase(mmgp_ledger* ledger);
-MMGP_API mmgp_result mmgp_reset_origin_totals(mmgp_ledger* ledger);
-MMGP_API mmgp_result mmgp_take_peaks(mmgp_ledger* ledger, int32_t device, uint64_t* allocated, uint64_t* reserved);
-/* `devices` is an array of int32_t, `groups` of mmgp_group, and `totals` of mmgp_totals. For the format of `fields`,
- * see ledger/origins.h. */
-MMGP_API mmgp_result mmgp_list_devices(mmgp_ledger* ledger, mmgp_bytes* devices);
-MMGP_API mmgp_result mmgp_list_groups(mmgp_ledger* ledger, int32_t device, int32_t at_peak, uint64_t least,
-                                      uint64_t* total, double* seconds_ago, mmgp_bytes* groups);
-MMGP_API mmgp_result mmgp_list_largest(mmgp_ledger* ledger, int32_t device, uint64_t least, uint64_t most,
-                                       mmgp_bytes* groups);
-MMGP_API mmgp_result mmgp_list_totals(mmgp_ledger* ledger, mmgp_bytes* totals);
-MMGP_API mmgp_result mmgp_describe_origin(mmgp_ledger* ledger, uint32_t origin, mmgp_bytes* fields);
 
 /* See ledger/trace.h and ledger/page_map.h. */
 MMGP_API mmgp_result mmgp_set_tracing(mmgp_allocator* allocator, int32_t on);

@@ -1,96 +1,120 @@
 #include "components/vmm_alloc/ledger/ledger.h"
 
+#include <tuple>
+
 #include "components/vmm_alloc/driver/os.h"
 
 namespace mmgp {
 namespace {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
+constexpr std::chrono::seconds kMemoryOfHighs{60};
 
 void raise_to(std::atomic<Bytes>& peak, Bytes level) {
   if (level > peak.load(kRelaxed)) peak.store(level, kRelaxed);
 }
 
-template <class Duration>
-double in_seconds(Duration duration) {
-  return std::chrono::duration<double>(duration).count();
-}
-
 }  // namespace
 
-void Ledger::set_least(Bytes least) {
+void Ledger::note_allocation(int device, Address address, Bytes size, Levels now, Away away) noexcept try {
+  Gauges& gauges = gauges_of(device);
+  const bool is_counted = size >= least_.load(kRelaxed);
+  const bool is_recorded = size >= kLarge || gauges.small.note_allocation(Attribution::is_in_backward) || is_counted;
+  if (!is_recorded && now.allocated <= gauges.lowest_peak.load(kRelaxed)) return note_levels(gauges, now);
+  const Attribution::Caller caller = is_recorded ? Attribution::look_at_caller(size) : Attribution::Caller{};
+  if (caller.role != Role::kUnknown) gauges.small.note_training();
   const Lock lock(mutex_);
-  least_ = least;
-  for (const DeviceEntries& entries : entries_) {
-    entries.live.for_each([&](const Entry& entry) { least = std::min(least, entry.size); });
-  }
-  least_live_ = least;
-}
-
-void Ledger::note_allocation(int device, Address address, Bytes size, Peaks now) noexcept try {
-  const Gauges& gauges = note_levels(device, now);
-  const bool is_large = size >= least_.load(kRelaxed);
-  if (!is_large && now.allocated <= gauges.phase_peak.load(kRelaxed)) return;
-  const std::uint64_t key = is_large ? Origins::key_of_caller() : 0;
-  const Lock lock(mutex_);
+  note_levels(gauges, now);  // Under the lock, so that no moment has these bytes and lacks their entry.
   const auto time = os::coarse_now();
-  if (is_large && size >= least_) {
-    const OriginId origin = origins_.find_or_add(key);
-    if (origin >= totals_.size()) totals_.resize(origin + 1);
-    entries_of(device).live.slot_to_fill(address) = {address, size, ++serial_, time, origin};
-    ++totals_[origin].count;
-    totals_[origin].bytes += size;
+  if (is_recorded) {
+    // Half of the table is kept for the allocations that must be recorded.
+    const std::size_t capacity = size >= kLarge || is_counted ? Origins::kCapacity : Origins::kCapacity / 2;
+    const OriginId origin = attribution_.origin_of(caller, capacity);
+    if (is_counted) {
+      Totals& totals = totals_of(origin);
+      ++totals.count;
+      totals.bytes += size;
+    }
+    add(device, {address, size, away, time, origin, is_counted ? totals_number_ : 0});
   }
-  if (now.allocated > gauges.phase_peak) note_peak(device, now.allocated, time);
+  if (now.allocated > gauges.lowest_peak.load(kRelaxed)) raise_peaks(device, now.allocated, time);
 } catch (const std::exception&) {
   return;
 }
 
 void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated) noexcept try {
-  gauges_[static_cast<std::size_t>(device)].allocated.store(allocated, kRelaxed);
-  if (size < least_live_.load(kRelaxed)) return;
+  Gauges& gauges = gauges_of(device);
+  if (size < kLarge) gauges.small.note_free();
+  if (entries_like(address).load(kRelaxed) == 0) return gauges.allocated.store(allocated, kRelaxed);
   const Lock lock(mutex_);
-  DeviceEntries& entries = entries_of(device);
-  Entry* const found = entries.live.find(address);
-  if (!found) return;
-  const Entry entry = *found;
-  entries.live.remove(*found);
-  if (entry.serial > totals_from_) {
-    ++totals_[entry.origin].freed;
-    totals_[entry.origin].lifetimes += in_seconds(os::coarse_now() - entry.born);
-  }
-  if (entry.serial <= entries.peak_serial) entries.freed_since_peak.push_back(entry);
-} catch (const std::exception&) {
-  return;
-}
-
-void Ledger::note_move(int device, Address from, Address to) noexcept try {
-  const Lock lock(mutex_);
-  auto& live = entries_of(device).live;
-  if (Entry* const found = live.find(from)) {
-    Entry entry = *found;
-    live.remove(*found);
-    entry.at = to;
-    live.slot_to_fill(to) = entry;
+  gauges.allocated.store(allocated, kRelaxed);
+  if (const auto entry = remove(device, address); entry && entry->counted_in == totals_number_) {
+    Totals& totals = totals_of(entry->origin);
+    ++totals.freed;
+    totals.lifetimes += in_seconds(os::coarse_now() - entry->born);
   }
 } catch (const std::exception&) {
   return;
 }
 
-void Ledger::note_inherited(int device, Bytes size, Peaks now) noexcept try {
-  const Gauges& gauges = note_levels(device, now);
+void Ledger::note_move(int device, Address from, Address to, Away away) noexcept try {
+  const Lock lock(mutex_);
+  const Entries::Entry* found = book_of(device).entries.find(from);
+  if (!found || (from == to && found->away.kind == away.kind && found->away.bytes == away.bytes)) return;
+  Entries::Entry entry = *found;
+  remove(device, from);  // The peaks so far keep the place that it had then.
+  std::tie(entry.at, entry.away) = std::pair(to, away);
+  add(device, entry);
+} catch (const std::exception&) {
+  return;
+}
+
+void Ledger::note_inherited(int device, Bytes size, Levels now) noexcept try {
+  const Lock lock(mutex_);
+  note_levels(gauges_of(device), now);
+  const auto time = os::coarse_now();
+  const auto before = remove(device, Address{});  // The inherited entry is kept at address 0, which no block has.
+  if (size > 0) add(device, {Address{}, size, {}, before ? before->born : time, Origins::kInherited});
+  raise_peaks(device, now.allocated, time);
+} catch (const std::exception&) {
+  return;
+}
+
+bool Ledger::claim(int device, Address address, const Claim& claim, Bytes size) {
+  const Lock lock(mutex_);
+  Book& book = book_of(device);
+  Entries::Entry* const entry = book.entries.find(address);
+  if (!entry && size == 0) return false;
+  const OriginId before = entry ? entry->origin : Origins::kUnseen;
+  const OriginId origin = attribution_.origins.variant_of(before, claim.role, claim.inner, claim.outer);
+  if (!entry) {
+    add(device, {address, size, {}, os::coarse_now(), origin});
+  } else if (origin != before) {
+    if (entry->counted_in == totals_number_) {
+      ++totals_of(origin).count, totals_of(origin).bytes += entry->size;
+      --totals_of(before).count, totals_of(before).bytes -= entry->size;
+    }
+    entry->origin = origin;
+    ++book.changes;
+  }
+  return true;
+}
+
+Bytes Ledger::unclaimed(int device, double seconds) {
   const Lock lock(mutex_);
   const auto time = os::coarse_now();
-  DeviceEntries& entries = entries_of(device);
-  Entry* const before = entries.live.find(Address{});  // The inherited entry is kept at address 0, which no block has.
-  const auto born = before ? before->born : time;
-  if (before && before->serial <= entries.peak_serial) entries.freed_since_peak.push_back(*before);
-  if (before) entries.live.remove(*before);
-  if (Origins::kInherited >= totals_.size()) totals_.resize(Origins::kInherited + 1);
-  if (size > 0) entries.live.slot_to_fill(Address{}) = {Address{}, size, ++serial_, born, Origins::kInherited};
-  if (now.allocated > gauges.phase_peak) note_peak(device, now.allocated, time);
-} catch (const std::exception&) {
-  return;
+  const Origins& origins = attribution_.origins;
+  Bytes sum = 0;
+  book_of(device).entries.for_each([&](const Entries::Entry& entry) {
+    if (origins.role_of(entry.origin) == Role::kUnknown && in_seconds(time - entry.born) >= seconds) sum += entry.size;
+  });
+  return sum;
+}
+
+OriginId Ledger::origin_of_caller(Bytes size) {
+  const Attribution::Caller caller = Attribution::look_at_caller(size);
+  const Lock lock(mutex_);
+  return attribution_.origin_of(caller);
 }
 
 std::vector<int> Ledger::devices() const {
@@ -101,31 +125,38 @@ std::vector<int> Ledger::devices() const {
   return used;
 }
 
-Ledger::Peaks Ledger::take_peaks(int device) {
-  Gauges& gauges = gauges_.at(static_cast<std::size_t>(device));
-  return {gauges.recent_allocated.exchange(0), gauges.recent_reserved.exchange(0)};
+Ledger::Activity Ledger::take_activity(int device) {
+  const Lock lock(mutex_);
+  Gauges& gauges = gauges_of(device);
+  Book& book = book_of(device);
+  if (const auto time = os::coarse_now(); time - book.highs_forgotten >= kMemoryOfHighs) {
+    book.highs_forgotten = time;
+    gauges.small.forget_old_highs();
+  }
+  return {gauges.allocated, gauges.recent_allocated.exchange(0), gauges.recent_reserved.exchange(0),
+          book.entries.peak(When::kHighest).total, book.changes};
 }
 
-void Ledger::begin_phase() {
+std::uint32_t Ledger::begin_phase() {
   const Lock lock(mutex_);
-  for (const int device : devices())
-    note_peak(device, gauges_[static_cast<std::size_t>(device)].allocated, os::coarse_now());
+  ++phase_;
+  for (const int device : devices()) restart_peak(device, When::kPeakOfPhase);
+  return phase_;
 }
 
-Ledger::Moment Ledger::now(int device, Bytes least) {
-  const Lock lock(mutex_);
-  const Bytes total = gauges_.at(static_cast<std::size_t>(device)).allocated;
-  Moment moment = gather(entries_of(device), least, false, os::coarse_now());
-  moment.total = total;
-  return moment;
-}
-
-Ledger::Moment Ledger::at_peak(int device, Bytes least) {
-  const Lock lock(mutex_);
-  const Bytes total = gauges_.at(static_cast<std::size_t>(device)).phase_peak;
-  const DeviceEntries& entries = entries_of(device);
-  Moment moment = gather(entries, least, true, entries.peak_time);
-  moment.total = total;
+Ledger::Moment Ledger::moment(int device, When when, Bytes least) {
+  Lock lock(mutex_);
+  Entries& entries = book_of(device).entries;
+  const auto time = os::coarse_now();
+  const Entries::Level level =
+      when == When::kNow ? Entries::Level{gauges_of(device).allocated, time, phase_} : entries.peak(when);
+  Moment moment{level.total, level.time == Entries::Time{} ? 0 : in_seconds(time - level.time), level.phase,
+                entries.gather(when, level.time, least)};
+  if (when == When::kPeakOfWindow) restart_peak(device, when);
+  lock.unlock();
+  std::sort(moment.groups.begin(), moment.groups.end(), [](const Group& one, const Group& other) {
+    return std::pair(other.bytes, one.origin) < std::pair(one.bytes, other.origin);
+  });
   return moment;
 }
 
@@ -134,9 +165,10 @@ std::vector<Ledger::Group> Ledger::largest(int device, Bytes least, std::size_t 
   {
     const Lock lock(mutex_);
     const auto time = os::coarse_now();
-    entries_of(device).live.for_each([&](const Entry& entry) {
-      const double age = in_seconds(time - entry.born);
-      if (entry.size >= least) all.push_back({entry.origin, 1, entry.size, entry.size, age, age});
+    book_of(device).entries.for_each([&](const Entries::Entry& entry) {
+      if (entry.size < least) return;
+      const auto age = static_cast<float>(in_seconds(time - entry.born));
+      all.push_back({entry.origin, 1, entry.size, entry.size, entry.away.bytes, age, age, entry.away.kind, 0});
     });
   }
   const auto end = all.begin() + static_cast<std::ptrdiff_t>(std::min(most, all.size()));
@@ -158,57 +190,71 @@ std::vector<Ledger::Totals> Ledger::totals() {
 
 void Ledger::reset_totals() {
   const Lock lock(mutex_);
-  std::fill(totals_.begin(), totals_.end(), Totals{});
-  totals_from_ = serial_;
+  totals_.clear();
+  ++totals_number_;
 }
 
 std::string Ledger::describe(OriginId origin) {
   const Lock lock(mutex_);
-  return origins_.describe(origin);
+  return attribution_.origins.describe(origin);
 }
 
-Ledger::Gauges& Ledger::note_levels(int device, Peaks now) {
-  Gauges& gauges = gauges_[static_cast<std::size_t>(device)];
+std::string Ledger::describe_stack(std::uint32_t stack) {
+  const Lock lock(mutex_);
+  return attribution_.origins.describe_stack(stack);
+}
+
+std::atomic<std::uint32_t>& Ledger::entries_like(Address address) {
+  return entries_by_hash_[(python::mix(0, raw(address)) >> 32) % entries_by_hash_.size()];
+}
+
+void Ledger::note_levels(Gauges& gauges, Levels now) {
   gauges.used.store(true, kRelaxed);
   gauges.allocated.store(now.allocated, kRelaxed);
   raise_to(gauges.recent_allocated, now.allocated);
   raise_to(gauges.recent_reserved, now.reserved);
-  return gauges;
 }
 
-void Ledger::note_peak(int device, Bytes allocated, Clock::time_point time) {
-  DeviceEntries& entries = entries_of(device);
-  entries.freed_since_peak.clear();
-  entries.peak_serial = serial_;
-  entries.peak_time = time;
-  gauges_[static_cast<std::size_t>(device)].phase_peak = allocated;
+void Ledger::add(int device, const Entries::Entry& entry) {
+  Book& book = book_of(device);
+  book.entries.add(entry);
+  ++book.changes;
+  std::atomic<std::uint32_t>& count = entries_like(entry.at);
+  count.store(count.load(kRelaxed) + 1, kRelaxed);
 }
 
-// Groups a device's allocations by origin, with the largest group first.
-Ledger::Moment Ledger::gather(const DeviceEntries& entries, Bytes least, bool at_peak, Clock::time_point time) const {
-  Moment moment{0, in_seconds(os::coarse_now() - time), {}};
-  // For each origin, this holds its index in the groups plus one, or 0 if it has no group yet.
-  std::vector<std::uint32_t> places(totals_.size());
-  const auto add = [&](const Entry& entry) {
-    if (entry.size < least || (at_peak && entry.serial > entries.peak_serial)) return;
-    const double age = in_seconds(time - entry.born);
-    if (places[entry.origin] == 0) {
-      moment.groups.push_back({entry.origin, 0, 0, 0, age, age});
-      places[entry.origin] = static_cast<std::uint32_t>(moment.groups.size());
-    }
-    Group& group = moment.groups[places[entry.origin] - 1];
-    ++group.count;
-    group.bytes += entry.size;
-    group.largest = std::max(group.largest, entry.size);
-    group.oldest = std::max(group.oldest, age);
-    group.newest = std::min(group.newest, age);
-  };
-  entries.live.for_each(add);
-  if (at_peak) std::for_each(entries.freed_since_peak.begin(), entries.freed_since_peak.end(), add);
-  std::sort(moment.groups.begin(), moment.groups.end(), [](const Group& one, const Group& other) {
-    return std::pair(other.bytes, one.origin) < std::pair(one.bytes, other.origin);
-  });
-  return moment;
+std::optional<Entries::Entry> Ledger::remove(int device, Address address) {
+  Book& book = book_of(device);
+  Entries::Entry* const found = book.entries.find(address);
+  if (!found) return std::nullopt;
+  ++book.changes;
+  std::atomic<std::uint32_t>& count = entries_like(address);
+  count.store(count.load(kRelaxed) - 1, kRelaxed);
+  return book.entries.remove(*found);
+}
+
+Ledger::Totals& Ledger::totals_of(OriginId origin) {
+  if (origin >= totals_.size()) totals_.resize(origin + 1);
+  return totals_[origin];
+}
+
+void Ledger::raise_peaks(int device, Bytes allocated, Entries::Time time) {
+  Entries& entries = book_of(device).entries;
+  for (const When which : {When::kHighest, When::kPeakOfPhase, When::kPeakOfWindow}) {
+    if (allocated > entries.peak(which).total) entries.set_peak(which, {allocated, time, phase_});
+  }
+  update_lowest_peak(device);
+}
+
+void Ledger::restart_peak(int device, When which) {
+  book_of(device).entries.set_peak(which, {gauges_of(device).allocated, os::coarse_now(), phase_});
+  update_lowest_peak(device);
+}
+
+void Ledger::update_lowest_peak(int device) {
+  const Entries& entries = book_of(device).entries;
+  const Bytes lowest = std::min(entries.peak(When::kPeakOfPhase).total, entries.peak(When::kPeakOfWindow).total);
+  gauges_of(device).lowest_peak.store(std::min(lowest, entries.peak(When::kHighest).total), kRelaxed);
 }
 
 }  // namespace mmgp

@@ -1,29 +1,28 @@
-// Who holds each large allocation, now and at the peak of the present phase.
+// Who holds each allocation, now and at the peaks. Large ones are always recorded; see small_allocations.h for the
+// rest.
 #pragma once
 
-#include <array>
-#include <chrono>
+#include <optional>
 
 #include "components/base/mutex.h"
-#include "components/vmm_alloc/core/common/address_table.h"
 #include "components/vmm_alloc/driver/driver.h"
-#include "components/vmm_alloc/ledger/origins.h"
+#include "components/vmm_alloc/ledger/attribution.h"
+#include "components/vmm_alloc/ledger/entries.h"
+#include "components/vmm_alloc/ledger/small_allocations.h"
 
 namespace mmgp {
 
-// Any thread may call any method, also under a device's lock.
+// Any thread may call any method, also under a device's lock. A failure in a `note_` method loses only its entry.
 class Ledger {
  public:
-  // Allocations of one origin, with their ages in seconds. Those may be off by a few milliseconds.
-  struct Group {
-    std::uint64_t origin, count;
-    Bytes bytes, largest;
-    double oldest, newest;
-  };
+  static constexpr Bytes kLarge = 2 * MiB;
+
+  using Group = Entries::Group;
   struct Moment {
-    Bytes total = 0;  // The total includes the allocations that are too small to be recorded.
+    Bytes total = 0;  // The total includes the allocations that were not recorded.
     double seconds_ago = 0;
-    std::vector<Group> groups;
+    std::uint32_t phase = 0;
+    std::vector<Group> groups;  // The largest comes first.
   };
   struct Totals {
     std::uint64_t origin, count;
@@ -31,74 +30,87 @@ class Ledger {
     std::uint64_t freed;
     double lifetimes;  // This sums the lifetimes, in seconds, of the allocations that were freed.
   };
-  struct Peaks {
+  struct Levels {
     Bytes allocated, reserved;
   };
+  // See mmgp_activity in api/ledger.h.
+  struct Activity {
+    Bytes allocated, peak_allocated, peak_reserved, highest;
+    std::uint64_t changes;
+  };
+  // What the framework knows an allocation to be. Without modules, only its role changes.
+  struct Claim {
+    Role role;
+    python::Object inner, outer;
+  };
 
-  void set_least(Bytes least);
+  // From this size up, every allocation is recorded, even a small one, and counts in the totals.
+  void set_least(Bytes least) { least_ = least; }
 
-  // `now` holds the device's totals just after the allocation. A failure in here loses the entry, and nothing else.
-  void note_allocation(int device, Address address, Bytes size, Peaks now) noexcept;
+  // `now` holds the device's totals just after the allocation.
+  void note_allocation(int device, Address address, Bytes size, Levels now, Away away = {}) noexcept;
   void note_free(int device, Address address, Bytes size, Bytes allocated) noexcept;
-  // Notes that the pager has given an allocation another address.
-  void note_move(int device, Address from, Address to) noexcept;
+  // Notes that an allocation has left VRAM or has come back, which may give it another address.
+  void note_move(int device, Address from, Address to, Away away) noexcept;
   // The earlier allocator's tensors are one entry, which has this size from now on.
-  void note_inherited(int device, Bytes size, Peaks now) noexcept;
+  void note_inherited(int device, Bytes size, Levels now) noexcept;
+
+  // Changes the origin of a live allocation, at the earlier peaks too. One that was not recorded is added if its
+  // `size` is given. Returns whether the allocation is recorded now.
+  bool claim(int device, Address address, const Claim& claim, Bytes size = 0);
+  // Sums the allocations that have no role and are at least so many seconds old.
+  Bytes unclaimed(int device, double seconds);
+  // Returns the origin that an allocation by the calling thread would get.
+  OriginId origin_of_caller(Bytes size);
 
   std::vector<int> devices() const;
-  // Returns the highest allocated and reserved bytes since the previous call.
-  Peaks take_peaks(int device);
-  void begin_phase();
-  Moment now(int device, Bytes least);
-  Moment at_peak(int device, Bytes least);
+  // The peaks are those since the previous call.
+  Activity take_activity(int device);
+  // Returns the phase's number. The first phase has 0.
+  std::uint32_t begin_phase();
+  // Asking for the peak of the window begins the next window.
+  Moment moment(int device, When when, Bytes least);
   // Returns up to `most` single allocations of at least `least` bytes, the largest first.
   std::vector<Group> largest(int device, Bytes least, std::size_t most);
   std::vector<Totals> totals();
   void reset_totals();
   std::string describe(OriginId origin);
+  std::string describe_stack(std::uint32_t stack);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  struct Entry {
-    Address at{};
-    Bytes size = 0;
-    std::uint64_t serial = 0;  // The first entry has 1.
-    Clock::time_point born;
-    OriginId origin = 0;
-
-    Address address() const { return at; }
-    bool is_vacant() const { return serial == 0; }
-    void vacate() { serial = 0; }
-  };
-  // The allocations that were live at the peak are those in `live` up to `peak_serial`, and all in `freed_since_peak`.
-  struct DeviceEntries {
-    AddressTable<Entry> live;
-    std::vector<Entry> freed_since_peak;
-    std::uint64_t peak_serial = 0;
-    Clock::time_point peak_time;
-  };
-  // A small allocation updates only these gauges, and takes no lock unless it sets a new peak.
+  // An allocation that is not recorded updates only these gauges, and takes no lock unless it sets a new peak.
   struct Gauges {
     std::atomic<bool> used{false};
-    std::atomic<Bytes> allocated{0}, phase_peak{0}, recent_allocated{0}, recent_reserved{0};
+    std::atomic<Bytes> allocated{0}, lowest_peak{0}, recent_allocated{0}, recent_reserved{0};
+    SmallAllocations small;
+  };
+  struct Book {
+    Entries entries;
+    std::uint64_t changes = 0;
+    Entries::Time highs_forgotten{};
   };
 
-  DeviceEntries& entries_of(int device) MMGP_REQUIRES(mutex_) { return entries_.at(static_cast<std::size_t>(device)); }
-  Gauges& note_levels(int device, Peaks now);
-  void note_peak(int device, Bytes allocated, Clock::time_point time) MMGP_REQUIRES(mutex_);
-  Moment gather(const DeviceEntries& entries, Bytes least, bool at_peak, Clock::time_point time) const
-      MMGP_REQUIRES(mutex_);
+  Book& book_of(int device) MMGP_REQUIRES(mutex_) { return books_.at(static_cast<std::size_t>(device)); }
+  Gauges& gauges_of(int device) { return gauges_.at(static_cast<std::size_t>(device)); }
+  std::atomic<std::uint32_t>& entries_like(Address address);
+  static void note_levels(Gauges& gauges, Levels now);
+  void add(int device, const Entries::Entry& entry) MMGP_REQUIRES(mutex_);
+  std::optional<Entries::Entry> remove(int device, Address address) MMGP_REQUIRES(mutex_);
+  Totals& totals_of(OriginId origin) MMGP_REQUIRES(mutex_);
+  void raise_peaks(int device, Bytes allocated, Entries::Time time) MMGP_REQUIRES(mutex_);
+  void restart_peak(int device, When which) MMGP_REQUIRES(mutex_);
+  void update_lowest_peak(int device) MMGP_REQUIRES(mutex_);
 
-  std::atomic<Bytes> least_{~Bytes{0}};
-  std::atomic<Bytes> least_live_{~Bytes{0}};  // No live entry is smaller than this.
+  std::atomic<Bytes> least_{kLarge};
   std::array<Gauges, kMaxDevices> gauges_;
+  // This counts the entries by a hash of their addresses, so that most frees of unrecorded allocations take no lock.
+  std::array<std::atomic<std::uint32_t>, 1 << 14> entries_by_hash_{};
   Mutex mutex_;
-  std::array<DeviceEntries, kMaxDevices> entries_ MMGP_GUARDED_BY(mutex_);
-  Origins origins_ MMGP_GUARDED_BY(mutex_);
+  std::array<Book, kMaxDevices> books_ MMGP_GUARDED_BY(mutex_);
+  Attribution attribution_ MMGP_GUARDED_BY(mutex_);
   std::vector<Totals> totals_ MMGP_GUARDED_BY(mutex_);  // The index is the OriginId.
-  std::uint64_t serial_ MMGP_GUARDED_BY(mutex_) = 0;
-  std::uint64_t totals_from_ MMGP_GUARDED_BY(mutex_) = 0;
+  std::uint32_t totals_number_ MMGP_GUARDED_BY(mutex_) = 1;
+  std::uint32_t phase_ MMGP_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace mmgp

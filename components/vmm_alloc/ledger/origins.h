@@ -1,4 +1,4 @@
-// Where allocations come from: a Python stack, the modules that run in it, and the thread's tag.
+// Where allocations come from: a Python stack, the modules that run in it, the thread's tag, and a role.
 #pragma once
 
 #include <array>
@@ -13,12 +13,21 @@ namespace mmgp {
 
 using OriginId = std::uint32_t;
 
+// See mmgp_role in api/ledger.h.
+enum class Role : std::uint32_t { kUnknown, kWeight, kGradient, kOptimizerState, kActivation, kBackward };
+
 // The table of origins. Callers must hold its owner's lock, except where a method says otherwise.
 class Origins {
  public:
   static constexpr OriginId kOverflow = 0;   // This stands for every origin that comes after the table is full.
   static constexpr OriginId kInherited = 1;  // This stands for all that the allocator before mmgp allocated.
-  static constexpr std::size_t kCapacity = 1 << 17;
+  static constexpr OriginId kUnseen = 2;     // This stands for allocations whose stacks were not read.
+  static constexpr std::size_t kCapacity = 1 << 19;
+
+  struct CallerKey {
+    std::uint64_t hash;
+    bool has_module;
+  };
 
   // While the layout is null, which is the default, no stack is read. A layout must never be freed.
   static inline std::atomic<const python::Layout*> layout{nullptr};
@@ -26,15 +35,25 @@ class Origins {
 
   // These modules have died, so others may get their addresses. Returns the epoch that begins. It needs no lock.
   static std::uint32_t note_deaths(const std::uint64_t* modules, std::size_t count);
-  // Returns a hash of the calling thread's origin. It needs no lock.
-  static std::uint64_t key_of_caller();
+  // Hashes the calling thread's stack, modules and tag. It needs no lock.
+  static CallerKey key_of_caller();
   // Returns `file:line` of the calling thread's innermost frame outside these folders, or nothing. It needs no lock.
   static std::string line_of_caller(const std::vector<std::string>& outside);
-  OriginId find_or_add(std::uint64_t key);
 
-  // Returns fields that each end in a null byte: the tag; the epoch; the address, class's address and class's name of
-  // the innermost module, and then of the outermost; and each frame's file, function and line, from the innermost.
+  // Returns the calling thread's origin. It is kOverflow if that is new and the table has `capacity` origins already.
+  OriginId of_caller(std::uint64_t hash, Role role, std::size_t capacity = kCapacity);
+  // Returns the origin that is like `base` but for its role and, unless they are null, its modules, which must be
+  // alive. It is `base` itself if the table is full.
+  OriginId variant_of(OriginId base, Role role, python::Object inner = nullptr, python::Object outer = nullptr);
+
+  std::size_t size() const { return origins_.size(); }
+  Role role_of(OriginId id) const { return origins_[id].role; }
+  // Returns fields that each end in a null byte: the tag, the epoch, the role, the number of the stack, and the index
+  // of the innermost module's frame; and that module's address, class's address and class's name, and the outermost's.
   std::string describe(OriginId id) const;
+  // Returns each frame's file, function and line, from the innermost, in the same form. The first three stacks are
+  // empty, and belong to the three constants above.
+  std::string describe_stack(std::uint32_t stack) const;
 
  private:
   struct Module {
@@ -43,18 +62,27 @@ class Origins {
     std::uint32_t name = 0;
   };
   struct Origin {
-    std::uint64_t tag = 0;
+    std::uint32_t stack = 0;
     std::uint32_t epoch = 0;
-    Module inner, outer;
-    std::vector<std::uint32_t> frames;
+    std::uint64_t tag = 0;
+    Role role = Role::kUnknown;
+    Module inner{}, outer{};
+    std::uint32_t inner_frame = 0;
   };
 
-  Origin of_caller();
-  std::uint32_t keep(std::string text);
+  template <class Make>
+  OriginId find_or_add(std::uint64_t key, std::size_t capacity, Make make);
+  Origin read_caller(Role role);
+  Module module_at(python::Object module);
+  template <class Make>
+  std::uint32_t text_for(std::uint64_t key, Make make);
 
   std::unordered_map<std::uint64_t, OriginId> by_key_;
-  std::array<std::pair<std::uint64_t, OriginId>, 1024> recent_{};  // This is a quicker copy of a part of `by_key_`.
-  std::vector<Origin> origins_{2};
+  std::array<std::pair<std::uint64_t, OriginId>, 4096> recent_{};  // This is a quicker copy of a part of `by_key_`.
+  std::vector<Origin> origins_{{kOverflow}, {kInherited}, {kUnseen}};
+  // A model's repeated blocks have the same stacks, so each stack is kept once, as indices in `texts_`.
+  std::vector<std::vector<std::uint32_t>> stacks_{origins_.size()};
+  std::unordered_map<std::uint64_t, std::uint32_t> known_stacks_;
   std::vector<std::string> texts_{1};  // These are the texts of frames and the names of classes. The first is empty.
   // This maps a frame's fingerprint, or the hash of a class's name, to its index in `texts_`.
   std::unordered_map<std::uint64_t, std::uint32_t> known_texts_;

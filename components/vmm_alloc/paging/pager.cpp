@@ -218,6 +218,14 @@ bool Pager::could_move(const Caller& caller, void* key) {
                      [&](const auto& each) { return each.is_in_operator && each.address == address; });
 }
 
+void Pager::with_address_of(void* key, const std::function<void(Address)>& visit) {
+  const Registry::Guard guard(registry_);
+  const Storage* storage = registry_.find(key);
+  visit(!storage             ? Address{registry_.framework().address_of(key)}
+        : storage->is_away() ? storage->alias()
+                             : storage->block);
+}
+
 Pager::Stats Pager::stats(int device) {
   const Registry::Guard guard(registry_);
   if (devices_.count(device) == 0) return {};

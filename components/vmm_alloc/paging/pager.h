@@ -50,6 +50,8 @@ class Pager {
   Bytes evictable(int device);
   bool tracks_any();
   bool could_move(const Caller& caller, void* key);
+  // Calls `visit` with the address under which the allocator's observer knows a live storage. Nothing moves meanwhile.
+  void with_address_of(void* key, const std::function<void(Address)>& visit);
   Stats stats(int device);
   void reset_peak(int device);
   std::vector<Site> sites();

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "components/vmm_alloc/torch/autograd_probe.h"
 #include "components/vmm_alloc/torch/backend.h"
 #include "components/vmm_alloc/torch/host_allocator.h"
 
@@ -25,6 +26,7 @@ MMGP_API const char* mmgp_backend_install(mmgp_allocator* core, int32_t leaves_p
     if (torch_api::get()->initialized()) backend->take_over();
     c10::SetAllocator(c10::kCUDA, backend, 255);  // At a lower priority, torch.accelerator keeps the old one.
     torch_api::allocator.store(backend);
+    mmgp_set_autograd_probe(probe_autograd);
     return nullptr;
   } catch (const c10::Error& error) {
     reason = error.what_without_backtrace();

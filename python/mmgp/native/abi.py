@@ -11,7 +11,6 @@ from ctypes import (
     c_double,
     c_int32,
     c_int64,
-    c_uint32,
     c_uint64,
     c_void_p,
     string_at,
@@ -133,14 +132,6 @@ class Bytes(Structure):
         return string_at(self.data, self.size) if self.size else b""
 
 
-class Python(Structure):
-    _fields_ = (
-        fields(c_void_p, "this_thread is_subtype line_at length_of character_at code_type module_type text_type")
-        + fields(c_int64, "thread_frame inner_frame previous code first_local instruction first_instruction")
-        + fields(c_int64, "argument_count first_line file name text_state ascii_text")
-    )
-
-
 Takes = CFUNCTYPE(c_int32, c_void_p, c_uint64)
 Drop = CFUNCTYPE(None, c_void_p)
 
@@ -220,34 +211,10 @@ FUNCTIONS: Signatures = {
     "mmgp_close_route": (Result, c_void_p, c_int32, Pool),
     "mmgp_release_pool": (Result, c_void_p, c_int32, Pool),
     "mmgp_set_ledger": (Result, c_void_p, c_void_p),
+    "mmgp_explain_failure": (Result, c_char_p),
     "mmgp_set_tracing": (Result, c_void_p, c_int32),
     "mmgp_take_trace": (Result, c_void_p, POINTER(Bytes)),
     "mmgp_map_pages": (Result, c_void_p, c_int32, c_uint64, POINTER(c_uint64), POINTER(Bytes)),
     "mmgp_simulated_stream": (Result, c_void_p, POINTER(Stream)),
     "mmgp_simulated_usage": (Result, c_void_p, POINTER(DriverUsage)),
-}
-
-LEDGER_FUNCTIONS: Signatures = {
-    "mmgp_swap_tag": (c_uint64, c_uint64),
-    "mmgp_note_deaths": (c_uint32, POINTER(c_uint64), c_uint64),
-    "mmgp_open_ledger": (Result, POINTER(c_void_p)),
-    "mmgp_set_python": (Result, POINTER(Python)),
-    "mmgp_set_least": (Result, c_void_p, c_uint64),
-    "mmgp_begin_phase": (Result, c_void_p),
-    "mmgp_reset_origin_totals": (Result, c_void_p),
-    "mmgp_take_peaks": (Result, c_void_p, c_int32, POINTER(c_uint64), POINTER(c_uint64)),
-    "mmgp_list_devices": (Result, c_void_p, POINTER(Bytes)),
-    "mmgp_list_groups": (
-        Result,
-        c_void_p,
-        c_int32,
-        c_int32,
-        c_uint64,
-        POINTER(c_uint64),
-        POINTER(c_double),
-        POINTER(Bytes),
-    ),
-    "mmgp_list_largest": (Result, c_void_p, c_int32, c_uint64, c_uint64, POINTER(Bytes)),
-    "mmgp_list_totals": (Result, c_void_p, POINTER(Bytes)),
-    "mmgp_describe_origin": (Result, c_void_p, c_uint32, POINTER(Bytes)),
 }

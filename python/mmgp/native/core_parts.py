@@ -265,6 +265,10 @@ class Telemetry(_Part):
     def set_listener(self, listener: abi.FunctionPointer | None) -> None:
         self._c.mmgp_set_listener(self._handle, listener or abi.Listener())
 
+    def explain_failure(self, text: str) -> None:
+        """Adds to the message of the out-of-memory error that this thread's listener is being told of."""
+        self._c.mmgp_explain_failure(text.encode(errors="replace"))
+
     def set_ledger(self, ledger: c_void_p | None) -> None:
         self._c.mmgp_set_ledger(self._handle, ledger)
 

@@ -1,24 +1,18 @@
-"""vmm_alloc's ledger of who holds each large allocation."""
+"""vmm_alloc's ledger of who holds each allocation."""
 
 import ctypes
 import struct
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mmgp.native import abi, python_layout
-from mmgp.native.vmm_alloc import Library, raise_on_error
+from mmgp._analysis.moments import Group, unpack_groups
+from mmgp.native import abi, ledger_abi, python_layout
+from mmgp.native.ledger_abi import Activity, Ownership, Role, When
+from mmgp.native.vmm_alloc import Core, Library, raise_on_error
 
-_GROUP, _TOTALS = struct.Struct("4Q2d"), struct.Struct("4Qd")
+_TOTALS = struct.Struct("4Qd")
 
-
-class Group(NamedTuple):
-    origin: int
-    allocations: int
-    bytes: int
-    largest: int
-    oldest_s: float
-    newest_s: float
+Frame = tuple[str, str, int]  # A frame is a file, a function and a line.
 
 
 class Totals(NamedTuple):
@@ -29,17 +23,13 @@ class Totals(NamedTuple):
     lifetimes: float
 
 
-class Moment(NamedTuple):
-    """What was live on a device at one time. The groups stay packed, because most are never read."""
+class Reading(NamedTuple):
+    """What was live on a device at one time. The groups are packed."""
 
-    device: int
-    t: float
     total: int
-    packed: bytes
-
-    def groups(self, most: int | None = None) -> list[Group]:
-        """Returns the groups, largest first."""
-        return _groups(self.packed if most is None else self.packed[: most * _GROUP.size])
+    seconds_ago: float
+    phase: int
+    groups: bytes
 
 
 class Module(NamedTuple):
@@ -51,9 +41,11 @@ class Module(NamedTuple):
 class Origin(NamedTuple):
     tag: int
     epoch: int  # The epoch rises each time that a known model is destroyed.
+    role: Role
+    stack: int
+    inner_frame: int  # This is the index in the stack of the frame that `inner` runs in.
     inner: Module
     outer: Module
-    frames: list[tuple[str, str, int]]  # Each frame is a file, a function and a line. The innermost comes first.
 
 
 class Ledger:
@@ -64,7 +56,7 @@ class Ledger:
 
     def __init__(self, library: Library) -> None:
         self._c = ctypes.PyDLL(str(library.path))
-        abi.declare(self._c, abi.LEDGER_FUNCTIONS, raise_on_error)
+        abi.declare(self._c, ledger_abi.FUNCTIONS, raise_on_error)
         self.watcher: abi.FunctionPointer = self._c.mmgp_note_in_ledger  # Another allocator reports through this.
         self.handle = ctypes.c_void_p()
         self._c.mmgp_open_ledger(self.handle)
@@ -89,29 +81,46 @@ class Ledger:
     def set_min_bytes(self, nbytes: int) -> None:
         self._c.mmgp_set_least(self.handle, nbytes)
 
-    def begin_phase(self) -> None:
-        self._c.mmgp_begin_phase(self.handle)
+    def begin_phase(self) -> int:
+        """Returns the new phase's number."""
+        self._c.mmgp_begin_phase(self.handle, phase := ctypes.c_uint32())
+        return phase.value
 
     def reset_totals(self) -> None:
         self._c.mmgp_reset_origin_totals(self.handle)
 
-    def take_peaks(self, device: int) -> tuple[int, int]:
-        """Returns the peaks of the allocated and of the reserved bytes since the last call."""
-        self._c.mmgp_take_peaks(self.handle, device, allocated := ctypes.c_uint64(), reserved := ctypes.c_uint64())
-        return allocated.value, reserved.value
+    def claim(self, core: Core | None, ownership: Ownership) -> None:
+        """Says what a storage is. The caller must keep it and its modules alive meanwhile."""
+        self._c.mmgp_claim_allocation(self.handle, core and core.handle, ownership)
+
+    def unclaimed(self, seconds: float) -> int:
+        """Sums the allocations that have no role, and are at least this old."""
+        total, nbytes = 0, ctypes.c_uint64()
+        for device in self.devices():
+            self._c.mmgp_sum_unclaimed(self.handle, device, seconds, nbytes)
+            total += nbytes.value
+        return total
+
+    def origin_of_caller(self, nbytes: int) -> int:
+        self._c.mmgp_origin_of_caller(self.handle, nbytes, origin := ctypes.c_uint32())
+        return origin.value
+
+    def take_activity(self, device: int) -> Activity:
+        """Returns a device's figures, with the peaks since the last call."""
+        self._c.mmgp_take_activity(self.handle, device, activity := Activity())
+        return activity
 
     def devices(self) -> list[int]:
         self._c.mmgp_list_devices(self.handle, devices := abi.Bytes())
         return list(memoryview(devices.read()).cast("i"))
 
-    def moment(self, device: int, at_peak: bool, min_bytes: int) -> Moment:
-        total, age, groups = ctypes.c_uint64(), ctypes.c_double(), abi.Bytes()
-        self._c.mmgp_list_groups(self.handle, device, at_peak, min_bytes, total, age, groups)
-        return Moment(device, time.perf_counter() - age.value, total.value, groups.read())
+    def read(self, device: int, when: When, min_bytes: int) -> Reading:
+        self._c.mmgp_get_moment(self.handle, device, when, min_bytes, moment := ledger_abi.Moment())
+        return Reading(moment.total, moment.seconds_ago, moment.phase, moment.groups.read())
 
     def largest(self, device: int, min_bytes: int, most: int) -> list[Group]:
         self._c.mmgp_list_largest(self.handle, device, min_bytes, most, groups := abi.Bytes())
-        return _groups(groups.read())
+        return unpack_groups(groups.read())
 
     def totals(self) -> list[Totals]:
         self._c.mmgp_list_totals(self.handle, totals := abi.Bytes())
@@ -119,13 +128,16 @@ class Ledger:
 
     def origin(self, number: int) -> Origin:
         self._c.mmgp_describe_origin(self.handle, number, packed := abi.Bytes())
-        tag, epoch, *fields = packed.read().decode(errors="replace").split("\0")[:-1]
-        inner, outer, *frames = zip(fields[::3], fields[1::3], fields[2::3], strict=True)
-        modules = [Module(int(address), int(kind), name) for address, kind, name in (inner, outer)]
-        return Origin(
-            int(tag), int(epoch), modules[0], modules[1], [(file, name, int(line)) for file, name, line in frames]
-        )
+        tag, epoch, role, stack, frame, *modules = _fields_of(packed)
+        inner, outer = (Module(int(address), int(kind), name) for address, kind, name in (modules[:3], modules[3:]))
+        return Origin(int(tag), int(epoch), Role(int(role)), int(stack), int(frame), inner, outer)
+
+    def stack(self, number: int) -> list[Frame]:
+        """Returns a stack's frames, from the innermost."""
+        self._c.mmgp_describe_stack(self.handle, number, packed := abi.Bytes())
+        fields = _fields_of(packed)
+        return list(zip(fields[::3], fields[1::3], map(int, fields[2::3]), strict=True))
 
 
-def _groups(packed: bytes) -> list[Group]:
-    return list(map(Group._make, _GROUP.iter_unpack(packed)))
+def _fields_of(packed: abi.Bytes) -> list[str]:
+    return packed.read().decode(errors="replace").split("\0")[:-1]

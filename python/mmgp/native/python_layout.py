@@ -5,7 +5,7 @@ import sys
 import sysconfig
 import types
 
-from mmgp.native import abi
+from mmgp.native import ledger_abi
 
 _FIELDS = (
     *("thread_frame", "inner_frame", "previous", "code", "first_local", "instruction"),
@@ -31,14 +31,14 @@ _STATE_IN_TEXT = 32
 _COMPACT_ASCII = 0x60
 
 
-def find(module_type: type | None) -> abi.Python | None:
+def find(module_type: type | None) -> ledger_abi.Python | None:
     """Returns this interpreter's frame layout, or None if its frames are not known to be readable."""
     offsets = _OFFSETS.get(sys.version_info[:2])
     is_special = any(map(sysconfig.get_config_var, ("Py_GIL_DISABLED", "Py_TRACE_REFS")))
     if offsets is None or is_special or sys.implementation.name != "cpython" or sys.maxsize < 1 << 32:
         return None
     functions = {key: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for key, name in _FUNCTIONS.items()}
-    layout = abi.Python(**dict(zip(_FIELDS, offsets, strict=True)), **functions)
+    layout = ledger_abi.Python(**dict(zip(_FIELDS, offsets, strict=True)), **functions)
     layout.first_instruction = types.CodeType.__basicsize__ if sys.version_info >= (3, 11) else -1
     layout.code_type, layout.module_type = id(types.CodeType), id(module_type) if module_type else None
     layout.text_state, layout.ascii_text = _STATE_IN_TEXT, sys.getsizeof("") - 1
@@ -46,7 +46,7 @@ def find(module_type: type | None) -> abi.Python | None:
     return layout if _try_out(layout, None, None) else None
 
 
-def _can_read_texts(layout: abi.Python) -> bool:
+def _can_read_texts(layout: ledger_abi.Python) -> bool:
     def is_plain(text: str) -> bool:
         return ctypes.c_uint8.from_address(id(text) + layout.text_state).value & _COMPACT_ASCII == _COMPACT_ASCII
 
@@ -58,11 +58,11 @@ def _can_read_texts(layout: abi.Python) -> bool:
     )
 
 
-def _try_out(layout: abi.Python, second: None, third: None) -> bool:
+def _try_out(layout: ledger_abi.Python, second: None, third: None) -> bool:
     return _fits(layout)
 
 
-def _fits(layout: abi.Python) -> bool:
+def _fits(layout: ledger_abi.Python) -> bool:
     """Compares the layout with what Python says of its caller's frame."""
     own = sys._getframe()
     caller = sys._getframe(1)

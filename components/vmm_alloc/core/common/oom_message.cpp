@@ -58,6 +58,7 @@ std::string oom_message(const Shortage& it) {
           " is free but lies in pages that are partly in use. " + others_text(it);
   if (it.asleep > 0) text += "Sleeping regions have " + in_words(it.asleep) + " of the tensors. ";
   if (!it.refusal.empty()) text += "It cannot spill: " + it.refusal + ". ";
+  if (!it.holders.empty()) text += it.holders + " ";
   return text + "Try next: " + advice(it) + ".";
 }
 

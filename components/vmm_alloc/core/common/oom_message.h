@@ -22,6 +22,7 @@ struct Shortage {
   std::optional<OtherProcessUsage> others;
   bool spill_would_help = false;
   std::string refusal;  // Why RAM did not help.
+  std::string holders;  // Sentences on who holds the memory.
 };
 
 // Libraries know the error by its first words, which are PyTorch's.

@@ -8,6 +8,9 @@ namespace {
 // How often in a row a pressure callback may claim success while nothing is freed.
 constexpr int kMostIdleAnswers = 8;
 
+// This is the failure that the calling thread's listener is being told of.
+thread_local Shortage* failure_being_told = nullptr;
+
 int checked(int index) {
   if (index < 0 || index >= kMaxDevices) throw std::invalid_argument("there is no device " + std::to_string(index));
   return index;
@@ -301,8 +304,16 @@ void Allocator::give_up(Device& target, const OutOfMemory& error) {
   } catch (const RamShort&) {
     shortage.spill_would_help = false;
   }
-  tell(Notice::kOutOfMemory, shortage.device, error.size);
+  {
+    const std::unique_ptr<Shortage, void (*)(Shortage*)> telling(failure_being_told = &shortage,
+                                                                 [](Shortage*) { failure_being_told = nullptr; });
+    tell(Notice::kOutOfMemory, shortage.device, error.size);
+  }
   throw OutOfMemory(oom_message(shortage), error.size);
+}
+
+void Allocator::explain_failure(const char* text) {
+  if (failure_being_told) failure_being_told->holders = text;
 }
 
 void Allocator::tell(Notice notice, int index, Bytes size) {

@@ -70,6 +70,8 @@ class Allocator {
   void refresh();
   void set_spill_veto(SpillVeto veto);
   void set_listener(Listener listener);
+  // While it is told of a failed request, the listener may add sentences to that error's message.
+  static void explain_failure(const char* text);
   void set_observer(const Observer& observer);
 
   Device& device(int index);

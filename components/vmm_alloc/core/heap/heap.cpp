@@ -139,10 +139,10 @@ Extent Heap::spill(Arena& arena, Bytes size, Bytes most_in_vram) {
   return {found};
 }
 
-bool Heap::is_spilled(const Place& place) const {
-  bool found = false;
-  for_each_part(place, [&](Range, bool in_ram) { found = found || in_ram; });
-  return found;
+Bytes Heap::spilled_in(const Place& place) const {
+  Bytes sum = 0;
+  for_each_part(place, [&](Range part, bool in_ram) { sum += in_ram ? part.size() : 0; });
+  return sum;
 }
 
 void Heap::sleep(bool keep) {

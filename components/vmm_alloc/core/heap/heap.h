@@ -54,7 +54,8 @@ class Heap {
 
   // Places a block that has at most so many bytes in VRAM. It throws RamShort if RAM is short.
   Extent spill(Arena& arena, Bytes size, Bytes most_in_vram);
-  bool is_spilled(const Place& place) const;
+  bool is_spilled(const Place& place) const { return spilled_in(place) > 0; }
+  Bytes spilled_in(const Place& place) const;
   Bytes spilled() const { return usage_.spilled; }
   // These need an idle device, on which no thread may launch work (see vm/mover.h). `fixed` are pages that must stay as
   // they are.

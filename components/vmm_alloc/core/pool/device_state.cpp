@@ -121,8 +121,16 @@ void DeviceState::update_stats(Pool* changed) {
 
 void DeviceState::notify(Change::Kind kind, const Block& block) const {
   if (!observer) return;
+  const bool is_live = kind == Change::Kind::kAllocated || kind == Change::Kind::kMoved;
   observer({kind, block.address(), block.requested, block.arena->timeline.stream(), block.pool->id,
-            counters.allocated_bytes.all.current, resources.reserved(), moving});
+            counters.allocated_bytes.all.current, resources.reserved(), moving,
+            is_live ? block.pool->away(block) : Away{}});
+}
+
+void DeviceState::notify_of_moves(const Pool& pool) {
+  blocks.for_each([&](const Block& block) {
+    if (block.pool == &pool) notify(Change::Kind::kMoved, block);
+  });
 }
 
 void DeviceState::notify_of_inherited() const {

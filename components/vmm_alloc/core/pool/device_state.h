@@ -52,6 +52,7 @@ struct DeviceState {
   // Brings the statistics up to date. If the caller passes a pool, no other one but the main pool may have changed.
   void update_stats(Pool* changed = nullptr);
   void notify(Change::Kind kind, const Block& block) const;
+  void notify_of_moves(const Pool& pool);
   // An upper bound on what a synchronisation could free. It is no exact figure, as lent bytes can be in two blocks.
   Bytes cached() const;
 

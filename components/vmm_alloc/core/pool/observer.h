@@ -8,6 +8,14 @@
 
 namespace mmgp {
 
+// The part of an allocation that is not in VRAM.
+struct Away {
+  enum class Kind : std::uint32_t { kNone, kSpilled, kPagedOut, kAsleep };
+
+  Kind kind = Kind::kNone;
+  Bytes bytes = 0;
+};
+
 struct Change {
   enum class Kind {
     kAllocated,
@@ -21,6 +29,7 @@ struct Change {
     kPoolReleased,        // Its last user has released the pool.
     kInherited,           // `size` is what the earlier allocator's tensors take now.
     kFreedWhilePagedOut,  // `address` is the tensor's alias.
+    kMoved,               // The block may have gone to sleep, or come back to VRAM, at the same address.
   };
 
   Kind kind;
@@ -32,6 +41,7 @@ struct Change {
   Bytes reserved = 0;
   // This is set if the pager allocates or frees the block, so that its tensor is neither born nor dead.
   Address alias{};
+  Away away{};  // This is set for a block that is allocated or has moved.
 };
 
 // It is called under the device's lock, by the thread that made the change.

@@ -51,6 +51,12 @@ void Pool::free(const Block& block) {
   }
 }
 
+Away Pool::away(const Block& block) const {
+  if (heap.pages().asleep()) return {Away::Kind::kAsleep, block.size()};
+  const Bytes spilled = spills_whole() ? block.size() : heap.spilled() > 0 ? heap.spilled_in(block.place()) : 0;
+  return spilled > 0 ? Away{Away::Kind::kSpilled, spilled} : Away{};
+}
+
 BlockInfo Pool::info_of(const Block& block, BlockInfo::State state) const {
   BlockInfo piece{block.extent.place.range, block.requested, state, block.arena->timeline.stream(), id, {}, {}, 0};
   if (segments) {

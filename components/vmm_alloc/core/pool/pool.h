@@ -47,6 +47,7 @@ struct Pool {
   std::optional<Extent> allocate_at(Arena& arena, Range range);
   void free(const Block& block);
 
+  Away away(const Block& block) const;
   BlockInfo info_of(const Block& block, BlockInfo::State state) const;
   void list_free(std::vector<BlockInfo>& pieces) const;
   // Lists the pages by address. A slab counts as used.

@@ -33,6 +33,7 @@ Bytes Regions::sleep(PoolId region, bool keep) {
     if (!reclaimer_.release_spare_ram()) throw;
     pool->heap.sleep(keep);
   }
+  state_.notify_of_moves(*pool);
   return excess(before, state_.resources.reserved());
 }
 
@@ -50,6 +51,7 @@ Bytes Regions::wake(PoolId region) {
     const VramBudget::ScopedIgnoreHeadroom ignore_headroom(state_.budget);
     if (!try_to_wake()) throw OutOfMemory("", size);
   }
+  state_.notify_of_moves(*pool);
   return size;
 }
 

@@ -44,7 +44,9 @@ Bytes Spiller::unspill() {
         if (!shared.contains(page)) shared.add(page);
       });
     });
+    const bool had_spilled = pool.heap.spilled() > 0;
     pool.heap.unspill(state_.budget, shared);
+    if (had_spilled) state_.notify_of_moves(pool);
   });
   state_.update_stats();
   return before - state_.counters.spilled.current;

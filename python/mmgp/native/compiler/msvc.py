@@ -39,11 +39,12 @@ class Msvc(Compiler):
         return []  # Only what the headers mark is exported.
 
     def linkable(self, library: Path, components: Path, scratch: Path) -> str:
-        """PyTorch ships its import libraries. vmm_alloc's is made from its header, whichever compiler built it."""
+        """PyTorch ships its import libraries. vmm_alloc's is made from its headers, whichever compiler built it."""
         if library.stem != "vmm_alloc":
             return str(library.with_suffix(".lib"))
-        header = (components / "vmm_alloc/api/vmm_alloc.h").read_text(encoding="utf-8")
-        names = re.findall(r"^MMGP_API [^(]*?(\w+)\(", header, re.MULTILINE)
+        headers = [components / "vmm_alloc/api" / name for name in ("vmm_alloc.h", "ledger.h", "paging.h")]
+        text = "".join(header.read_text(encoding="utf-8") for header in headers)
+        names = re.findall(r"^MMGP_API [^(]*?(\w+)\(", text, re.MULTILINE)
         definition, imports = scratch / "vmm_alloc.def", scratch / "vmm_alloc.lib"
         definition.write_text("\n".join([f"LIBRARY {library.name}", "EXPORTS", *names, ""]), encoding="ascii")
         tool = shutil.which("lib", path=(self.environment or {}).get("PATH")) or "lib"
