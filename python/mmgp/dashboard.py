@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 from mmgp import agent, protocol
+from mmgp.agent import messages
 from mmgp.errors import UnavailableError
 from mmgp.protocol import files, leases
 
@@ -43,6 +44,18 @@ class Dashboard:
                 self._lease.settimeout(_SECONDS_TO_STOP)
                 self._lease.recv(1)
             self._lease.close()
+
+    def has_ended(self, seconds: float = 0) -> bool:
+        """Waits up to `seconds` for the server to end, and returns whether it has, or this claim was given up."""
+        if self not in _open:
+            return True
+        self._lease.settimeout(seconds)
+        try:
+            return not self._lease.recv(1, socket.MSG_PEEK)
+        except (TimeoutError, BlockingIOError):
+            return False
+        except OSError:
+            return True
 
     def __enter__(self) -> "Dashboard":
         return self
@@ -165,8 +178,7 @@ def _bind(port: int | None) -> socket.socket:
 
 
 def _at_exit() -> None:
-    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-    has_crashed = isinstance(getattr(sys, "last_value", None), Exception) and not is_interactive
+    has_crashed = isinstance(messages.uncaught_exception(), Exception)
     if has_crashed and _open:
         print(leases.stay_notice(_open[0].url), file=sys.stderr)
     for handle in list(_open):

@@ -72,6 +72,10 @@ class FakeGpu:
     def wait_event(self, event):
         event.synchronize()
 
+    def wait_for(self, uploads, stream):
+        for event in uploads:
+            stream.wait_event(event)
+
     def memory(self):
         return self.total - self.allocated, self.total
 

@@ -4,7 +4,9 @@ import asyncio
 import sys
 import threading
 
+from mmgp._analysis.moments import unpack_groups
 from mmgp.native.ledger import Ledger
+from mmgp.native.ledger_abi import When
 from mmgp.native.vmm_alloc import Core, Library
 
 core = Core(library := Library(), simulated_vram=1 << 30)
@@ -32,9 +34,11 @@ class Inner(Module):
 
 def check(module):
     address, expected = core.allocate(512, stream), stack_of(sys._getframe())
-    origin = ledger.origin(ledger.moment(0, False, 0).groups()[0].origin)
+    origin = ledger.origin(unpack_groups(ledger.read(0, When.NOW, 0).groups)[0].origin)
+    frames = ledger.stack(origin.stack)
     core.free(address)
-    assert origin.frames[1:] == expected[:95], (origin.frames, expected)
+    assert frames[1:] == expected[:95], (frames, expected)
+    assert frames[origin.inner_frame][1] == "check"
     assert (origin.inner.address, origin.inner.class_name) == (id(module), type(module).__name__)
 
 

@@ -94,14 +94,14 @@ def test_a_bad_or_stalled_reader_loses_only_its_own_connection():
         return not agent.start()._links
 
     eventually(flood)
-    assert first(connect()[1], "events")["skipped"] > 0
+    assert first(connect()[1], "events")["events"]
 
 
 @in_child("any")
 def test_an_agent_that_fails_turns_itself_off():
     with pytest.warns(RuntimeWarning, match="turned itself off"):  # noqa: PT031
         broken = agent.start()
-        broken._sampler = None
+        broken.timeline.sampler = None
         broken._thread.join()
     assert os.listdir(os.environ["MMGP_RUNTIME_DIR"]) == []
     assert agent.start().is_running
@@ -120,7 +120,8 @@ def test_a_forked_child_leaves_its_parents_agent_alone():
 @in_child("gpu")
 def test_captures_and_backward_passes_survive_an_agent_that_never_rests():
     mmgp.install()
-    service._SAMPLES_WATCHED = service._TICK = service._LEAST_REST = service._MOST_REST = 0.001
+    service._SAMPLES_WATCHED = service._SAMPLES_AT_LEAST = service._TICK = 0.001
+    service._LEAST_BETWEEN_MAPS = service._MOST_BETWEEN_MAPS = 0.001
     sampler._SECONDS_BETWEEN_ASKING_THE_DRIVER = 0
     connection, messages = connect()
     layer, x = torch.nn.Linear(1024, 1024).cuda(), torch.ones(2048, 1024, device="cuda")
@@ -133,5 +134,5 @@ def test_captures_and_backward_passes_survive_an_agent_that_never_rests():
     graph.replay()
     assert torch.equal(y, layer(x))
     connection.sendall(b'{"type": "report", "kind": "vram"}\n')
-    lines = [each["line"] for each in first(messages, "report")["report"]["origins"]]
-    assert any("backward()" in line for line in lines), lines
+    holders = first(messages, "report")["report"]["live"][0]["holders"]
+    assert [each["model"] for each in holders if each["role"] == "gradients"] == ["Linear"], holders

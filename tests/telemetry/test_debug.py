@@ -11,8 +11,7 @@ import torch
 import mmgp
 from isolation import in_child, python
 from jobs import Outer
-from mmgp._telemetry import names
-from mmgp._telemetry.names import NAMES
+from mmgp._telemetry.census import CENSUS
 from mmgp._telemetry.recorder import VRAM
 from mmgp.agent import messages
 from mmgp.allocator import debug, ram_debug
@@ -84,29 +83,22 @@ def test_large_allocations_have_owners_unasked_and_stop_and_reset_hold():
     empty(50)
     debug.stop()
     tensors.append(empty(30))
-    assert held(report := report_of(), report["phases"][0]) == [(50,), (4,), (1,)]
+    assert held(report := report_of(), report["phases"][0]) == [(50,), (4,), (1,), (1,)]
     debug.reset()
     assert held(report := report_of(), report["phases"][0]) == [(30,), (4,)]
     assert not any(each["allocations"] for each in report["origins"])
 
 
 @in_child()
-def test_an_origin_that_waits_for_a_search_is_named_by_anyones():
+def test_an_origin_is_described_anew_once_its_model_is_found():
     mmgp.install()
-    names._IDLE_PER_SEARCH = 1e9
-    models, kept = [Outer() for _ in range(3)], []
-
-    def origin_of(model, mib):
-        kept.append(model(mib))
-        return next(each.origin for each in VRAM.live()[0].groups() if each.bytes == mib * MIB)
-
-    VRAM.describe([origin_of(models[0], 20)])
-    second = origin_of(models[1], 22)
-    assert VRAM.describe([second], patience=1000)[second]["module"] == "Keeper"
-    NAMES.discover([VRAM.ledger.origin(second)], 0)
-    third = origin_of(models[2], 24)
-    described = VRAM.describe([second, third], patience=1000)
-    assert (described[second]["module"], described[third]["module"]) == ("blocks.0", "Keeper")
+    model = Outer()
+    _kept = model(20)
+    ((_, moment),) = VRAM.findings().live
+    assert [each.module for each in VRAM.describe(moment.origins()).values()] == ["Keeper"]
+    assert CENSUS.take_if_affordable()
+    assert [each.module for each in VRAM.describe(moment.origins()).values()] == ["blocks.0"]
+    assert not CENSUS.take_if_affordable()
 
 
 @in_child()
@@ -223,7 +215,7 @@ def test_summary_and_diff_read_stored_reports(tmp_path):
     stored = STORED / "vram-1.json"
     summary = command("summary", stored).stdout
     assert "## Out of memory in decode on GPU 0, asking for 500.00 MiB" in summary
-    assert "| 100.00 MiB | 1 |" in summary
+    assert r"| dit | blocks.\* | 120.00 MiB |" in summary
     assert "| tensors | 16.00 MiB |" in command("summary", STORED / "ram-1.json").stdout
     grown = json.loads(stored.read_text())
     grown["live"][0]["groups"][0]["bytes"] += MIB

@@ -18,7 +18,7 @@ import pytest
 
 import mmgp
 from mmgp import private_folder, protocol
-from mmgp._telemetry import names
+from mmgp._telemetry import stacks
 from mmgp.protocol import files, leases, tcp
 from mmgp.protocol.wide_selector import WideSelector
 from mmgp.sizes import MIB
@@ -279,7 +279,7 @@ print(json.dumps([before, during, process_ram()]))
 
 def test_frames_are_told_apart_however_a_path_is_spelled():
     spell = str.swapcase if IS_WINDOWS else str
-    own = names._frame(spell(str(Path.cwd() / "job.py")), "main", 1)
+    own = stacks._frame(spell(str(Path.cwd() / "job.py")), "main", 1)
     assert own == (f"{spell('job.py')}:1 in main", False, False)
-    assert [names._frame(spell(each.__file__), "f", 1).is_framework for each in (json, mmgp)] == [True, True]
-    assert names._frame(httpx.__file__, "f", 1) == (f"{Path('httpx', '__init__.py')}:1 in f", False, True)
+    assert [stacks._frame(spell(each.__file__), "f", 1).is_framework for each in (json, mmgp)] == [True, True]
+    assert stacks._frame(httpx.__file__, "f", 1) == (f"{Path('httpx', '__init__.py')}:1 in f", False, True)

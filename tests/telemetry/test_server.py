@@ -96,7 +96,7 @@ def test_missing_packages_are_named(monkeypatch):
     [
         (b"nonsense\n", "malformed"),
         (b'{"type": "samples", "samples": [{"a": 1}]}\n', "no time"),
-        (b'{"type": "hello", "protocol": 2, "pid": 1, "command": "", "rank": null, "started": 0}\n', "protocol 2"),
+        (b'{"type": "hello", "protocol": 9, "pid": 1, "command": "", "rank": null, "started": 0}\n', "protocol 9"),
         (None, "over 64 MiB"),
     ],
 )
@@ -178,9 +178,7 @@ def test_without_install_it_watches_pytorchs_allocator(machine):
     assert job.end_with() == ""
 
 
-@pytest.mark.parametrize(
-    ("end", "state"), [("empty(900)", "finished"), ("import os; os.kill(os.getpid(), 9)", "killed")]
-)
+@pytest.mark.parametrize(("end", "state"), [("empty(900)", "failed"), ("import os; os.kill(os.getpid(), 9)", "killed")])
 def test_after_a_crash_it_stays_as_long_as_it_says(end, state):
     job = Job(MMGP_DASHBOARD_STAY=12)
     job.run("mmgp.install(vram_limit='100MiB')")
@@ -194,7 +192,9 @@ def test_after_a_crash_it_stays_as_long_as_it_says(end, state):
 def test_the_command_shows_a_failure_of_a_process_that_died_unwatched(runtime_folder):
     job = Job()
     job.run("mmgp.install(vram_limit='100MiB'); exec('try: empty(200)\\nexcept RuntimeError: kept = Outer()(60)')")
-    eventually(lambda: any(b"mmgp-report" in each.read_bytes() for each in Path(runtime_folder).glob("*.post-mortem")))
+    eventually(
+        lambda: any(b"out_of_memory" in each.read_bytes() for each in Path(runtime_folder).glob("*.post-mortem"))
+    )
     job.end_with("import os; exec('try: empty(70)\\nfinally: os._exit(1)')")
     command = subprocess.Popen(
         [sys.executable, "-m", "mmgp", "dashboard", "--port", "0"], env=environment(), stdout=subprocess.PIPE, text=True

@@ -16,7 +16,7 @@ from mmgp._install.settings import Spill
 from mmgp._telemetry.notices import Notices
 from mmgp._telemetry.recorder import VRAM
 from mmgp._torch import requirements, torch_settings
-from mmgp._torch.devices import Device, Nvml, index_of
+from mmgp._torch.devices import NVML, Device, index_of
 from mmgp._torch.driver_probe import Driver
 from mmgp.errors import UnavailableError
 from mmgp.native import abi
@@ -44,7 +44,6 @@ class Installation:
         self.pressure = Pressure()
         self.on_first_request: Callable[[], None] | None = None  # This is called just before the first allocation.
         self._notices: Notices | None = None
-        self._nvml = Nvml()
         self._lock = threading.RLock()
 
     def install(self, mode: Mode, policy: abi.Policy) -> None:
@@ -86,7 +85,7 @@ class Installation:
         with self._lock:
             if self.core is None:
                 return
-            self.spills = bool(spill)
+            self.spills = VRAM.spills = bool(spill)
             self.pages = self.spills and spill != "in_place" and self._connect_pager("spills tensors in place")
             # The pager chooses better than lifetime prediction, so under it nothing spills in place ahead of need.
             in_place = abi.Spill.SHORTFALL if self.pages else abi.Spill.AHEAD
@@ -123,9 +122,6 @@ class Installation:
         else:
             self.pager.set_mode(Paging.WATCHING if self._records_uses else Paging.OFF)
 
-    def free_by_nvml(self, index: int) -> int | None:
-        return self._nvml.free(index)
-
     def memory(self, device: Device) -> tuple[int, int]:
         """Returns the VRAM that the allocator may still take on a GPU, and the GPU's size. This starts CUDA."""
         import torch
@@ -137,7 +133,7 @@ class Installation:
         else:
             memory = self.core.memory(index)
             room, total = memory.room, memory.total
-        system_free = self._nvml.free(index)
+        system_free = NVML.free(index)
         return (room if system_free is None else min(room, system_free)), total
 
     def _install_vmm(self, policy: abi.Policy, driver: Driver) -> None:

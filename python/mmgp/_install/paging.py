@@ -43,6 +43,7 @@ class PagerConnection:
         for package in variables.read(variables.VOUCH, parse_packages) or ():
             self.vouch_for(package)
         library = library or PagerLibrary(Torch.installed(), core.library)
+        VRAM.has_pager = True
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             library.connect(core, self._claims.of_caller, torch.empty(0, device="cpu"), on_cpu)
         self.library = library

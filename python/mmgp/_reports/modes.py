@@ -2,6 +2,7 @@
 
 from mmgp._reports import reports
 from mmgp._telemetry import events
+from mmgp._telemetry.census import CENSUS
 from mmgp._telemetry.recorder import Recorder
 
 
@@ -14,6 +15,7 @@ def start(recorder: Recorder, min_mb: float) -> None:
 
 def stop(recorder: Recorder) -> None:
     if recorder.is_debugging:
+        CENSUS.take()
         recorder.stop()
         events.stop()
 
@@ -24,7 +26,10 @@ def reset(recorder: Recorder) -> None:
 
 
 def mark(recorder: Recorder, name: str) -> None:
-    recorder.begin_phase(check_name("a phase", name))
+    check_name("a phase", name)
+    if recorder.is_debugging:  # The peak of the phase that ends is about to be put aside.
+        CENSUS.take_if_affordable()
+    recorder.begin_phase(name)
     events.record("mark", name)
 
 

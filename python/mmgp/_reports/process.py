@@ -15,9 +15,8 @@ def ram_split() -> dict[str, Any]:
     """Splits the process's RAM by use, in bytes. Tensors too small for the RAM allocator count under `rest`."""
     process, tensors = events.process_ram(), ram.stats()
     pinned = {owner: nbytes for owner, (_, nbytes) in HOST_MEMORY.pinned_by_owner().items()}
-    known = (
-        tensors["live"] + tensors["cached"] + sum(v for owner, v in pinned.items() if owner not in _MADE_BY_THE_DRIVER)
-    )
+    outside = sum(pinned.get(owner, 0) for owner in _MADE_BY_THE_DRIVER)
+    known = tensors["live"] + tensors["cached"] + sum(pinned.values()) - outside
     return {
         "resident": process["ram_resident"],
         "private": process["ram_private"],
@@ -25,6 +24,7 @@ def ram_split() -> dict[str, Any]:
         "cache": tensors["cached"],
         "spill": pinned.pop(_SPILL, 0) + pinned.pop("paging", 0),
         "pinned": pinned,
+        "outside": outside,
         "rest": max(process["ram_resident"] - known, 0),
     }
 

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mmgp._reports.report_files import Report
+from mmgp._analysis.breakdown import ROLES, break_down
+from mmgp._analysis.moments import Group, Origin
+from mmgp._analysis.report import Report
 from mmgp._telemetry.event_format import escape, table, timeline_json
 from mmgp.sizes import in_words
 
@@ -55,7 +57,7 @@ def diff(first: Report, second: Report) -> str:
 
 def _overview(report: Report, shown_phases: Sequence[Mapping[str, Any]], rows: int) -> Iterator[str]:
     yield f"# {escape(report['kind']).upper()} report" + " of a simulated GPU" * report["simulated"]
-    yield f"Made at {escape(report['created'])}. Allocations from {in_words(report['min_bytes'])} up have an origin."
+    yield f"Made at {escape(report['created'])}. Allocations from {in_words(report['min_bytes'])} up are all recorded."
     if process := report.get("process"):
         pinned = [(f"pinned by {owner}", nbytes) for owner, nbytes in process["pinned"].items()]
         parts = [*((name, process[name]) for name in ("resident", "tensors", "cache")), *pinned]
@@ -82,14 +84,64 @@ def _overview(report: Report, shown_phases: Sequence[Mapping[str, Any]], rows: i
 
 
 def _moment(report: Report, title: str, moment: Mapping[str, Any], rows: int) -> Iterator[str]:
-    origins = _by_id(report)
-    cells = [
-        [in_words(each["bytes"]), each["allocations"], _seconds(each["oldest_s"]), *_names(origins[each["origin"]])]
-        for each in moment["groups"]
-    ]
+    sums = moment if "models" in moment else _sums_of_groups(report, moment)
+    has_roles = sums is moment
+    unowned = moment["total"] - sum(each["bytes"] for each in sums["models"])
     yield f"## {escape(title)}"
-    yield f"{in_words(moment['total'])} in all, of which {in_words(moment['unlisted'])} has no origin."
-    yield _some(["Size", "Allocations", "Oldest", *_ORIGIN], cells, rows)
+    yield f"{in_words(moment['total'])} in all, of which {in_words(max(unowned, 0))} has no origin."
+    if sums["away"]:
+        yield f"Not in VRAM: {escape(_away(sums))}."
+    if advice := moment.get("advice"):
+        yield escape(advice["text"])
+        yield "    " + " ".join(advice["code"].split()) if advice["code"] and advice["code"].isprintable() else ""
+    if not sums["models"]:
+        return
+    roles = ROLES if has_roles else {}
+    models = [
+        [
+            each["name"] or "outside any model",
+            in_words(each["bytes"]),
+            *(in_words(each["roles"][role]) for role in roles),
+            _away(each),
+        ]
+        for each in sums["models"]
+    ]
+    modules = [(each["name"], module) for each in sums["models"] if each["name"] for module in each["modules"]]
+    modules.sort(key=lambda each: -each[1]["bytes"])
+    holders = [
+        [
+            in_words(each["bytes"]),
+            each["allocations"],
+            _seconds(each["oldest_s"]),
+            *_names(each),
+            ROLES.get(each["role"], ""),
+            _away(each),
+        ]
+        for each in sums["holders"]
+    ]
+    yield _some(["Model", "Size", *(name.capitalize() for name in roles.values()), "Not in VRAM"], models, _ROWS)
+    if modules:
+        yield _some(
+            ["Model", "Module", "Size"], [[name, each["name"], in_words(each["bytes"])] for name, each in modules], rows
+        )
+    yield _some(["Size", "Allocations", "Oldest", *_ORIGIN, "Role", "Not in VRAM"], holders, rows)
+
+
+def _sums_of_groups(report: Report, moment: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A report of mmgp 0.5 has no sums of its own."""
+    origins = {
+        number: Origin(each["model"], each["module"], "", each["line"], each["caller"], tuple(each["tags"]))
+        for number, each in _by_id(report).items()
+    }
+    groups = (
+        Group(each["origin"], each["allocations"], each["bytes"], 0, 0, each["oldest_s"], 0)
+        for each in moment["groups"]
+    )
+    return break_down(groups, origins, moment["total"])
+
+
+def _away(sums: Mapping[str, Any]) -> str:
+    return ", ".join(f"{in_words(nbytes)} {place.replace('_', ' ')}" for place, nbytes in sums["away"].items())
 
 
 def _changes(title: str, *sides: tuple[Report, Sequence[Mapping[str, Any]]]) -> list[str]:

@@ -87,12 +87,14 @@ class _Log(Sequence[Event]):
         self._entries.append(event)
         self._recorded += 1
 
-    def _since(self, cursor: int) -> tuple[list[Event], int]:
+    def _since(self, cursor: int, most: int = CAPACITY) -> tuple[list[Event], int]:
         with self._lock:
             self._catch_up()
-            recorded = self._recorded
-            latest = list(itertools.islice(reversed(self._entries), max(recorded - cursor, 0)))
-        return [dict(event) for event in reversed(latest)], recorded
+            waiting = min(max(self._recorded - cursor, 0), len(self._entries))
+            later = max(waiting - most, 0)
+            end = self._recorded - later
+            chosen = list(itertools.islice(reversed(self._entries), later, waiting))
+        return [dict(event) for event in reversed(chosen)], end
 
     def __len__(self) -> int:
         self._catch_up()
@@ -130,6 +132,11 @@ def add_feed(feed: Feed) -> None:
     Each has its `t`, `kind` and `text`, and gets the memory figures of the moment at which it is fetched.
     """
     events._feeds.append(feed)
+
+
+def some_since(cursor: int, most: int) -> tuple[list[Event], int]:
+    """Works like `since`, but returns only the first `most` of the events."""
+    return events._since(cursor, most)
 
 
 def since(cursor: int = 0) -> tuple[list[Event], int]:

@@ -1,11 +1,13 @@
-"""Turns what the core reports into events, and into one warning when spilling begins."""
+"""Turns what the core reports into events, failures, and one warning when spilling begins."""
 
 import atexit
 import contextlib
 import itertools
 from collections.abc import Callable
 
+from mmgp._analysis import largest
 from mmgp._telemetry import events
+from mmgp._telemetry.census import CENSUS
 from mmgp._telemetry.recorder import VRAM
 from mmgp._torch import callbacks
 from mmgp.native import abi
@@ -34,8 +36,7 @@ class Notices:
             if notice == abi.Notice.FIRST_REQUEST:
                 self._on_first_request()
             elif notice == abi.Notice.OUT_OF_MEMORY:
-                events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
-                VRAM.note_failure(device, size)
+                self._note_failure(device, size)
             elif notice == abi.Notice.FIXED:
                 self._note_sites()
             elif notice == abi.Notice.PAGED_OUT:
@@ -43,6 +44,13 @@ class Notices:
             else:
                 events.record("vram spill", f"{in_words(size)} more of RAM for GPU {device}", size=size, device=device)
                 self._warn_once(device, "spill tensors to RAM, where they are much slower")
+
+    def _note_failure(self, device: int, size: int) -> None:
+        events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
+        if VRAM.core is self._core:
+            CENSUS.take_if_affordable()
+            if failure := VRAM.note_failure(device, size):
+                self._core.telemetry.explain_failure(largest.sentence(failure.moment, VRAM.describe(failure.origins())))
 
     def _note_paging(self, device: int) -> None:
         stats = self._core.paging.stats(device)

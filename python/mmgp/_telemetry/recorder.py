@@ -6,41 +6,33 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
+from mmgp._analysis.moments import Failure, Moment, Origin, Situation, compress
+from mmgp._analysis.report import Findings
+from mmgp._telemetry.cards import Cards
+from mmgp._telemetry.describer import Describer
 from mmgp._telemetry.event_format import clean
 from mmgp._telemetry.names import NAMES
 from mmgp._torch import callbacks
-from mmgp.native.ledger import Group, Ledger, Moment, Origin, Totals
+from mmgp.native.ledger import Ledger
+from mmgp.native.ledger_abi import When
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.sizes import MIB, bytes_of
 
 DEFAULT_MIN_BYTES = 2 * MIB
 FIRST_PHASE = "start"
-_SPECIAL_ORIGINS = {0: "the table of origins was full", 1: "made before mmgp.install()"}
+STARTED = time.perf_counter()
 _MOST_PHASES = 64
+_MOST_PHASE_NAMES = 10_000
 _MOST_FAILURES = 4
 _MOST_LISTED = 1000
-_MOST_DESCRIBED = 20_000
+_SECONDS_A_CARD_IS_KNOWN = 0.2
 
 
-@dataclass(frozen=True)
-class Failure:
-    requested: int
-    phase: str
-    moment: Moment
-
-
-@dataclass(frozen=True)
-class Findings:
-    min_bytes: int
-    phases: Sequence[tuple[str, Moment]]
-    failures: Sequence[Failure]
-    live: Sequence[Moment]
-    largest: Sequence[tuple[int, Group]]  # Each group is paired with its device.
-    totals: Sequence[Totals]
+def now() -> float:
+    """Returns the seconds since mmgp was imported, which is the clock of every report and sample."""
+    return round(time.perf_counter() - STARTED, 4)
 
 
 class Recorder:
@@ -49,22 +41,25 @@ class Recorder:
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.ledger: Ledger | None = None
+        self.describer: Describer | None = None
         self.core: Core | None = None
+        self.cards = Cards()
+        self.has_pager = self.spills = False
+        self.training: dict[
+            int, Mapping[str, int]
+        ] = {}  # For each GPU, the census puts its part of a `Situation` here.
         self.is_simulated = False
         self.is_debugging = False
         self.has_agent = False
         self.failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
-        self.on_failure: Callable[[], None] | None = None
+        self.on_failure: Callable[[Failure], None] | None = None
         self.phase = FIRST_PHASE
         # A dashboard sets this to record every allocation, whatever size the program has asked for.
         self.records_all = False
         self._requested_min_bytes = DEFAULT_MIN_BYTES
         self._peaks: dict[tuple[str, int], Moment] = {}
         self._at_stop: Findings | None = None
-        self._described: dict[int, dict[str, Any]] = {}
-        # These descriptions are valid until the next search for models.
-        self._unnamed: dict[int, tuple[Origin, dict[str, Any]]] = {}
-        self._names_version = self._searches = 0
+        self._phase_names = {0: FIRST_PHASE}  # The keys are the ledger's numbers.
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -76,8 +71,7 @@ class Recorder:
         """
         self._lock = threading.RLock()
         if self.core is not None:
-            self.ledger = self.core = None
-            self._described, self._unnamed = {}, {}
+            self.ledger = self.describer = self.core = None
             self.reset()
 
     @property
@@ -94,16 +88,17 @@ class Recorder:
                     "mmgp cannot read the stacks of this build of Python, so allocations have only their tags."
                 )
             atexit.register(ledger.stop_reading_stacks)
+            self.describer, self._phase_names = Describer(ledger), {0: self.phase}
             self.ledger, NAMES.forget_modules = ledger, ledger.forget_modules
         return self.ledger
 
     def watch(self, core: Core, is_simulated: bool = False) -> None:
         if self.core is not core:
             core.telemetry.set_ledger(self.open(core.library).handle)
-            self.core, self.is_simulated = core, is_simulated
+            self.cards, self.is_simulated, self.core = Cards(core, is_simulated), is_simulated, core
 
     def start(self, min_mb: float) -> None:
-        """Turns the debug mode on. A second call changes only the smallest size that is recorded."""
+        """Turns the debug mode on. A second call changes only the smallest size that reports list."""
         min_bytes = bytes_of("min_mb", min_mb, MIB)
         with self._lock:
             self._set_min_bytes(min_bytes)
@@ -129,81 +124,86 @@ class Recorder:
             self.failures.clear()
             if self.ledger is not None:
                 self.ledger.reset_totals()
-                self.ledger.begin_phase()
+                self._number_phase(self.ledger)
 
     def begin_phase(self, name: str) -> None:
         """Begins a phase. If a name is used again, the higher of its peaks is kept."""
         with self._lock:
+            self._peaks, self.phase = self.peaks(), clean(name)
+            if len(self._peaks) > _MOST_PHASES:
+                del self._peaks[min(self._peaks, key=lambda key: self._peaks[key].total)]
             if self.ledger is not None:
-                self._peaks = self.peaks()
-                if len(self._peaks) > _MOST_PHASES:
-                    del self._peaks[min(self._peaks, key=lambda key: self._peaks[key].total)]
-                self.ledger.begin_phase()
-            self.phase = clean(name)
+                self._number_phase(self.ledger)
 
-    def note_failure(self, device: int, requested: int) -> None:
-        if self.ledger is not None:
-            self.failures.append(Failure(requested, self.phase, self.ledger.moment(device, False, self._min_bytes)))
-            if (tell := self.on_failure) is not None:
-                tell()
+    def note_failure(self, device: int, requested: int) -> Failure | None:
+        if self.ledger is None:
+            return None
+        origin = self.ledger.origin_of_caller(requested)
+        failure = Failure(
+            device, self.moment(device, When.NOW), requested, origin, self._situation(device, has_failed=True)
+        )
+        self.failures.append(failure)
+        if (tell := self.on_failure) is not None:
+            tell(failure)
+        return failure
 
-    @property
-    def latest_failure(self) -> Failure | None:
-        # The copy is needed because another thread may add a failure or reset them.
-        return next(reversed(self.failures.copy()), None)
+    def devices(self) -> list[int]:
+        return self.ledger.devices() if self.ledger else []
+
+    def moment(self, device: int, when: When) -> Moment:
+        assert self.ledger is not None
+        asked = now()
+        total, seconds_ago, phase, groups = self.ledger.read(device, when, self._min_bytes)
+        t = round(asked - seconds_ago, 4)
+        return Moment(t, t, total, self._phase_names.get(phase, ""), compress(groups))
 
     def peaks(self) -> dict[tuple[str, int], Moment]:
         """Returns the peaks by phase and device."""
         with self._lock:
             peaks = dict(self._peaks)
-            for moment in self._moments(at_peak=True):
-                earlier = peaks.get((self.phase, moment.device))
+            for device in self.devices():
+                moment, earlier = self.moment(device, When.PEAK_OF_PHASE), peaks.get((self.phase, device))
                 if moment.total > (earlier.total if earlier else 0):
-                    peaks[self.phase, moment.device] = moment
+                    peaks[self.phase, device] = moment
             return peaks
 
-    def live(self) -> list[Moment]:
-        return self._moments(at_peak=False)
-
-    def findings(self, as_at_stop: bool = True) -> Findings:
+    def findings(self, as_at_stop: bool = True, most: int | None = None) -> Findings:
+        """With `most`, only that many of the busiest origins have their totals."""
         with self._lock:
             if as_at_stop and self._at_stop is not None:
                 return self._at_stop
-            ledger, live = self.ledger, self.live()
-            devices = [moment.device for moment in live]
+            ledger, devices = self.ledger, self.devices()
+            if ledger is None:
+                return Findings(self._min_bytes, [], [], [], {})
             return Findings(
                 self._min_bytes,
-                [(name, moment) for (name, _), moment in self.peaks().items()],
+                [(device, moment) for (_, device), moment in self.peaks().items()],
                 list(self.failures),
-                live,
-                [(at, each) for at in devices for each in ledger.largest(at, self._min_bytes, _MOST_LISTED)]
-                if ledger
-                else [],
-                ledger.totals() if ledger else [],
+                [(device, self.moment(device, When.NOW)) for device in devices],
+                {device: self._situation(device, has_failed=False) for device in devices},
+                [(at, each) for at in devices for each in ledger.largest(at, self._min_bytes, _MOST_LISTED)],
+                {
+                    origin: {"allocations": count, "bytes": nbytes, "freed": freed}
+                    | {"mean_lifetime_s": lifetimes / freed if freed else None}
+                    for origin, count, nbytes, freed, lifetimes in sorted(
+                        ledger.totals(), key=lambda each: -each.bytes
+                    )[:most]
+                },
             )
 
-    def describe(self, origins: Iterable[int], patience: float = 0) -> dict[int, dict[str, Any]]:
-        """Describes these origins. For up to `patience` seconds, an unnamed model may be shown by its class alone."""
-        if self.ledger is None:
-            return {}
-        if self._names_version != NAMES.version or len(self._described) + len(self._unnamed) > _MOST_DESCRIBED:
-            self._names_version, self._described, self._unnamed = NAMES.version, {}, {}
-        if self._searches != NAMES.searches:
-            self._searches, self._unnamed = NAMES.searches, {}
-        described, unnamed, wanted = self._described, self._unnamed, list(origins)
-        fresh = {n: unnamed[n][0] if n in unnamed else self.ledger.origin(n) for n in wanted if n not in described}
-        if NAMES.discover(fresh.values(), patience):
-            described.update({number: NAMES.describe(origin) for number, origin in fresh.items()})
-        else:
-            unnamed.update({n: (origin, NAMES.describe(origin)) for n, origin in fresh.items() if n not in unnamed})
-            described = described | {number: unnamed[number][1] for number in fresh}
-        for number in _SPECIAL_ORIGINS.keys() & fresh:
-            described[number]["line"] = _SPECIAL_ORIGINS[number]
-        return {number: described[number] for number in wanted}
+    def describe(self, origins: Iterable[int]) -> dict[int, Origin]:
+        return self.describer.describe(origins) if self.describer else {}
 
-    def _moments(self, at_peak: bool) -> list[Moment]:
-        ledger = self.ledger
-        return [ledger.moment(device, at_peak, self._min_bytes) for device in ledger.devices()] if ledger else []
+    def _situation(self, device: int, has_failed: bool) -> Situation:
+        if self.core is None:
+            return Situation()
+        stranded = self.core.stats.counters(device).stranded_bytes.all.current if has_failed else 0
+        card = self.cards.get(device, _SECONDS_A_CARD_IS_KNOWN)
+        return Situation(*card, stranded, self.spills, **self.training.get(device, {}))
+
+    def _number_phase(self, ledger: Ledger) -> None:
+        self._phase_names[number := ledger.begin_phase()] = self.phase
+        self._phase_names.pop(number - _MOST_PHASE_NAMES, None)
 
     @property
     def _min_bytes(self) -> int:
@@ -216,7 +216,6 @@ class Recorder:
 
 
 VRAM, RAM = Recorder("vram"), Recorder("ram")
-STARTED = time.perf_counter()
 
 
 def begin_phase(name: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mmgp._torch import driver_probe
@@ -10,6 +11,9 @@ if TYPE_CHECKING:
     import torch
 
 Device: TypeAlias = "int | str | torch.device | None"
+
+# These are the bytes a second of one PCIe lane, by generation.
+_LANE_RATES = {1: 250e6, 2: 500e6, 3: 985e6, 4: 1969e6, 5: 3938e6, 6: 7563e6}
 
 
 def index_of(device: Device) -> int:
@@ -39,12 +43,28 @@ class Nvml:
 
     def __init__(self) -> None:
         self._handles: dict[int, Any] = {}
+        self._is_missing = False
 
     def free(self, index: int) -> int | None:
         """Returns the GPU's free bytes, or None if NVML is missing or does not know the device."""
+        return self._ask(index, lambda nvml, handle: nvml.nvmlDeviceGetMemoryInfo(handle).free)
+
+    def bus_rate(self, index: int) -> int | None:
+        """Returns the bytes a second that the GPU's PCIe link can carry each way, or None if that is unknown."""
+
+        def rate(nvml: Any, handle: Any) -> float:
+            generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
+            return _LANE_RATES.get(generation, 0) * int(nvml.nvmlDeviceGetCurrPcieLinkWidth(handle))
+
+        return self._ask(index, rate) or None
+
+    def _ask(self, index: int, question: Callable[[Any, Any], float]) -> int | None:
+        if self._is_missing:
+            return None
         try:
             import pynvml
         except ImportError:
+            self._is_missing = True  # A failed import searches the whole path each time.
             return None
         try:
             if index not in self._handles:
@@ -55,6 +75,9 @@ class Nvml:
                     with contextlib.suppress(pynvml.NVMLError):
                         self._handles[index] = pynvml.nvmlDeviceGetHandleByUUID(f"{kind}-{driver_probe.uuid_of(index)}")
             handle = self._handles[index]
-            return None if handle is None else int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+            return None if handle is None else int(question(pynvml, handle))
         except pynvml.NVMLError:
             return None
+
+
+NVML = Nvml()

@@ -5,6 +5,7 @@ import socket
 import time
 
 from mmgp import protocol
+from mmgp.agent.translator import Translator
 from mmgp.protocol import Message
 
 _SECONDS_OF_A_STALL = 2
@@ -18,6 +19,7 @@ class Link:
         connection.setblocking(False)
         self.connection = connection
         self.cursor = 0  # This is the dashboard's position in the event log.
+        self.translator = Translator()
         self.unsent = bytearray()
         self._unread = b""
         self._last_progress = time.monotonic()

@@ -1,27 +1,30 @@
 """Builds the messages that the agent sends."""
 
+import functools
 import os
 import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+import traceback
 from pathlib import Path
 from typing import Any
 
 from mmgp import protocol, variables
 from mmgp._install.installation import INSTALLATION
 from mmgp._reports import reports
+from mmgp._telemetry import events
+from mmgp._telemetry.census import CENSUS
 from mmgp._telemetry.event_format import clean
-from mmgp._telemetry.recorder import RAM, STARTED, VRAM, Failure, Recorder
-from mmgp.allocator import events
+from mmgp._telemetry.recorder import RAM, STARTED, VRAM, Recorder
+from mmgp._telemetry.uploads import UPLOADS
+from mmgp._torch.devices import NVML
 from mmgp.protocol import Message
 
+MOST_EVENTS = 2000
 _MOST_GROUPS = 400
 _MOST_CELLS = 2048
-_MOST_EVENTS = 2000
-_LONGEST_COMMAND = 300
-_SECONDS_OF_PATIENCE = {"failure": 5, "holders": 120}
+_LONGEST_ERROR = 300
 
 
 def hello(name: str) -> Message:
@@ -30,21 +33,48 @@ def hello(name: str) -> Message:
         "protocol": protocol.VERSION,
         "id": name,
         "pid": os.getpid(),
-        "command": clean(_command()[:_LONGEST_COMMAND]),
+        "command": clean(_command()),
         "rank": variables.rank(),
         "started": time.time() - (time.perf_counter() - STARTED),
     }
 
 
-def status() -> Message:
+def status(pinned: dict[str, int]) -> Message:
     return {
         "type": "status",
         "allocator": "simulated" if VRAM.is_simulated else "mmgp" if INSTALLATION.core else "pytorch",
         "debugging": VRAM.records_all or VRAM.is_debugging or RAM.is_debugging,
+        "records_all": VRAM.records_all,
         "phase": VRAM.phase,
         "events_dropped": events.dropped(),
         "fixed": _fixed(),
+        "pinned": {clean(owner): nbytes for owner, nbytes in pinned.items()},
+        "spills": INSTALLATION.spills,
+        "training": {f"gpu{device}": dict(needs) for device, needs in VRAM.training.items()},
+        "bus_rates": {f"gpu{device}": _bus_rate(device) for device in _devices_that_move()},
     }
+
+
+def bye() -> Message:
+    """Says that the process is exiting, and of which exception, if any."""
+    error = uncaught_exception()
+    text = traceback.format_exception_only(error)[-1].strip() if error else ""
+    return {"type": "bye", "error": clean(text[:_LONGEST_ERROR])}
+
+
+def uncaught_exception() -> BaseException | None:
+    """Returns the exception that the process is exiting of. An interactive one goes on after its exceptions."""
+    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    return None if is_interactive else getattr(sys, "last_value", None)
+
+
+def _devices_that_move() -> set[int]:
+    return {*UPLOADS.by_device, *(VRAM.devices() if INSTALLATION.pager.library else ())}
+
+
+@functools.cache
+def _bus_rate(device: int) -> int:
+    return NVML.bus_rate(device) or 0
 
 
 def _fixed() -> list[dict[str, Any]]:
@@ -58,35 +88,19 @@ def _fixed() -> list[dict[str, Any]]:
 
 
 def events_since(cursor: int) -> tuple[Message, int]:
-    """Returns a message with the events after `cursor`, and the next cursor. Too many are cut to the latest ones."""
-    start = max(cursor, events.cursor() - _MOST_EVENTS)
-    entries, end = events.since(start)
+    """Returns a message with the first `MOST_EVENTS` events after `cursor`, and the next cursor."""
+    entries, end = events.some_since(cursor, MOST_EVENTS)
     return {"type": "events", "events": events.as_json(entries, STARTED), "skipped": end - cursor - len(entries)}, end
 
 
-def holders() -> Message:
-    """Describes what is live now on each device, and what was live at its highest peak."""
-    views: list[dict[str, Any]] = []
-    for recorder in (VRAM, RAM):
-        peaks, moments = recorder.peaks(), []
-        for now in recorder.live():
-            moments.append({"when": "now", "phase": recorder.phase, **reports.moment_as_json(now, _MOST_GROUPS)})
-            own = [(phase, peak) for (phase, device), peak in peaks.items() if device == now.device]
-            if own:
-                phase, peak = max(own, key=lambda each: each[1].total)
-                moments.append({"when": "peak", "phase": phase, **reports.moment_as_json(peak, _MOST_GROUPS)})
-        views += _with_names(recorder, moments, "holders")
-    return {"type": "holders", "views": views}
-
-
-def failure(latest: Failure) -> Message:
-    (view,) = _with_names(VRAM, [{"when": "failure", **reports.failure_as_json(latest, _MOST_GROUPS)}], "failure")
-    return {"type": "failure", "view": view}
+def latest_events() -> Message:
+    start = max(events.cursor() - MOST_EVENTS, 0)
+    return events_since(start)[0] | {"skipped": start}
 
 
 def pages() -> Message:
     maps = []
-    for device in VRAM.ledger.devices() if VRAM.ledger else ():
+    for device in VRAM.devices():
         if VRAM.core is not None:
             size, cells = VRAM.core.telemetry.page_map(device, _MOST_CELLS)
             maps.append({"device": f"gpu{device}", "cell_size": size, "cells": cells})
@@ -95,24 +109,14 @@ def pages() -> Message:
 
 def report(recorder: Recorder) -> Message:
     """Builds a report without consuming the events that the user's own next report will list."""
-    entries, end = events.since(max(events.cursor() - _MOST_EVENTS, 0))
+    CENSUS.take_if_affordable()
+    entries, end = events.since(max(events.cursor() - MOST_EVENTS, 0))
     return {"type": "report", "report": reports.build(recorder, entries, end - len(entries), _MOST_GROUPS)}
 
 
 def set_debugging(on: bool) -> None:
     for recorder in (VRAM, RAM):
         recorder.set_records_all(on)
-
-
-def _with_names(recorder: Recorder, moments: Sequence[dict[str, Any]], purpose: str) -> Iterable[dict[str, Any]]:
-    names = recorder.describe(
-        {group["origin"] for moment in moments for group in moment["groups"]}, _SECONDS_OF_PATIENCE[purpose]
-    )
-    for moment in moments:
-        for group in moment["groups"]:
-            group.update(names[group["origin"]])
-            del group["stack"]
-        yield {**moment, "device": f"gpu{moment['device']}" if recorder is VRAM else "ram"}
 
 
 def _command() -> str:

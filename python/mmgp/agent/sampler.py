@@ -1,19 +1,24 @@
 """The process's figures at one moment, with the peaks since the last one. It never starts CUDA."""
 
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmgp._install.installation import INSTALLATION
 from mmgp._reports import process
-from mmgp._telemetry.recorder import RAM, STARTED, VRAM
+from mmgp._telemetry.recorder import VRAM
+from mmgp._telemetry.uploads import UPLOADS
 from mmgp.allocator import events
-from mmgp.native.ledger import Ledger
+from mmgp.native.ledger_abi import Activity
 from mmgp.native.vmm_alloc import Core
 from mmgp.protocol.history import Sample
 
 _SECONDS_BETWEEN_ASKING_THE_DRIVER = 3
+
+
+def _uploads(device: int) -> dict[str, int]:
+    counted = UPLOADS.by_device.get(device)
+    return {"uploaded": counted.nbytes, "upload_waited_us": round(counted.seconds_waited * 1e6)} if counted else {}
 
 
 def _paging(core: Core, device: int) -> dict[str, int]:
@@ -24,31 +29,36 @@ def _paging(core: Core, device: int) -> dict[str, int]:
 
 class Sampler:
     def __init__(self) -> None:
-        self._cards: dict[int, tuple[float, dict[str, int]]] = {}
         self._earlier: dict[int, dict[str, Any]] = {}  # These are PyTorch's own statistics at the last sample.
 
-    def sample(self) -> Sample:
-        split = process.ram_split()
-        ram = {name: split[name] for name in ("resident", "tensors", "cache", "spill", "rest")}
-        ram["pinned"] = sum(split["pinned"].values())
-        ram["peak"] = max(RAM.ledger.take_peaks(0)[0] if RAM.ledger else 0, split["tensors"])
-        sample: Sample = {f"ram.{name}": value for name, value in ram.items()}
-        gpus = self._sample_mmgp(VRAM.core, VRAM.ledger) if VRAM.core and VRAM.ledger else self._sample_pytorch()
-        for device, figures in gpus:
-            sample |= {f"gpu{device}.{name}": value for name, value in figures.items()}
-        return {"t": round(time.perf_counter() - STARTED, 3), **sample}
+        self.pinned: dict[str, int] = {}  # These are the bytes of pinned RAM at the last sample, by owner.
 
-    def _sample_mmgp(self, core: Core, ledger: Ledger) -> Iterator[tuple[int, dict[str, int]]]:
-        for device in sorted({*ledger.devices(), *(each.moment.device for each in list(VRAM.failures))}):
-            peak, peak_reserved = ledger.take_peaks(device)
+    def sample(self, gpus: Mapping[int, Activity], cpu: Activity | None) -> Sample:
+        """Takes the ledgers' figures for each GPU and for the CPU's tensors, and returns a sample with no time."""
+        split = process.ram_split()
+        ram = {name: split[name] for name in ("resident", "outside", "tensors", "cache", "spill", "rest")}
+        self.pinned = split["pinned"]
+        ram["pinned"] = sum(self.pinned.values())
+        ram["peak"] = max(cpu.peak_allocated if cpu else 0, split["tensors"])
+        sample: Sample = {f"ram.{name}": value for name, value in ram.items()}
+        for device, figures in self._sample_mmgp(VRAM.core, gpus) if VRAM.core else self._sample_pytorch():
+            figures |= VRAM.cards.get(device, _SECONDS_BETWEEN_ASKING_THE_DRIVER)._asdict() | _uploads(device)
+            sample |= {f"gpu{device}.{name}": value for name, value in figures.items()}
+        return sample
+
+    def _sample_mmgp(self, core: Core, gpus: Mapping[int, Activity]) -> Iterator[tuple[int, dict[str, int]]]:
+        for device, activity in gpus.items():
             counters = core.stats.counters(device)
             allocated, reserved = counters.allocated_bytes.all.current, counters.reserved_bytes.all.current
             spilled = counters.spilled.current + counters.driver_spilled
             live = min(max(allocated - spilled - counters.asleep, 0), reserved)
             figures = {"live": live, "reserved": reserved, "spilled": spilled, "asleep": counters.asleep}
-            peaks = {"peak": max(peak, allocated), "peak_reserved": max(peak_reserved, reserved)}
+            peaks = {
+                "peak": max(activity.peak_allocated, allocated),
+                "peak_reserved": max(activity.peak_reserved, reserved),
+            }
             paging = _paging(core, device) if INSTALLATION.pager.library else {}
-            yield device, {**figures, **peaks, **paging, **self._card(device, reserved, core)}
+            yield device, {**figures, **peaks, **paging}
 
     def _sample_pytorch(self) -> Iterator[tuple[int, dict[str, int]]]:
         """Samples PyTorch's allocator.
@@ -73,20 +83,4 @@ class Sampler:
                 figures[peak] = stat["peak"] if stat["peak"] != earlier[key]["all"]["peak"] else stat["current"]
             if stats["num_ooms"] > earlier["num_ooms"]:
                 events.record("oom", f"PyTorch's allocator ran out of memory on GPU {device}", device=device)
-            yield device, {**figures, **self._card(device, figures["reserved"], None)}
-
-    def _card(self, device: int, reserved: int, core: Core | None) -> dict[str, int]:
-        """Returns the GPU's size, the limit, and the VRAM that other processes and this one's CUDA context hold."""
-        asked, figures = self._cards.get(device, (-1e9, {}))
-        if time.monotonic() - asked >= _SECONDS_BETWEEN_ASKING_THE_DRIVER:
-            free = None if VRAM.is_simulated else INSTALLATION.free_by_nvml(device)
-            if core is None:
-                total = limit = sys.modules["torch"].cuda.get_device_properties(device).total_memory
-            else:
-                memory = core.memory(device)
-                total, limit = memory.total, min(memory.limit, memory.total)
-                free = memory.room if free is None and limit == total else free
-                reserved = core.stats.counters(device).reserved_bytes.all.current
-            figures = {"total": total, "limit": limit, "others": 0 if free is None else max(total - free - reserved, 0)}
-            self._cards[device] = (time.monotonic(), figures)
-        return figures
+            yield device, figures

@@ -11,25 +11,25 @@ from collections.abc import Callable, Iterable
 
 from mmgp import protocol
 from mmgp._install.host_memory import HOST_MEMORY
-from mmgp._telemetry.recorder import RAM, VRAM, Failure
+from mmgp._telemetry.census import CENSUS
+from mmgp._telemetry.recorder import RAM, VRAM
+from mmgp._telemetry.uploads import UPLOADS
 from mmgp._torch import callbacks
 from mmgp.agent import messages
 from mmgp.agent.link import Link
 from mmgp.agent.post_mortem import PostMortem
-from mmgp.agent.sampler import Sampler
+from mmgp.agent.timeline import Timeline, Update
 from mmgp.allocator import events
 from mmgp.protocol import Message, files
-from mmgp.protocol.history import History
 
-_DETAIL = 200
 _MOST_LINKS = 8
 # These durations are in seconds.
-_TICK = 0.08
-_SAMPLES_WATCHED, _SAMPLES_UNWATCHED = 0.5, 1.0
+_TICK = 0.125
+_SAMPLES_WATCHED, _SAMPLES_UNWATCHED, _SAMPLES_AT_LEAST = 0.5, 1.0, 3.0
+_LEAST_BETWEEN_MAPS, _MOST_BETWEEN_MAPS = 1, 5
 _SHUTDOWN_TIMEOUT = 2
-# After listing who holds memory, the agent waits this many times as long before it does so again.
-_IDLE_PER_BUSY = 1000
-_LEAST_REST, _MOST_REST = 1, 5
+# The agent shares the GIL with the job, so it waits this many times as long as a sample or a map has taken.
+_IDLE_PER_SAMPLE, _IDLE_PER_MAP = 500, 2000
 
 
 class Agent:
@@ -43,13 +43,12 @@ class Agent:
         self._wake_receiver, self._wake_sender = socket.socketpair()
         self._links: list[Link] = []
         self._selector, self._awaited = protocol.TRANSPORT.selector(), list[tuple[socket.socket, int, Link | None]]()
-        self._history = History(_DETAIL)
-        self._sampler = Sampler()
+        self.timeline = Timeline()
         self._hello = messages.hello(self.name)
         self._status: Message = {}
-        self._last_failure_sent: Failure | None = None
-        self._due = {"sample": 0.0, "holders": 0.0}
-        self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self._history)
+        self._due = {"sample": 0.0, "pages": 0.0}
+        self._seconds_a_sample = 0.0
+        self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self.timeline)
         self._is_closing = False
         VRAM.has_agent, VRAM.on_failure = True, self._post_mortem.note
         self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
@@ -71,7 +70,7 @@ class Agent:
 
         A forked child calls this too, because its copies would keep the parent's connections open.
         """
-        VRAM.has_agent, VRAM.on_failure = False, None
+        VRAM.has_agent, VRAM.on_failure, UPLOADS.times_waits = False, None, False
         for each in (
             *self._acceptor.sockets,
             self._wake_receiver,
@@ -99,26 +98,42 @@ class Agent:
     def _tick(self) -> None:
         if VRAM.core is not None:
             VRAM.core.relax_thread()
+        UPLOADS.times_waits = bool(self._links)
         if self._is_due("sample"):
-            self._due["sample"] = (
-                time.monotonic() + (_SAMPLES_WATCHED if self._links else _SAMPLES_UNWATCHED) - _TICK / 2
-            )
-            HOST_MEMORY.check_pressure()
-            self._history.add(sample := self._sampler.sample())
-            self._broadcast([{"type": "samples", "samples": [sample]}])
-            if self._links and (status := messages.status()) != self._status:
-                self._broadcast([status])
-                self._status = status
+            self._sample()
+        self._pass_on_updates()
         if self._links:
             cursor = events.cursor()
             for link in [each for each in self._links if each.cursor != cursor]:
                 message, link.cursor = messages.events_since(link.cursor)
                 self._guarded(link, link.send, message)
-        latest = VRAM.latest_failure
-        if latest is not None and latest is not self._last_failure_sent and self._links:
-            self._last_failure_sent = latest
-            self._broadcast([messages.failure(latest)])
-        self._post_mortem.complete(is_urgent=self._is_closing)
+        self._post_mortem.complete()
+
+    def _sample(self) -> None:
+        HOST_MEMORY.check_pressure()
+        if self._links:
+            CENSUS.take_now_and_then()
+        start = time.thread_time()  # This clock can be coarse, so it counts only in a running mean.
+        self.timeline.advance()
+        if self._links and (status := messages.status(self.timeline.sampler.pinned)) != self._status:
+            self._broadcast([status])
+            self._status = status
+        self._pass_on_updates()
+        # A sample that describes many new origins says little of the next.
+        seconds = min(time.thread_time() - start, 4 * _SAMPLES_AT_LEAST / _IDLE_PER_SAMPLE)
+        self._seconds_a_sample += (seconds - self._seconds_a_sample) / 16
+        usual = _SAMPLES_WATCHED if self._links else _SAMPLES_UNWATCHED
+        rest = min(max(self._seconds_a_sample * _IDLE_PER_SAMPLE, usual), _SAMPLES_AT_LEAST)
+        self._due["sample"] = time.monotonic() + rest - _TICK / 2
+
+    def _pass_on_updates(self) -> None:
+        for update in self.timeline.take_unread():
+            for link in list(self._links):
+                self._guarded(link, self._send_update, link, update)
+
+    def _send_update(self, link: Link, update: Update) -> None:
+        for message in link.translator.messages(update):
+            link.send(message)
 
     def _wait(self, seconds: float) -> None:
         wanted: list[tuple[socket.socket, int, Link | None]] = [
@@ -150,29 +165,31 @@ class Agent:
     def _greet(self, link: Link) -> None:
         if len(self._links) > _MOST_LINKS:
             raise ValueError(f"{_MOST_LINKS} readers are connected already")
-        for message in (self._hello, messages.status(), {"type": "samples", "samples": self._history.samples}):
-            link.send(message)
-        self._last_failure_sent = None
+        link.send(self._hello)
+        CENSUS.take_if_affordable()
+        link.send(messages.status(self.timeline.sampler.pinned))
+        self._send_update(link, self.timeline.whole())
+        self._due["sample"] = self._due["pages"] = 0
 
     def _serve(self, link: Link) -> None:
         link.flush()
         for request in link.receive():
-            if request["type"] == "holders":
-                self._send_holders()
+            if request["type"] == "holders":  # The moments are sent unasked, so this leaves only the map.
+                self._send_pages()
             elif request["type"] == "report" and request.get("kind") in ("vram", "ram"):
                 link.send(messages.report(VRAM if request["kind"] == "vram" else RAM))
             elif request["type"] == "debug" and isinstance(request.get("on"), bool):
                 messages.set_debugging(request["on"])
-                self._due["sample"] = self._due["holders"] = 0
+                self._due["sample"] = 0
             else:
                 raise ValueError("a request is of no known kind")
 
-    def _send_holders(self) -> None:
-        if self._is_due("holders"):
-            start = time.perf_counter()  # A thread's own clock can be too coarse.
-            self._broadcast([messages.holders(), messages.pages()])
-            rest = (time.perf_counter() - start) * _IDLE_PER_BUSY
-            self._due["holders"] = time.monotonic() + min(max(rest, _LEAST_REST), _MOST_REST)
+    def _send_pages(self) -> None:
+        if self._is_due("pages"):
+            start = time.perf_counter()
+            self._broadcast([messages.pages()])
+            rest = (time.perf_counter() - start) * _IDLE_PER_MAP
+            self._due["pages"] = time.monotonic() + min(max(rest, _LEAST_BETWEEN_MAPS), _MOST_BETWEEN_MAPS)
 
     def _broadcast(self, updates: Iterable[Message]) -> None:
         for message in updates:
@@ -190,13 +207,16 @@ class Agent:
             self._links = [each for each in self._links if each is not link]
 
     def _send_final_state(self) -> None:
-        if self._links or VRAM.failures:
-            self._due = dict.fromkeys(self._due, 0.0)
-            self._tick()
+        if not self._links and not self.timeline.failures:
+            return
+        farewell = messages.bye()
+        CENSUS.take_if_affordable()
+        self._due["sample"] = 0
+        self._tick()
+        self._post_mortem.complete(farewell)
         if self._links:
-            self._broadcast(
-                [messages.holders(), messages.pages(), messages.report(VRAM), messages.report(RAM), {"type": "bye"}]
-            )
+            self._broadcast([messages.pages(), farewell])
+            self._broadcast(map(messages.report, (VRAM, RAM)))
         deadline = time.monotonic() + _SHUTDOWN_TIMEOUT
         while (slow := [link for link in self._links if link.unsent]) and time.monotonic() < deadline:
             time.sleep(0.01)

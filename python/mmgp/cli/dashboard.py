@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import signal
 import sys
-import time
 
 from mmgp import dashboard
 from mmgp.errors import UnavailableError
+
+_SECONDS_BETWEEN_SIGNALS = 0.5  # On Windows, Ctrl-C does not interrupt a wait on a socket.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,14 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    for number in (signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGTERM)):
-        signal.signal(number, lambda *unused: sys.exit())
+    for name in ("SIGTERM", "SIGBREAK", "SIGHUP"):  # The last comes when the terminal is closed.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda *unused: sys.exit())
     try:
         handle = dashboard.launch(arguments.port, arguments.open)
     except (UnavailableError, OSError, ValueError) as error:
         arguments.parser.exit(2, f"mmgp dashboard: {error}\n")
     with handle, contextlib.suppress(KeyboardInterrupt):
         print("Ctrl-C ends it.", flush=True)
-        while True:
-            time.sleep(60)
+        while not handle.has_ended(_SECONDS_BETWEEN_SIGNALS):
+            pass
+        arguments.parser.exit(1, "mmgp dashboard: the server has ended unexpectedly. Run the command again.\n")
     return 0

@@ -1,6 +1,7 @@
 """Wraps the CUDA calls that offloading makes, so that tests can replace the GPU."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from mmgp import mapped, pinned
 from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._install.installation import INSTALLATION
+from mmgp._telemetry.uploads import UPLOADS
 from mmgp.errors import UnavailableError
 
 Event: TypeAlias = Any
@@ -26,6 +28,8 @@ class Gpu:
         # PyTorch's pool of high-priority streams is the less used of its two.
         self._side = _cuda.Stream(self.device, priority=-1)
         self._streams: dict[int, Stream] = {}
+        self._counted = UPLOADS.by_device[self.device.index]
+        self._timed_waits: deque[tuple[Event, Event]] = deque()
 
     def empty(self, nbytes: int) -> torch.Tensor:
         """Allocates VRAM. An upload into it must wait for a later `mark`, as the current stream may still use it."""
@@ -41,7 +45,27 @@ class Gpu:
         with torch.cuda.stream(self._side):
             for target, source in copies:
                 target.copy_(source, non_blocking=True)
+                nbytes = source.nbytes
+                self._counted.nbytes += nbytes
         return self._side.record_event(_cuda.Event(blocking=True))
+
+    def wait_for(self, uploads: Sequence[Event], stream: Stream) -> None:
+        """Makes later work on the stream wait for these uploads."""
+        is_timed = UPLOADS.times_waits and not self.is_capturing()
+        start = None
+        if is_timed and not all(event.query() for event in uploads):
+            start = stream.record_event(_cuda.Event(enable_timing=True))
+        for event in uploads:
+            stream.wait_event(event)
+        if start is not None:
+            self._timed_waits.append((start, stream.record_event(_cuda.Event(enable_timing=True))))
+        if is_timed:
+            self._count_waits()
+
+    def _count_waits(self) -> None:
+        while self._timed_waits and self._timed_waits[0][1].query():
+            start, end = self._timed_waits.popleft()
+            self._counted.seconds_waited += start.elapsed_time(end) / 1000
 
     def current_stream(self) -> Stream:
         """Each layer asks for it, and PyTorch takes several microseconds to make the object."""

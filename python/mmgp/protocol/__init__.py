@@ -16,7 +16,8 @@ if sys.platform == "win32":
 else:
     from mmgp.protocol import posix as _system
 
-VERSION = 1
+VERSION = 2
+OLDEST_VERSION = 1  # A dashboard still reads its agents and their post-mortem files.
 LONGEST_REQUEST = 4096
 LONGEST_MESSAGE = 64 << 20
 AGENT, POST_MORTEM = ".agent", ".post-mortem"

@@ -1,11 +1,13 @@
 """Who keeps the dashboard's server alive: each holds a connection to its socket, and sends one byte on leaving."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 SOCKET, URL = ".dashboard", ".url"
 BYE, CRASH = b"b", b"c"  # A connection that ends with neither was killed.
+_USUAL_STAY, _LONGEST_STAY = 600, 365 * 86_400  # These are in seconds.
 
 
 def lock(place: Path, waits: bool = True) -> Any:
@@ -17,12 +19,13 @@ def lock(place: Path, waits: bool = True) -> Any:
 
 def seconds_after_a_crash() -> float:
     try:
-        return max(float(os.environ.get("MMGP_DASHBOARD_STAY", "")), 0)
+        seconds = float(os.environ.get("MMGP_DASHBOARD_STAY", ""))
     except ValueError:
-        return 600
+        return _USUAL_STAY
+    return _USUAL_STAY if math.isnan(seconds) else min(max(seconds, 0), _LONGEST_STAY)
 
 
 def stay_notice(url: str) -> str:
     seconds = seconds_after_a_crash()
-    length = f"{seconds / 60:g} minutes" if seconds >= 120 else f"{seconds:g} seconds"
-    return f"mmgp: the job has crashed, so the dashboard stays for {length}, at {url}"
+    unit, scale = next(each for each in (("days", 86_400), ("minutes", 60), ("seconds", 0)) if seconds >= 2 * each[1])
+    return f"mmgp: the process has failed, so the dashboard stays for {seconds / (scale or 1):g} {unit}, at {url}"

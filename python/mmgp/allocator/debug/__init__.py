@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmgp._install.installation import INSTALLATION
 from mmgp._reports import modes, reports
+from mmgp._telemetry.census import CENSUS
 from mmgp._telemetry.names import NAMES
 from mmgp._telemetry.recorder import RAM, VRAM
 
@@ -18,7 +19,7 @@ __all__ = ["mark", "name_models", "report", "reset", "start", "stop", "tag"]
 
 
 def start(min_mb: float = 16) -> None:
-    """Begins afresh, and notes the origin of each allocation from `min_mb` up. A second call changes only that size."""
+    """Begins afresh, and lists each allocation from `min_mb` up by origin. A second call changes only that size."""
     modes.start(VRAM, min_mb)
     if INSTALLATION.core is not None:
         VRAM.watch(INSTALLATION.core)
@@ -69,3 +70,4 @@ def name_models(models: Mapping[str, "nn.Module"]) -> None:
     if not isinstance(models, Mapping) or not all(hasattr(each, "named_modules") for each in models.values()):
         raise TypeError("models must be a dict from names to modules")
     NAMES.name_models({modes.check_name("a model", name): model for name, model in models.items()})
+    CENSUS.take(searches=False)

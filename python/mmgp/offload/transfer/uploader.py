@@ -31,7 +31,10 @@ class _Run(NamedTuple):
 class PendingUpload:
     """An upload that has been started. Staging threads may still have to queue parts of it on the GPU."""
 
-    def __init__(self, events: Sequence[Event] = (), staged: Sequence[Future[Event]] = ()) -> None:
+    def __init__(
+        self, gpu: Gpu | None = None, events: Sequence[Event] = (), staged: Sequence[Future[Event]] = ()
+    ) -> None:
+        self._gpu = gpu
         self._events = events
         self._staged = staged
 
@@ -43,8 +46,8 @@ class PendingUpload:
     def make_wait(self, stream: Stream) -> None:
         """Makes later work on the stream wait for the upload."""
         self.wait_until_queued()
-        for event in self._events:
-            stream.wait_event(event)
+        if self._gpu is not None:
+            self._gpu.wait_for(self._events, stream)
 
 
 class Uploader:
@@ -64,7 +67,7 @@ class Uploader:
                 sources = _clip(runs, start, fence.end)
                 done = [self.gpu.upload([(target[at : at + len(each)], each) for at, each in sources], after)]
                 start, after = fence.end, []
-        return PendingUpload(done)
+        return PendingUpload(self.gpu, done)
 
     def send_to_new_memory(self, group: WeightGroup) -> tuple[torch.Tensor, PendingUpload]:
         memory = self.gpu.empty(group.nbytes)
@@ -88,7 +91,7 @@ class Uploader:
             ]
             sources = [(at - start, source) for at, source in _clip(runs, start, end)]
             staged.append(staging.send(target[start:end], sources, [e for fence in overlapping for e in fence.events]))
-        return PendingUpload(staged=staged)
+        return PendingUpload(self.gpu, staged=staged)
 
 
 def _runs(groups: Sequence[WeightGroup]) -> list[_Run]:

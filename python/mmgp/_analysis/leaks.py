@@ -1,0 +1,93 @@
+"""Finds the holders whose lowest level keeps rising."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mmgp._analysis.breakdown import UNKNOWN, folded
+from mmgp._analysis.moments import Moment, Origins
+
+SHORTEST_SPAN = 10  # This is in seconds, as the spans are.
+_SPANS = (3600, 600, 60, SHORTEST_SPAN)
+_SLICES = 8
+_MOMENTS_A_SLICE = 3
+
+_Key = tuple[str, str, str, str]  # It is a model, a module, a line and a caller.
+_UNRECORDED: _Key = ("", "", "small tensors with no origin", "")
+
+
+class _Levels(NamedTuple):
+    t: float
+    bytes: Counter[_Key]
+    allocations: Counter[_Key]
+    oldest_s: dict[_Key, float]
+
+
+class LeakFinder:
+    """Keeps the sums of the moments that it has read, because the next search reads mostly the same ones."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[float, bytes], _Levels] = {}
+
+    def find(self, moments: Sequence[Moment], origins: Origins, end: float) -> list[dict[str, Any]]:
+        """Lists what has grown up to `end`, the fastest first. Each is judged over the longest span that shows it."""
+        moments = [each for each in moments if each.t <= end]
+        whole = end - moments[0].t if moments else 0
+        known, read = self._known, dict[tuple[float, bytes], _Levels]()
+
+        def levels_of(moment: Moment) -> _Levels:
+            key = (moment.t, moment.compressed)
+            read[key] = read.get(key) or known.get(key) or _sum_up(moment, origins)
+            return read[key]
+
+        found: dict[_Key, dict[str, Any]] = {}
+        earlier: list[_Levels] = []
+        for span in [whole, *(each for each in _SPANS if each < whole)] if whole >= SHORTEST_SPAN else ():
+            slices = [[levels_of(each) for each in part] for part in _slices(moments, end - span, span)]
+            before = [each for each in earlier if each.t < end - span]
+            latest = levels_of(moments[-1])
+            for key in latest.bytes.keys() - found.keys():
+                if rate := _rate(key, slices, before, latest.oldest_s[key] >= span / 2):
+                    names = dict(zip(("model", "module", "line", "caller"), key, strict=True))
+                    figures = {"bytes": latest.bytes[key], "allocations": latest.allocations[key]}
+                    found[key] = {**names, **figures, "bytes_a_second": rate, "seconds": round(span, 3)}
+            earlier += itertools.chain(*slices)
+        self._known = read
+        return sorted(found.values(), key=lambda each: -each["bytes_a_second"])
+
+
+def _slices(moments: Sequence[Moment], start: float, span: float) -> Iterator[list[Moment]]:
+    """Yields the lowest moments of each slice of the span, in their order. A slice with none gets the one before it."""
+    for index in range(_SLICES):
+        begin, end = (start + span * each / _SLICES for each in (index, index + 1))
+        inside = [each for each in moments if begin < each.t <= end]
+        inside = inside or [next((each for each in reversed(moments) if each.t <= begin), moments[0])]
+        yield sorted(sorted(inside, key=lambda each: each.total)[:_MOMENTS_A_SLICE])
+
+
+def _rate(key: _Key, slices: Sequence[Sequence[_Levels]], before: Sequence[_Levels], has_old_ones: bool) -> float:
+    """Returns the growth in bytes a second, or 0 if this holder does not keep growing."""
+    floors = [min((each.bytes[key], each.t) for each in part) for part in slices]
+    rises = [later - sooner for (sooner, _), (later, _) in itertools.pairwise(floors)]
+    if min(rises) < 0 or rises.count(0) > 1 or any(each.bytes[key] >= floors[-1][0] for each in before):
+        return 0
+    # Tensors that are made anew in each step can rise by chance. One that is replaced by a larger one never falls.
+    every_level = [each.bytes[key] for part in slices for each in part]
+    if not has_old_ones and every_level != sorted(every_level):
+        return 0
+    (sooner, since), (later, until) = floors[1], floors[-1]  # The first slice may hold the job's start.
+    return (later - sooner) / (until - since)
+
+
+def _sum_up(moment: Moment, origins: Origins) -> _Levels:
+    levels = _Levels(moment.t, Counter(), Counter(), {})
+    for group in moment.groups():
+        origin = origins.get(group.origin, UNKNOWN)
+        key = (origin.model, folded(origin.module), origin.line, origin.caller)
+        levels.bytes[key] += group.bytes
+        levels.allocations[key] += group.allocations
+        levels.oldest_s[key] = max(levels.oldest_s.get(key, 0), group.oldest_s)
+    if (unrecorded := moment.total - levels.bytes.total()) > 0:
+        levels.bytes[_UNRECORDED], levels.oldest_s[_UNRECORDED] = unrecorded, 0
+    return levels

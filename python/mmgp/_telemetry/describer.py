@@ -1,0 +1,88 @@
+"""Describes a ledger's origins, and keeps the descriptions until a model is named anew."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mmgp._analysis.moments import Origin, Role
+from mmgp._telemetry import stacks
+from mmgp._telemetry.names import NAMES, Place
+from mmgp._telemetry.stacks import Stack
+from mmgp.native import ledger, ledger_abi
+
+_MOST_KEPT = 100_000
+_EMPTY_STACKS = (
+    "the table of origins was full",
+    "made before mmgp.install()",
+    "made while small tensors had no origin",
+)
+_ROLES: dict[ledger_abi.Role, Role] = {
+    ledger_abi.Role.WEIGHT: "weights",
+    ledger_abi.Role.GRADIENT: "gradients",
+    ledger_abi.Role.OPTIMIZER_STATE: "optimizer",
+    ledger_abi.Role.BACKWARD: "backward",
+}
+
+
+class _Described(NamedTuple):
+    recorded: ledger.Origin
+    place: Place | None
+    origin: Origin
+
+
+class Describer:
+    def __init__(self, source: ledger.Ledger) -> None:
+        self.strangers = 0  # This counts the origins that were in a module of no known model when first described.
+        self._ledger = source
+        self._described: dict[int, _Described] = {}
+        self._stacks: dict[int, Stack] = {}
+        self._version = NAMES.version
+
+    def describe(self, numbers: Iterable[int]) -> dict[int, Origin]:
+        if len(self._described) > _MOST_KEPT:
+            self._described, self._stacks = {}, {}
+        if self._version != (version := NAMES.version):
+            known = self._described.copy().items()
+            self._described = {number: each for number, each in known if _place_of(each.recorded) == each.place}
+            self._version = version
+        described = self._described
+        return {number: (described.get(number) or self._add(number)).origin for number in numbers}
+
+    def _add(self, number: int) -> _Described:
+        recorded = self._ledger.origin(number)
+        place, stack = _place_of(recorded), self._stack(recorded.stack)
+        inner, outer = recorded.inner, recorded.outer
+        model = place.model.name if place else outer.class_name
+        module = place.path if place else inner.class_name * (inner != outer)
+        if inner.address and recorded.role not in _ROLES and stack.copies_in(recorded.inner_frame):
+            model = f"a copy of {model}"
+        self.strangers += bool(inner.address and not place)
+        names = (model, module, inner.class_name, stack.line, stack.caller, NAMES.tags(recorded.tag))
+        described = self._described[number] = _Described(
+            recorded, place, Origin(*names, _role(recorded, stack), stack.texts)
+        )
+        return described
+
+    def _stack(self, number: int) -> Stack:
+        if (stack := self._stacks.get(number)) is None:
+            is_empty = number < len(_EMPTY_STACKS)
+            stack = self._stacks[number] = (
+                Stack(_EMPTY_STACKS[number]) if is_empty else stacks.read(self._ledger.stack(number))
+            )
+        return stack
+
+
+def _place_of(recorded: ledger.Origin) -> Place | None:
+    return NAMES.place_of(recorded.inner, recorded.epoch)
+
+
+def _role(recorded: ledger.Origin, stack: Stack) -> Role:
+    """What the census or a backward pass has found counts first, then the code, and then autograd's forward pass."""
+    if recorded.role in _ROLES:
+        return _ROLES[recorded.role]
+    if stack.role is not None:
+        return stack.role
+    if recorded.inner.address and (
+        stack.makes_weights_in(recorded.inner_frame) or stack.copies_in(recorded.inner_frame)
+    ):
+        return "weights"
+    return "activations" if recorded.role == ledger_abi.Role.ACTIVATION else "other"
