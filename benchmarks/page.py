@@ -13,8 +13,9 @@ from benchmarks import browser
 from benchmarks.harness import print_table
 from mmgp import agent
 from mmgp._reports import reports
+from mmgp._telemetry import recorder
 from mmgp._telemetry.recorder import STARTED, VRAM
-from mmgp.agent import messages, sampler
+from mmgp.agent import messages
 from mmgp.allocator import debug, events
 from mmgp.native.vmm_alloc import Core, Library
 from mmgp.protocol.history import History
@@ -27,7 +28,7 @@ SECONDS = 15
 
 _WATCH = """() => {
   window.seen = {}; window.gaps = [];
-  new MutationObserver(() => (seen[document.querySelector('#events td:last-child').textContent] ??= Date.now()))
+  new MutationObserver(() => (seen[document.querySelector('#events td:last-child').lastChild.data] ??= Date.now()))
     .observe(document.querySelector('#events'), { childList: true });
   let last = performance.now();
   const frame = (now) => { gaps.push(now - last); last = now; requestAnimationFrame(frame); };
@@ -46,7 +47,7 @@ def a_day() -> History:
 
 
 def measure() -> dict[str, Any]:
-    for module in (messages, sampler, reports):  # The process began a day ago.
+    for module in (messages, recorder, reports):  # The process began a day ago.
         vars(module)["STARTED"] = STARTED - DAY
     core, sent = Core(Library(), simulated_vram=80 * GIB), dict[str, float]()
     VRAM.watch(core, is_simulated=True)
@@ -57,7 +58,7 @@ def measure() -> dict[str, Any]:
             core.allocate((1 + index % 700) * KIB, stream)
     with tempfile.TemporaryDirectory() as folder, browser.launch() as chromium:
         os.environ["MMGP_RUNTIME_DIR"] = folder
-        agent.start()._history = a_day()
+        agent.start().timeline.history = a_day()
         with mmgp.dashboard.serve(port=0) as dashboard:
             page = chromium.new_page(viewport={"width": 1440, "height": 900})
             page.goto(dashboard.url)

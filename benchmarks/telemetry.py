@@ -1,6 +1,7 @@
 """What the timeline, an open dashboard and the debug mode cost a job."""
 
 import contextlib
+import json
 import statistics
 import threading
 import time
@@ -80,32 +81,28 @@ def reading(url: str, process: str) -> Iterator[None]:
     is_over = threading.Event()
 
     def get(path: str) -> Any:
-        return urllib.request.urlopen(
-            urllib.request.Request(f"{base}/api/{path}", headers={"Authorization": f"Bearer {token}"})
-        )
+        request = urllib.request.Request(f"{base}/api/{path}", headers={"Authorization": f"Bearer {token}"})
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
 
     def follow() -> None:
-        for _ in stream:
-            if is_over.is_set():
-                return
+        version, charted = -1, 0.0
+        while not is_over.wait(0.1):
+            overview = get(f"overview?after={version}")
+            if overview["version"] != version:
+                is_chart_due = time.monotonic() - charted >= 1
+                get(f"processes/{process}/scene?span=600&points={500 * is_chart_due}")
+                version, charted = overview["version"], time.monotonic() if is_chart_due else charted
 
-    def poll() -> None:
-        while not is_over.wait(1):
-            for what in ("series", "holders"):
-                get(f"processes/{process}/{what}").read()
-
-    with get(f"stream?process={process}") as stream:
-        while process.encode() not in stream.readline():
-            pass
-        threads = [threading.Thread(target=each) for each in (follow, poll)]
-        for thread in threads:
-            thread.start()
-        try:
-            yield
-        finally:
-            is_over.set()
-            for thread in threads:
-                thread.join()
+    while process not in [each["id"] for each in get("processes")]:
+        time.sleep(0.05)
+    thread = threading.Thread(target=follow)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def compare(bench: Bench) -> dict[str, Any]:

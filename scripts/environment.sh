@@ -25,12 +25,13 @@ enter_micromamba() {
   fi
 }
 
-# Puts conda-forge's build of a program on PATH. It takes the name and the version.
+# Puts conda-forge's build of a program on PATH. It takes the package's name and version, and the program's name if that
+# is another.
 enter_conda_tool() {
   local prefix="$PWD/.venvs/tools/$1-$2"
   export PATH="$prefix/bin:$PATH"
   enter_micromamba
-  if [ ! -x "$prefix/bin/$1" ]; then
+  if [ ! -x "$prefix/bin/${3:-$1}" ]; then
     micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$1=$2"
   fi
 }

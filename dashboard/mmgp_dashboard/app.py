@@ -15,7 +15,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 import mmgp_dashboard
-from mmgp_dashboard import models
+from mmgp_dashboard import models, scenes, trends, views
 from mmgp_dashboard.guard import Guard
 from mmgp_dashboard.hub import Hub
 from mmgp_dashboard.metrics import Metrics
@@ -25,6 +25,7 @@ _EVENTS_SENT = 2000
 # These durations are in seconds.
 _HOLDERS_TIMEOUT, _REPORT_TIMEOUT = 0.3, 30
 _BETWEEN_UPDATES, _HEARTBEAT = 0.02, 2
+_LONGEST_WAIT = 0.25  # A browser has six connections for all of its tabs, so none is held for long.
 _FOREVER = 1e12
 # Windows reads media types from its registry, which may call a script plain text. A browser would not run it.
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".html": "text/html"}
@@ -51,6 +52,28 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
         """Lists the user's processes that have an agent, and the latest ones that have ended."""
         return [each.summary() for each in hub.processes.values()]
 
+    @app.get("/api/overview")
+    async def overview(after: int = -1) -> models.Overview:
+        """Lists the processes. If the `version` is still `after`, it first waits up to a quarter of a second."""
+        if hub.version == after:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(hub.changed.wait(), _LONGEST_WAIT)
+        return models.Overview(processes=await processes(), ends_at=ends_at(), version=hub.version)
+
+    @app.get("/api/processes/{process_id}/scene")
+    async def scene(choice: Annotated[scenes.Choice, Query()], process: Process = one) -> models.Scene:
+        """Returns all that the page shows, for the present or for a past range."""
+        if choice.points and choice.end is None:
+            process.send({"type": "holders"})
+        return await asyncio.to_thread(scenes.compose, process, choice)
+
+    @app.get("/api/processes/{process_id}/leaks")
+    async def leaks(process: Process = one, device: str = "gpu0") -> models.Leaks:
+        """Returns the holders that keep growing on a GPU, or in `ram`."""
+        if device not in process.holdings.archives:
+            raise HTTPException(404, "No tensor of this process is known on that device.")
+        return await asyncio.to_thread(trends.leaks, process, device, process.latest_time)
+
     @app.get("/api/processes/{process_id}/series")
     async def series(
         process: Process = one,
@@ -62,32 +85,47 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
         return await asyncio.to_thread(process.series, start, end, points)
 
     @app.get("/api/processes/{process_id}/events")
-    async def events(process: Process = one, most: Annotated[int, Query(ge=0, le=20_000)] = 1000) -> list[models.Event]:
-        """Returns the latest events, oldest first."""
-        return process.events_after(0, most)
+    async def events(
+        process: Process = one,
+        most: Annotated[int, Query(ge=0, le=20_000)] = 1000,
+        start: float = -_FOREVER,
+        end: float = _FOREVER,
+        words: Annotated[str, Query(alias="filter")] = "",
+    ) -> list[models.Event]:
+        """Returns the latest events between two times that have all of the filter's words, oldest first."""
+        return (await asyncio.to_thread(process.events.search, start, end, words, most)).events
 
     @app.get("/api/processes/{process_id}/holders")
     async def holders(process: Process = one) -> models.Holdings:
         """Returns what holds memory now, at the peak and at the latest failure, and the map of the pages."""
         await process.ask({"type": "holders"}, "pages", _HOLDERS_TIMEOUT)
-        return models.Holdings(views=[*process.views, *filter(None, [process.failure])], maps=process.maps)
+        return models.Holdings(views=await asyncio.to_thread(views.all_views, process), maps=process.maps)
 
     @app.put("/api/processes/{process_id}/debug", status_code=204)
     async def debug(setting: models.Debugging, process: Process = one) -> None:
-        """Turns the debug modes on, for every allocation, or off."""
+        """Turns the recording of every allocation, however small, on or off."""
         if not process.send({"type": "debug", "on": setting.on}):
             raise HTTPException(409, "The process has ended, or does not answer.")
 
     @app.get("/api/processes/{process_id}/report")
-    async def report(process: Process = one, kind: Literal["vram", "ram"] = "vram") -> Response:
-        """Returns a report, as `debug.report` writes it. For a process that has ended, it is the last one it left."""
-        is_fresh = await process.ask({"type": "report", "kind": kind}, f"{kind} report", _REPORT_TIMEOUT)
-        if not is_fresh and process.state == "running":
+    async def report(
+        process: Process = one,
+        kind: Literal["vram", "ram"] = "vram",
+        start: float = -_FOREVER,
+        end: float | None = None,
+    ) -> Response:
+        """Returns a report, as `debug.report` writes it. With `end`, it is one of that time, with the range's peak."""
+        is_fresh = end is None and await process.ask(
+            {"type": "report", "kind": kind}, f"{kind} report", _REPORT_TIMEOUT
+        )
+        if end is None and not is_fresh and process.state == "running":
             raise HTTPException(504, "The process does not answer.")
-        if kind not in process.reports:
-            raise HTTPException(404, "The process has ended, and left no such report.")
+        if is_fresh or (end is None and _has_final_report(process, kind)):
+            found = process.reports[kind]
+        else:
+            found = await asyncio.to_thread(views.report_at, process, kind, start, _FOREVER if end is None else end)
         name = f"mmgp-{kind}-{process.summary().pid}.json"
-        return JSONResponse(process.reports[kind], headers={"Content-Disposition": f'attachment; filename="{name}"'})
+        return JSONResponse(found, headers={"Content-Disposition": f'attachment; filename="{name}"'})
 
     @app.get("/api/stream")
     async def stream(process: str = "") -> StreamingResponse:
@@ -108,13 +146,24 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
     return app
 
 
+def _has_final_report(process: Process, kind: str) -> bool:
+    """Says whether the process itself has left a report that lacks nothing that is known."""
+    report, failures = process.reports.get(kind), process.holdings.failures
+    if report is None:
+        return False
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        has_failure = kind == "ram" or not failures or report["failures"][-1]["time_s"] >= failures[-1].moment.t
+        return has_failure and all(each["time_s"] >= process.latest.get("t", 0) for each in report["live"])
+    return False
+
+
 async def _updates(hub: Hub, chosen: str, ends_at: Callable[[], float | None]) -> AsyncIterator[str]:
     """Yields the stream's updates. It reads from a cursor, so nothing piles up for a browser that has stalled."""
     sent = 0
     while True:
         changed, events = hub.changed, []
         if process := hub.processes.get(chosen):
-            events, sent = process.events_after(sent, _EVENTS_SENT), process.event_count
+            events, sent = process.events.after(sent, _EVENTS_SENT), process.events.count
         update = {
             "processes": [each.summary().model_dump() for each in hub.processes.values()],
             "events": [event.model_dump(mode="json") for event in events],

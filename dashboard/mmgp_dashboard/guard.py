@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 # Any port is allowed, for SSH tunnels. Other host names are refused, to prevent DNS rebinding.
 _HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
 _LONGEST_BODY = 4096
+_NO_TOKEN = "Open the URL that mmgp has printed, with its token. The command `mmgp dashboard` prints it again."
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -43,9 +44,14 @@ class Guard:
             return PlainTextResponse("The dashboard does not answer other sites.", 403)
         cookie = f"mmgp-{host.rpartition(':')[2].strip('[]')}"  # A browser shares cookies between a host's ports.
         in_url = request.query_params.get("token", "")
-        given = (in_url, request.cookies.get(cookie, ""), headers.get("authorization", "").removeprefix("Bearer "))
+        scheme, _, credentials = headers.get("authorization", "").rpartition(" ")
+        given = (
+            in_url,
+            request.cookies.get(cookie, ""),
+            credentials if scheme.strip().lower() in ("bearer", "") else "",
+        )
         if not any(map(self._is_right, given)):
-            return PlainTextResponse("Open the URL that mmgp has printed, with its token.", 401)
+            return PlainTextResponse(_NO_TOKEN, 401)
         if "transfer-encoding" in headers or not length.isdecimal() or int(length) > _LONGEST_BODY:
             return PlainTextResponse(f"A request must give its length, which is at most {_LONGEST_BODY} bytes.", 413)
         if request.scope["path"] == "/" and self._is_right(in_url):

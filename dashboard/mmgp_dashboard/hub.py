@@ -16,13 +16,14 @@ _MOST_CONNECTING = 64
 # These durations are in seconds.
 _POLL_INTERVAL = 0.25
 _BEFORE_RETRYING = 5
-_BETWEEN_HOLDERS = 10  # Regular requests leave a recent state even for a job that is killed while nobody watches.
+_BETWEEN_HOLDERS = 10  # Regular requests leave a recent map of the pages, even of a job that nobody watches.
 
 
 class Hub:
     def __init__(self, folder: Path) -> None:
         self.processes: dict[str, Process] = {}
         self.changed = asyncio.Event()  # Each change sets this event and replaces it with a new one.
+        self.version = 0
         self._folder = folder
         self._listening: dict[str, asyncio.Task[None]] = {}
         self._post_mortems_read: set[Path] = set()
@@ -40,7 +41,9 @@ class Hub:
             saved = set(self._folder.glob(f"*{protocol.POST_MORTEM}"))
             self._post_mortems_read &= saved
             for path in saved - self._post_mortems_read:
-                if not path.with_suffix(protocol.AGENT).exists():
+                # What a connection has yet to deliver is older than what the file adds.
+                is_connected = path.stem in self.processes and self.processes[path.stem].writer is not None
+                if not path.with_suffix(protocol.AGENT).exists() and not is_connected:
                     self._read_post_mortem(path)
             for name in [name for name, each in self.processes.items() if each.writer is None][:-_ENDED_KEPT]:
                 del self.processes[name]
@@ -71,6 +74,9 @@ class Hub:
             process.state, process.problem = "faulty", _explain(error)
         finally:
             process.writer = None
+            process.version += 1
+            if process.state != "faulty":  # A faulty one is tried again.
+                process.holdings.shrink()
             writer.transport.abort()
             self._announce()
         if process.state == "faulty":
@@ -78,22 +84,28 @@ class Hub:
 
     def _read_post_mortem(self, path: Path) -> None:
         self._post_mortems_read.add(path)
-        saved = Process(path.stem)
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            try:
-                for line in iter(lambda: file.readline(protocol.LONGEST_MESSAGE), b""):
-                    saved.receive(line)
-            except ValueError as error:
-                saved.state, saved.problem = "faulty", _explain(error)
+        saved = _read(path, Process(path.stem))
         known = self.processes.setdefault(path.stem, saved)
-        if saved.failure and (known.failure is None or known.failure.time_s < saved.failure.time_s):
-            known.failure = saved.failure
-        known.reports = saved.reports | known.reports
+        if known is not saved and saved.state != "faulty":
+            _read(path, known, is_stale=saved.latest_time < known.latest_time)
         self._announce()
 
     def _announce(self) -> None:
         changed, self.changed = self.changed, asyncio.Event()
+        self.version += 1
         changed.set()
+
+
+def _read(path: Path, process: Process, is_stale: bool = False) -> Process:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        try:
+            for line in iter(lambda: file.readline(protocol.LONGEST_MESSAGE), b""):
+                # A process that is killed while it appends leaves a part of a line.
+                if line.endswith(b"\n") or len(line) == protocol.LONGEST_MESSAGE or process.hello is None:
+                    process.receive(line, is_stale)
+        except ValueError as error:
+            process.state, process.problem = "faulty", _explain(error)
+    return process
 
 
 def _explain(error: Exception) -> str:

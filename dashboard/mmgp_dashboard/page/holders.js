@@ -1,85 +1,134 @@
-// Who holds memory at one moment: a treemap by model, module and line, and a table.
-import { $, PLOT_CONFIG, color, duration, element, forPlotly, layout, size } from "./common.js";
+// Who holds memory at one moment: by role, by model and by line, with the advice.
+import { $, element, legend, rebuild, setText, showText } from "./dom.js";
+import { awayInWords, clock, duration, size } from "./format.js";
+import { drawRows } from "./table.js";
+import { drawTreemap, OUTSIDE } from "./treemap.js";
 
-const ROWS = 100;
-const TILES = 40; // Plotly takes milliseconds for each, and smaller ones have no room for a name.
-const PALETTE = ["#2563c9", "#b85f08", "#0f7f72", "#8250c4", "#b83a6e", "#54791b"];
-const UNOWNED = "#68717f";
+const MODELS_SHOWN = 30;
+const ROLES = {
+  weights: "weights",
+  gradients: "gradients",
+  optimizer: "optimizer state",
+  activations: "saved activations",
+  rest: "the rest",
+};
+/** @type {Record<Holder["role"], string>} */
+const BADGES = { ...ROLES, backward: "backward pass", optimizer_step: "optimizer's step", other: "" };
 
-// A tower's blocks are alike, so they count as one.
-const folded = (path) => path.replace(/(^|\.)\d+(?=\.|$)/g, "$1*");
-
-function merge(groups) {
-  const merged = new Map();
-  for (const group of groups) {
-    const names = { ...group, module: folded(group.module) };
-    const key = JSON.stringify([names.model, names.module, names.line, names.caller, names.tags]);
-    const row = merged.get(key) ?? { ...names, bytes: 0, allocations: 0 };
-    row.bytes += group.bytes;
-    row.allocations += group.allocations;
-    row.oldest_s = Math.max(row.oldest_s, group.oldest_s);
-    merged.set(key, row);
-  }
-  return [...merged.values()].sort((one, other) => other.bytes - one.bytes);
+/**
+ * @param {Scene} scene
+ * @param {string} whyNone
+ */
+export function drawHolders({ process, view, highest }, whyNone) {
+  const phase = view?.phase && view.phase !== "start" ? `, in ${view.phase.slice(0, 40)}` : "";
+  const away = view && awayInWords(view.away);
+  const total = view ? `${size(view.total)}${away ? ` (${away})` : ""} at ${clock(process, view.time_s)}${phase}` : "";
+  setText($("holders-note"), total);
+  showText("not-kept", highest ? `The tensors reached ${size(highest)} here, but that moment is no longer kept.` : "");
+  showText("no-holders", view?.total ? "" : view ? "No tensor is live." : whyNone);
+  drawAdvice(view?.advice ?? null);
+  $("holdings").hidden = !view?.total;
+  if (!view?.total) return;
+  drawRoles(view);
+  drawModels(view);
+  drawLines(view);
+  drawTreemap(view, `${process.id} ${view.device}`);
 }
 
-const ownerOf = (row) => row.model || row.tags[0] || "outside any model";
-
-let drawn = "";
-
-function drawTreemap(everything, unlisted) {
-  const rows = everything.slice(0, TILES);
-  const rest = everything.slice(TILES).reduce((sum, row) => sum + row.bytes, unlisted);
-  const key = JSON.stringify([color("card"), size(rest), rows.map((row) => [row.model, row.module, row.line, row.tags, size(row.bytes)])]);
-  if (key === drawn) return;
-  drawn = key;
-  const owners = [...new Set(rows.filter((row) => row.model || row.tags.length).map(ownerOf))].sort();
-  const nodes = new Map();
-  // Each step of a path is a name, and a form of it that is short enough for a tile.
-  const add = (path, bytes) => path.forEach(([name, label = name], depth) => {
-    const [id, parent] = [depth + 1, depth].map((length) => (length ? JSON.stringify(path.slice(0, length)) : ""));
-    const fill = PALETTE[owners.indexOf(path[0][0]) % PALETTE.length] ?? UNOWNED;
-    if (!nodes.has(id)) nodes.set(id, { id, parent, name, label, fill, bytes: 0 });
-    nodes.get(id).bytes += bytes;
-  });
-  for (const row of rows) {
-    const tags = row.tags.slice(row.model ? 0 : 1).map((tag) => [tag]);
-    const module = [row.module, row.module.replace(/^.*\.(?=[^*])/, "")];
-    const line = [row.line, row.line.replace(/^.*:(\d+) in .*$/, "line $1")];
-    add([[ownerOf(row)], ...tags, module, line].filter(([name]) => name), row.bytes);
-  }
-  if (rest) add([["smaller ones"]], rest);
-  const column = (read) => [...nodes.values()].map(read);
-  Plotly.react($("treemap"), [{
-    type: "treemap", branchvalues: "total", textinfo: "label+text", hoverinfo: "text", pathbar: { visible: false },
-    ids: column((node) => node.id), parents: column((node) => node.parent), values: column((node) => node.bytes),
-    labels: column((node) => forPlotly(node.label)), text: column((node) => size(node.bytes)),
-    hovertext: column((node) => `${forPlotly(node.name)}<br>${size(node.bytes)}`),
-    textfont: { color: "#fff" }, tiling: { pad: 1 }, root: { color: "rgba(0,0,0,0)" },
-    marker: { colors: column((node) => node.fill), line: { width: 1, color: color("card") }, pad: { t: 20, l: 3, r: 3, b: 3 } },
-  }], layout({ margin: { l: 0, r: 0, t: 0, b: 0 }, uirevision: 1, uniformtext: { minsize: 11, mode: "hide" } }), PLOT_CONFIG);
+/** @param {View["advice"]} advice */
+function drawAdvice(advice) {
+  $("advice").hidden = !advice;
+  setText($("advice-text"), advice?.text ?? "");
+  showText("advice-code", advice?.code ?? "");
 }
 
-function tableRow(figures, ...origin) {
-  return element("tr", {}, ...figures.map((text) => element("td", { className: "number" }, text)), element("td", {}, ...origin));
+/** @param {View} view */
+function drawRoles(view) {
+  const roles = Object.entries(ROLES).filter(([role]) => view.roles[role]);
+  legend(
+    $("roles"),
+    roles.map(([role, label]) => [`${label} ${size(view.roles[role])}`, role]),
+  );
+  rebuild($("roles-bar"), view.roles, () =>
+    roles.map(([role]) => {
+      const part = element("span", {});
+      Object.assign(part.style, { background: `var(--${role})`, flexGrow: view.roles[role] / view.total });
+      return part;
+    }),
+  );
 }
 
-export function drawHolders(view, whyNone) {
-  const isEmpty = !view?.total;
-  $("no-holders").hidden = !isEmpty;
-  $("no-holders").textContent = view ? "No tensor is live." : whyNone;
-  $("holdings").hidden = isEmpty;
-  if (isEmpty) return;
-  const rows = merge(view.groups);
-  const lines = rows.slice(0, ROWS).map((row) => tableRow(
-    [size(row.bytes), row.allocations.toLocaleString(), duration(row.oldest_s)],
-    element("b", {}, row.model || "outside any model"), ` ${row.module} `,
-    ...row.tags.map((tag) => element("span", { className: "badge" }, tag)),
-    element("div", {}, row.line),
-    row.caller && row.caller !== row.line ? element("div", {}, `from ${row.caller}`) : "",
-  ));
-  const rest = rows.slice(ROWS).reduce((sum, row) => sum + row.bytes, view.unlisted);
-  if (rest) lines.push(tableRow([size(rest), "", ""], "Small tensors, and smaller origins"));
-  $("groups").replaceChildren(...lines);
-  drawTreemap(rows, view.unlisted);
+/** @param {View} view */
+function drawModels(view) {
+  const roles = Object.entries(ROLES).filter(([role]) => view.models.some((model) => model.roles[role]));
+  const isAway = Object.keys(view.away).length > 0;
+  const titles = [
+    "Size",
+    ...roles.map(([, label]) => label[0].toUpperCase() + label.slice(1)),
+    ...(isAway ? ["Not in VRAM"] : []),
+  ];
+  rebuild($("models-head"), titles, () => [
+    element("th", {}, "Model"),
+    ...titles.map((title) => element("th", { className: "number" }, title)),
+  ]);
+  const shown = view.models.slice(0, MODELS_SHOWN);
+  const rows = shown.map((model) => ({
+    key: model.name,
+    figures: [
+      size(model.bytes),
+      ...roles.map(([role]) => (model.roles[role] ? size(model.roles[role]) : "")),
+      ...(isAway ? [awayInWords(model.away)] : []),
+    ],
+    subject: () => [model.name ? element("b", {}, model.name) : OUTSIDE],
+  }));
+  const rest = remainder(
+    view.total,
+    shown,
+    titles.length,
+    view.models.length > shown.length ? "Smaller models, and small tensors" : "Small tensors with no origin",
+  );
+  drawRows($("models"), [...rows, ...rest], 0);
+}
+
+/** @param {View} view */
+function drawLines(view) {
+  const rows = view.holders.map((holder) => ({
+    key: [holder.model, holder.module, holder.line, holder.caller, holder.tags, holder.role],
+    figures: [
+      size(holder.bytes),
+      holder.allocations.toLocaleString(),
+      duration(holder.oldest_s),
+      awayInWords(holder.away),
+    ],
+    subject: () => originOf(holder, [BADGES[holder.role], ...holder.tags]),
+  }));
+  drawRows($("groups"), [...rows, ...remainder(view.total, view.holders, 4, "Smaller origins, and small tensors")], 3);
+}
+
+/**
+ * Returns a row for what the listed ones leave of the total, if they leave any.
+ * @param {number} total
+ * @param {{bytes: number}[]} listed
+ * @param {number} columns
+ * @param {string} label
+ */
+function remainder(total, listed, columns, label) {
+  const rest = listed.reduce((left, each) => left - each.bytes, total);
+  return rest > 0
+    ? [{ key: [label], figures: [size(rest), ...Array(columns - 1).fill("")], subject: () => [label] }]
+    : [];
+}
+
+/**
+ * @param {{model: string, module: string, line: string, caller: string}} origin
+ * @param {string[]} badges
+ */
+export function originOf({ model, module, line, caller }, badges) {
+  return [
+    element("b", {}, model || OUTSIDE),
+    ` ${module} `,
+    ...badges.filter(Boolean).map((text) => element("span", { className: "badge" }, text)),
+    element("div", {}, line),
+    caller && caller !== line ? element("div", {}, `from ${caller}`) : "",
+  ];
 }

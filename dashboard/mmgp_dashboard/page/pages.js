@@ -1,23 +1,27 @@
 // The map of a GPU's pages. A square's fill is how much of it is in use.
-import { $, color, element, rebuild, size, swatch } from "./common.js";
+import { $, color, legend, setText, showText } from "./dom.js";
+import { size } from "./format.js";
 
+/** @type {Record<string, [string, string]>} */
 const KINDS = { v: ["live", "live"], g: ["graph pool", "graph"], s: ["asleep", "asleep"], r: ["in RAM", "spilled"] };
 const LARGEST_SQUARE = 22;
 
+/**
+ * @param {PageMap | null} map
+ * @param {string} whyNone
+ */
 export function drawPages(map, whyNone) {
   const count = (map?.cells.length ?? 0) / 2;
-  $("no-pages").hidden = count > 0;
-  $("no-pages").textContent = map ? "The allocator holds no page." : whyNone;
+  showText("no-pages", count ? "" : map ? "The allocator holds no page." : whyNone);
   $("paged").hidden = count === 0;
-  $("pages-note").textContent = count ? `${count.toLocaleString()} squares of ${size(map.cell_size)}` : "";
-  if (!count) return;
-  rebuild($("pages-legend"), 1, () =>
-    [KINDS.v, ["free", "cached"], KINDS.g, KINDS.s, KINDS.r].map(([label, fill]) => element("span", {}, swatch(fill), label)));
+  setText($("pages-note"), map && count ? `${count.toLocaleString()} squares of ${size(map.cell_size)}` : "");
+  if (!map || !count) return;
+  legend($("pages-legend"), [KINDS.v, ["free", "cached"], KINDS.g, KINDS.s, KINDS.r]);
 
-  const canvas = $("pages");
+  const canvas = /** @type {HTMLCanvasElement} */ ($("pages"));
   const { clientWidth: width, clientHeight: height } = canvas;
   [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-  const pen = canvas.getContext("2d");
+  const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
   pen.scale(devicePixelRatio, devicePixelRatio);
   let side = LARGEST_SQUARE;
   while (side > 2 && Math.floor(width / side) * Math.floor(height / side) < count) side -= 1;

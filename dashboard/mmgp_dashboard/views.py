@@ -1,0 +1,100 @@
+"""Turns a process's moments into what the API says of them. Each function may run in another thread."""
+
+import math
+from typing import Any
+
+from mmgp._analysis import advice, report
+from mmgp._analysis.breakdown import UNKNOWN, break_down
+from mmgp._analysis.moments import Failure, Moment, Situation
+from mmgp.sizes import MIB
+from mmgp_dashboard import messages, models
+from mmgp_dashboard.process import Process
+
+_MOST_GROUPS_IN_A_REPORT = 400
+_MOST_EVENTS_IN_A_REPORT = 2000
+_USUAL_MIN_BYTES = 2 * MIB
+
+
+def all_views(process: Process) -> list[models.View]:
+    """Returns each device's present and highest moment, and the latest failure."""
+    views = []
+    for device in sorted(process.holdings.archives):
+        for when, moment in (("now", state_at(process, device, math.inf)), ("peak", peak_in(process, device))):
+            if moment is not None:
+                views.append(
+                    of_a_state(process, device, moment) if when == "now" else of_a_peak(process, device, moment)
+                )
+    return views + [of_a_failure(process, each) for each in process.holdings.failures[-1:]]
+
+
+def state_at(process: Process, device: str, time: float) -> Moment | None:
+    archive = process.holdings.archives.get(device)
+    return archive.at(time) if archive else None
+
+
+def peak_in(process: Process, device: str, start: float = -math.inf, end: float = math.inf) -> Moment | None:
+    archive = process.holdings.archives.get(device)
+    return archive.highest(start, end) if archive else None
+
+
+def of_a_state(process: Process, device: str, moment: Moment, end: float = math.inf) -> models.View:
+    return _view(process, device, "now", moment, max(min(moment.until, end), moment.t))
+
+
+def of_a_peak(process: Process, device: str, moment: Moment, start: float = -math.inf) -> models.View:
+    tip = advice.at_a_peak(moment, process.holdings.origins_on(device), situation_at(process, device, moment.t))
+    return _view(process, device, "peak", moment, min(max(moment.t, start), moment.until), tip)
+
+
+def of_a_failure(process: Process, failure: Failure) -> models.View:
+    device = f"gpu{failure.device}"
+    tip = advice.at_a_failure(failure, process.holdings.origins_on(device))
+    return _view(process, device, "failure", failure.moment, failure.moment.t, tip, failure.requested)
+
+
+def situation_at(process: Process, device: str, time: float) -> Situation:
+    """Takes the GPU's figures from the first sample that has them, from this time on."""
+    later = (each for each in process.history.between(time, time, 1)[::-1] if f"{device}.total" in each)
+    sample = next(later, process.latest)
+    total, limit, others = (round(sample.get(f"{device}.{name}", 0)) for name in ("total", "limit", "others"))
+    training = process.status.training.get(device, messages.Training()).model_dump()
+    return Situation(total, limit, others, spills=process.status.spills, **training)
+
+
+def report_at(process: Process, kind: str, start: float, end: float) -> dict[str, Any]:
+    """Builds a report from the moments that are kept. Each device has one phase, that of its peak in the range."""
+    names = [name for name in sorted(process.holdings.archives) if (name == "ram") == (kind == "ram")]
+    devices = {0 if name == "ram" else int(name.removeprefix("gpu")): name for name in names}
+    peaks = [(number, peak) for number, name in devices.items() if (peak := peak_in(process, name, start, end))]
+    found = report.Findings(
+        0 if process.status.records_all else _USUAL_MIN_BYTES,
+        peaks,
+        [each for each in process.holdings.failures if each.moment.t <= end and kind == "vram"],
+        [(number, state) for number, name in devices.items() if (state := state_at(process, name, end))],
+        {number: situation_at(process, devices[number], peak.t) for number, peak in peaks},
+    )
+    is_simulated = process.status.allocator == "simulated" and kind == "vram"
+    built = report.assemble(kind, is_simulated, found, process.holdings.origins_on(kind), _MOST_GROUPS_IN_A_REPORT)
+    matches = process.events.search(start, end, "", _MOST_EVENTS_IN_A_REPORT)
+    events = [event.model_dump(mode="json") for event in matches.events]
+    return built | {"events": events, "events_dropped": matches.unsearched + matches.count - len(events)}
+
+
+def _view(
+    process: Process,
+    device: str,
+    when: models.When,
+    moment: Moment,
+    time: float,
+    tip: dict[str, Any] | None = None,
+    requested: int | None = None,
+) -> models.View:
+    groups, origins = moment.groups(), process.holdings.origins_on(device)
+    rows = [
+        {**origins.get(row["origin"], UNKNOWN)._asdict(), **row} for row in report.by_origin(groups, time - moment.t)
+    ]
+    return models.View.model_validate(
+        {"device": device, "when": when, "phase": moment.phase, "time_s": time, "total": moment.total}
+        | {"unlisted": max(moment.total - sum(group.bytes for group in groups), 0), "groups": rows}
+        | {"requested": requested, "advice": tip, **break_down(groups, origins, moment.total, time - moment.t)}
+    )
