@@ -37,7 +37,7 @@ def test_a_recorded_job_replays_with_its_streams_and_pools(tmp_path, machine):
     env = environment_for(machine, RANK=1, WORLD_SIZE=2)
     result = python("-m", "mmgp", "run", "--record", tmp_path / "job.trace.gz", tmp_path / "job.py", env=env)
     lines = gzip.decompress((path := tmp_path / "job.rank1.trace.gz").read_bytes()).decode().splitlines()
-    assert lines[0] == "mmgp-trace 3"
+    assert (lines[0], lines[-1]) == ("mmgp-trace 4", "end")
     assert [line[0] for line in lines[1:] if line[0] not in "ouxet"][:9] == list("sasraffap")
     outcome = replay(path)
     assert (outcome["peak_live"], outcome["peak_reserved"]) == (70 * MIB, int(result.stdout))
@@ -61,13 +61,62 @@ def test_a_recording_has_uses_unless_they_are_declined(tmp_path, options):
         assert json.loads(result.stdout)["moved_in"] > 0
 
 
-def test_a_job_that_is_killed_leaves_a_readable_trace(tmp_path):
+def record(path, job):
+    (script := path.with_name("job.py")).write_text(job)
+    return python("-m", "mmgp", "run", "--record", path, script, env=environment_for("simulated"))
+
+
+@pytest.mark.parametrize("name", ["job.trace", "job.trace.gz"])
+def test_a_job_that_is_killed_leaves_a_readable_trace_that_says_so(tmp_path, name):
+    path = tmp_path / name
+    wait = f"while not read_trace(Path({str(path)!r})).peak_live == {70 * MIB}: time.sleep(0.05)"
+    record(path, f"{JOB}from pathlib import Path\nfrom mmgp.replay import read_trace\n{wait}\nos.kill(os.getpid(), 9)")
+    answer = replay(path)
+    assert (answer["peak_live"], answer["fits"], answer["ends_early"]) == (70 * MIB, None, True)
+
+
+def test_a_disk_that_fills_up_at_the_end_of_a_line_leaves_a_trace_that_says_so(tmp_path):
     path = tmp_path / "job.trace"
-    (tmp_path / "job.py").write_text(
-        JOB + f"while b'p' not in open({str(path)!r}, 'rb').read()[12:]: time.sleep(0.05)\nos.kill(os.getpid(), 9)"
+    result = record(
+        path,
+        f"""
+import os, resource, time
+from tensors import empty
+kept = [empty(100)]
+while b"\\na " not in (written := open({str(path)!r}, "rb").read()): time.sleep(0.05)
+resource.setrlimit(resource.RLIMIT_FSIZE, (len(written), len(written)))
+kept += [empty(100) for _ in range(3)]
+""",
     )
-    python("-m", "mmgp", "run", "--record", path, tmp_path / "job.py", env=environment_for("simulated"))
-    assert replay(path)["peak_live"] == 70 * MIB
+    assert (result.returncode, "ends early" in result.stderr, path.read_bytes()[-1:]) == (0, True, b"\n")
+    answer = replay(path, "--vram", "128MiB")
+    assert (answer["peak_live"], answer["fits"], answer["ends_early"]) == (100 * MIB, None, True)
+
+
+def test_a_disk_with_no_room_for_the_header_leaves_no_empty_trace(tmp_path):
+    job = "import resource, tensors\nresource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\ntensors.empty(1)"
+    result = record(path := tmp_path / "job.trace", job)
+    assert (result.returncode, "cannot record" in result.stderr, path.exists()) == (0, True, False)
+
+
+def test_the_request_that_a_recorded_job_died_of_is_counted(tmp_path):
+    job = """
+import torch
+from tensors import empty
+try:
+    empty(90_000)
+except torch.OutOfMemoryError:
+    pass
+kept = empty(50)
+try:
+    empty(80_000)
+finally:
+    del kept
+"""
+    assert "OutOfMemoryError" in record(path := tmp_path / "job.trace", job).stderr
+    answer = replay(path, "--vram", "1GiB")
+    assert (answer["fits"], answer["failed_bytes"], answer["peak_live"]) == (False, 80_000 * MIB, 80_050 * MIB)
+    assert (answer["ends_early"], answer["caught_ooms"], "got no further" in answer["note"]) == (False, 1, True)
 
 
 def test_a_record_that_cannot_be_written_stops_nothing_midway(tmp_path):
@@ -102,7 +151,7 @@ class Intruder:
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda: "mmgp-trace 4\n", "up to version 3"),
+        (lambda: "mmgp-trace 5\n", "up to version 4"),
         (lambda: "mmgp-trace 2\nr 1 0\n", "line 2: allocation 1 is not live"),
         (lambda: "mmgp-trace 2\ncut\n", "could not keep up"),
         (lambda: pickle.dumps({"segments": [], "device_traces": [[Intruder()]]}), "Nothing was run"),
@@ -132,3 +181,17 @@ def test_a_snapshot_of_pytorchs_replays_with_what_came_before_its_history(is_our
         trace = read_trace(Path(file.name))
     assert trace.peak_live == kept.nbytes + 60 * MIB
     assert simulate(trace, 72 * MIB).fits
+
+
+@in_child()
+def test_a_snapshot_that_is_taken_after_an_error_counts_the_request():
+    mmgp.allocator.install()
+    torch.cuda.memory._record_memory_history()
+    kept = empty(10)
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(1 << 20)
+    with tempfile.NamedTemporaryFile() as file:
+        torch.cuda.memory._dump_snapshot(file.name)
+        trace = read_trace(Path(file.name))
+    assert trace.peak_live == kept.nbytes + (1 << 20) * MIB
+    assert (simulate(trace, 72 * MIB).fits, simulate(trace).fits) == (False, None)

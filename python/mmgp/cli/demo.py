@@ -11,11 +11,11 @@ from typing import Any
 
 import mmgp
 from mmgp._torch import driver_probe, requirements
-from mmgp.cli import demo_live, demo_paging, replay
+from mmgp.cli import demo_live, demo_paging
 from mmgp.errors import UnavailableError
 from mmgp.native.pytorch import Torch
 from mmgp.native.vmm_alloc import Library
-from mmgp.replay import bundled_traces, read_trace, simulate
+from mmgp.replay import answers, bundled_traces, read_trace, simulate
 from mmgp.replay.paging import BUS_RATE
 from mmgp.replay.trace import bundled_traces_with_uses
 from mmgp.sizes import in_words
@@ -79,7 +79,7 @@ def _show_live(arguments: argparse.Namespace, is_real: bool) -> int:
 def _replay_instead() -> int:
     print("Replaying a bundled trace instead: fine-tuning Llama 3.2 1B, with another sequence length at each step.\n")
     try:
-        print(replay.describe(simulate(read_trace(bundled_traces()["llama_finetune"]))))
+        print(answers.describe(simulate(read_trace(bundled_traces()["llama_finetune"]))))
         _show_simulated_curve()
     except UnavailableError as error:
         print(error, file=sys.stderr)

@@ -37,7 +37,7 @@ def simulate() -> NoReturn:
     while True:
         name, path = next(traces)
         trace = read_trace(path)
-        player = Player(core, trace)
+        player = Player(core)
         debug.mark(name)
         with debug.tag(name):
             batch = _cpu_tensor(len(name) * 8 * MIB)
@@ -45,7 +45,9 @@ def simulate() -> NoReturn:
                 if index % (len(trace.events) // _STRIDES) == 0:
                     time.sleep(_SECONDS_A_TRACE / _STRIDES)
                 with debug.tag(_size_class(event.size or 0)):
-                    if not player.play(event):
+                    if event.size is None:
+                        player.free(event.id)
+                    elif not player.allocate(event.id, event.size, event.stream):
                         break
         time.sleep(1)
         player.free_all()

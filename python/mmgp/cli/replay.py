@@ -2,24 +2,25 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 
 from mmgp.native.vmm_alloc import ShortageError
-from mmgp.replay import Outcome, Slowdown, TraceError, bundled_traces, estimate, read_trace, simulate
+from mmgp.replay import Outcome, Slowdown, TraceError, answers, bundled_traces, estimate, limits, simulate
 from mmgp.replay.paging import BUS_RATE
 from mmgp.replay.trace import bundled_traces_with_uses
-from mmgp.sizes import MIB, in_words, parse_size
+from mmgp.replay.trace_file import open_trace
+from mmgp.sizes import MIB, parse_size
 
-CONTEXT_NOTE = "These figures are for tensors alone. A CUDA context needs more on top, often 0.3 to 1 GiB."
 _SLOWEST_BUS, _FASTEST_BUS = 0.01, 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Exit status: 0 if the job fits, 1 if it does not, 2 if there is no answer. "
+        "Exit status: 0 if the job fits, 1 if it does not, 2 if there is no answer, as for a trace that "
+        "stops before the job's end. "
         "With --spill, a job fits if it finishes under paging."
     )
     parser.add_argument(
@@ -62,60 +63,35 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.bus is not None and not arguments.spill:
         arguments.parser.error("--bus needs --spill")
     bundled = bundled_traces() | (bundled_traces_with_uses() if arguments.spill else {})
+    most_lines = limits.LINES_UNDER_PAGING if arguments.spill else limits.LINES
     try:
-        trace = read_trace(path if path.exists() else bundled.get(arguments.trace, path))
-        nbytes = None if vram is None else vram.of(trace.peak_live)
-        outcome: Outcome | Slowdown
-        if arguments.spill and nbytes is not None:
-            outcome = estimate(trace, nbytes, arguments.bus or BUS_RATE)
-        else:
-            outcome = simulate(trace, nbytes)
+        with open_trace(path if os.path.exists(path) else bundled.get(arguments.trace, path), most_lines) as trace:
+            nbytes = None if vram is None else vram.of(trace.peak_live)
+            outcome: Outcome | Slowdown
+            if arguments.spill and nbytes is not None:
+                outcome = estimate(trace, nbytes, arguments.bus or BUS_RATE)
+            else:
+                outcome = simulate(trace, nbytes)
     except ShortageError as error:
         print(f"mmgp replay: the job fails on the simulated GPU, even with paging. {error}", file=sys.stderr)
         return 1
     except (TraceError, OSError, RuntimeError) as error:
         print(f"mmgp replay: {error}", file=sys.stderr)
         return 2
-    if not trace.events:
+    except MemoryError:
+        print(f"mmgp replay: this machine has too little RAM to replay {path}", file=sys.stderr)
+        return 2
+    if not trace.has_events:
         print(f"mmgp replay: warning: {path} has no events", file=sys.stderr)
     if arguments.json:
-        print(json.dumps({**dataclasses.asdict(outcome), "simulated": True, "note": CONTEXT_NOTE}))
+        print(json.dumps(answers.as_json(outcome, trace.caveats)))
     else:
-        print(describe_slowdown(outcome) if isinstance(outcome, Slowdown) else describe(outcome))
-    return 0 if isinstance(outcome, Slowdown) or outcome.fits else 1
-
-
-def describe_slowdown(it: Slowdown) -> str:
-    return (
-        f"With paging in {in_words(it.vram)}, the job takes {it.slowdown:.2f} times as long. "
-        f"That is simulated, with a bus of {it.bus_rate / 1e9:g} GB/s and the recording GPU's speed:\n"
-        f"  tensors at their peak  {in_words(it.peak_live)}\n"
-        f"  time                   {it.seconds:.2f} s, against {it.seconds_with_room:.2f} s with room to spare\n"
-        f"  waiting for copies     {it.seconds_waited:.2f} s\n"
-        f"  moved                  {in_words(it.moved_out)} out and {in_words(it.moved_in)} in\n"
-        f"  used in RAM, in place  {in_words(it.used_in_place)}\n"
-        f"  pinned RAM             {in_words(it.ram)}\n"
-        f"{CONTEXT_NOTE}"
-    )
-
-
-def describe(outcome: Outcome) -> str:
-    verdict = "The job fits" if outcome.fits else "The job does not fit"
-    if outcome.vram is not None:
-        verdict += f" in {in_words(outcome.vram)}"
-    elif outcome.fits:
-        verdict += ", with no --vram to limit it"
-    if not outcome.fits:
-        verdict += f": the trace's line {outcome.failed_line} asks for {in_words(outcome.failed_bytes or 0)}"
-    held = in_words(outcome.peak_reserved)
-    if not outcome.fits:
-        held += " until then"
-    elif outcome.peak_live:
-        held += f" ({outcome.peak_reserved / outcome.peak_live:.3f} times as much)"
-    return (
-        f"{verdict}. On a simulated GPU:\n"
-        f"  tensors at their peak  {in_words(outcome.peak_live)}\n"
-        f"  mmgp holds             {held}\n"
-        f"  driver calls           {outcome.driver_calls:,}, estimated at {outcome.driver_ms:,.0f} ms\n"
-        f"{CONTEXT_NOTE}"
-    )
+        print(answers.describe(outcome, trace.caveats))
+    if isinstance(outcome, Outcome) and outcome.fits is False:
+        return 1
+    if not trace.caveats.is_complete:
+        print(
+            f"mmgp replay: there is no answer for the whole job, because {path} stops before its end", file=sys.stderr
+        )
+        return 2
+    return 0

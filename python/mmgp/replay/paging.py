@@ -1,21 +1,20 @@
 """Estimates how much slower a recorded job would be under paging, by running the pager on a simulated GPU."""
 
-import heapq
-import itertools
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mmgp.native.vmm_alloc import Library
 from mmgp.replay.simulation import LARGEST_VRAM
-from mmgp.replay.trace import Event, Trace, TraceError, Use
+from mmgp.replay.syntax import TraceError
+from mmgp.replay.trace import Trace, lines_of
+from mmgp.replay.trace_file import TraceFile
 
 BUS_RATE = 50e9
 _RUNS = 2  # The second finds its pages and its pinned RAM in place, as all but a job's first moments do.
 _NANOSECONDS_TO_LAUNCH = 8000
 # Being recorded costs each operator this much: the pager's own work on the CPU, and two events on the GPU.
 _NANOSECONDS_OF_THE_PAGER, _NANOSECONDS_OF_THE_EVENTS = 5000, 4000
-_NUMBERS_IN_A_RECORD = 6
+_NUMBERS_IN_A_RECORD, _NUMBERS_IN_A_TIME = 6, 4
 
 
 @dataclass(frozen=True)
@@ -35,21 +34,25 @@ class Slowdown:
     ram: int
 
 
-def estimate(trace: Trace, vram: int, bus_rate: float = BUS_RATE) -> Slowdown:
+def estimate(trace: Trace | TraceFile, vram: int, bus_rate: float = BUS_RATE) -> Slowdown:
     """Plays each of the trace's GPUs alone, and describes the one that slows down most.
 
     It raises TraceError if the trace has no uses or times, and ShortageError if the job cannot run even with paging.
     """
-    devices = sorted({use.numbers[1] for use in trace.uses if use.kind == "o"})
+    if isinstance(trace, TraceFile):
+        devices, has_times = sorted(trace.operator_devices), trace.has_times
+    else:
+        devices = sorted({use.numbers[1] for use in trace.uses if use.kind == "o"})
+        has_times = any(use.kind == "t" for use in trace.uses)
     if not devices:
         raise TraceError("this trace does not say when tensors are used. Record one with `mmgp run --record`")
-    if not any(use.kind == "t" for use in trace.uses):
+    if not has_times:
         raise TraceError("this trace does not say how long its operators take. Record more of the job")
     return max((_estimate(trace, each, vram, bus_rate) for each in devices), key=lambda each: each.slowdown)
 
 
-def _estimate(trace: Trace, device: int, vram: int, bus_rate: float) -> Slowdown:
-    found = Library().estimate_paging(records_of(trace, device), min(vram, LARGEST_VRAM), bus_rate, _RUNS)
+def _estimate(trace: Trace | TraceFile, device: int, vram: int, bus_rate: float) -> Slowdown:
+    found = Library().estimate_paging(_records_of(trace, device), min(vram, LARGEST_VRAM), bus_rate, _RUNS)
     return Slowdown(
         vram=vram,
         bus_rate=bus_rate,
@@ -65,35 +68,62 @@ def _estimate(trace: Trace, device: int, vram: int, bus_rate: float) -> Slowdown
     )
 
 
-def records_of(trace: Trace, device: int) -> "array[int]":
-    """Returns one GPU's lines in the form of mmgp_record, in components/vmm_alloc/api/paging.h."""
-    records = array("Q")
-    for kind, *numbers in _lines_of(trace, device):
-        records.extend(
-            itertools.chain([ord(str(kind))], map(int, numbers), [0] * (_NUMBERS_IN_A_RECORD - len(numbers)))
-        )
+def _records_of(trace: Trace | TraceFile, device: int) -> "array[int]":
+    """Returns one GPU's lines in the form of mmgp_record, in components/vmm_alloc/api/paging.h.
+
+    The pager's replay takes a whole job at once, so this array is the one thing here that grows with the trace.
+    """
+    records, starts = array("Q"), array("Q")
+    times = _Times()
+    names: dict[int, int] = {}  # IDs can be of any size, and so are numbered anew.
+    operator = None
+
+    def add(kind: str, *numbers: int) -> None:
+        records.extend((ord(kind), *numbers, *[0] * (_NUMBERS_IN_A_RECORD - len(numbers))))
+
+    for line, kind, numbers in lines_of(trace):
+        if kind == "a" and trace.devices.get(numbers[2], 0) == device:
+            names[numbers[0]] = line
+            add(kind, line, numbers[1])
+        elif kind == "f" and numbers[0] in names:
+            add(kind, names.pop(numbers[0]))
+        elif kind in ("u", "x") and numbers[0] in names:
+            add(kind, names[numbers[0]], *numbers[1:])
+        elif kind == "o" and numbers[1] == device:
+            operator = numbers[0]
+            starts.append(len(records))
+            add(kind, *numbers[2:], times.place_of(operator))
+        elif kind == "e" and numbers[0] == operator:
+            add(kind)
+        elif kind == "t":
+            times.set(*numbers)
+    # An operator's time comes later in a trace than the operator, so until here its record holds the time's place.
+    clock = _Clock()
+    for start in starts:
+        skipped, place = records[start + 3 : start + 5]
+        records[start + 4 : start + 7] = array("Q", clock.split(skipped, *times.at(place)))
     return records
 
 
-def _lines_of(trace: Trace, device: int) -> Iterator[tuple[str | int, ...]]:
-    times = {use.numbers[0]: use.numbers[1:] for use in trace.uses if use.kind == "t"}
-    numbers: dict[int, int] = {}  # IDs can be of any size, and so are numbered anew.
-    operator, clock = None, _Clock()
-    steps: Iterator[Event | Use] = heapq.merge(trace.events, trace.uses, key=lambda step: step.line)
-    for step in steps:
-        if isinstance(step, Event):
-            if step.size is None:
-                yield from [("f", numbers.pop(step.id))] if step.id in numbers else []
-            elif trace.devices.get(step.stream, 0) == device:
-                numbers[step.id] = step.line
-                yield "a", step.line, step.size
-        elif step.kind == "o" and step.numbers[1] == device:
-            operator, _, key, kind, skipped = step.numbers
-            yield "o", key, kind, skipped, *clock.split(skipped, *times.get(operator, (0, 0, 0, 0)))
-        elif step.kind == "e" and step.numbers[0] == operator:
-            yield ("e",)
-        elif step.kind in "ux" and step.numbers[0] in numbers:
-            yield step.kind, numbers[step.numbers[0]], *step.numbers[1:]
+class _Times:
+    """The four numbers of each operator's `t` line. They are zeros for an operator that has none."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, int] = {}
+        self._numbers = array("Q")
+
+    def place_of(self, operator: int) -> int:
+        if operator not in self._places:
+            self._places[operator] = len(self._numbers)
+            self._numbers.extend([0] * _NUMBERS_IN_A_TIME)
+        return self._places[operator]
+
+    def set(self, operator: int, *numbers: int) -> None:
+        place = self.place_of(operator)
+        self._numbers[place : place + _NUMBERS_IN_A_TIME] = array("Q", numbers)
+
+    def at(self, place: int) -> "array[int]":
+        return self._numbers[place : place + _NUMBERS_IN_A_TIME]
 
 
 class _Clock:

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import os
 import secrets
+import sys
 import threading
 import zlib
 from multiprocessing import util
@@ -12,7 +13,8 @@ from pathlib import Path
 
 from mmgp import notes, protocol, variables
 from mmgp.native.vmm_alloc import Core
-from mmgp.replay.trace import HEADER, VERSION
+from mmgp.replay.syntax import END, HEADER, OUT_OF_MEMORY, VERSION
+from mmgp.sizes import LARGEST
 
 _REQUEST = "_MMGP_RECORD"  # This environment variable holds a name for the job, a colon and the path.
 _NO_USES = "_MMGP_RECORD_NO_USES"
@@ -62,10 +64,17 @@ def begin(core: Core) -> None:
             (protocol.folder() / claim).touch(exist_ok=False)
         except FileExistsError:
             path = _marked(path, f"pid{os.getpid()}")
-        Recording(core, path)
+        _pass_on_ooms(Recording(core, path))
     except OSError as error:
         core.telemetry.set_tracing(False)
         notes.tell(f"mmgp cannot record this process in {path}: {error}.")
+
+
+def _pass_on_ooms(recording: "Recording") -> None:
+    """The core's lines tell only of the requests that succeed, so PyTorch is asked to tell of the others."""
+    with contextlib.suppress(RuntimeError):  # PyTorch refuses observers while its allocator is a plug-in.
+        attach = sys.modules["torch"]._C._cuda_attach_out_of_memory_observer
+        attach(lambda device, size, *unused: recording.note_oom(device, size))
 
 
 def _marked(path: Path, mark: str) -> Path:
@@ -77,12 +86,21 @@ class Recording:
     """Writes a trace from before the first allocation until `close` or the process's end.
 
     Each write is of whole lines, and in a `.gz` file a whole member, so a job that is killed leaves a readable trace.
+    Only a trace that has lost nothing gets its last line, `end`.
     """
 
     def __init__(self, core: Core, path: Path) -> None:
         self._core, self._path, self._process = core, path, os.getpid()
         self._file = path.open("wb", buffering=0)
-        self._write(f"{HEADER} {VERSION}\n".encode())
+        try:
+            self._write(f"{HEADER} {VERSION}\n".encode())
+        except OSError:
+            self._file.close()
+            if path.is_file() and not path.is_symlink():
+                path.unlink()  # An empty file would read as the trace of a job that needs no memory.
+            raise
+        self._unwritten: list[bytes] = []
+        self._lock = threading.RLock()
         self._is_over = threading.Event()
         core.telemetry.set_tracing(True)
         self._thread = threading.Thread(target=self._run, name="mmgp recording", daemon=True)
@@ -90,6 +108,13 @@ class Recording:
         atexit.register(self.close)
         # A forked multiprocessing worker runs these finalizers, but not those of atexit.
         util.Finalize(None, self.close, exitpriority=0)
+
+    def note_oom(self, device: int, size: int) -> None:
+        """Adds a request that has just failed. It must come before the frees that the error leads to."""
+        with self._lock:
+            if not self._file.closed:
+                line = f"{OUT_OF_MEMORY} {min(size, LARGEST)} {device}\n"
+                self._unwritten.append(self._core.telemetry.take_trace() + line.encode())
 
     def close(self) -> None:
         if os.getpid() == self._process:
@@ -108,14 +133,20 @@ class Recording:
             while not is_last:
                 is_last = self._is_over.wait(_SECONDS_BETWEEN_WRITES)
                 self._core.relax_thread()
-                self._write(data := self._core.telemetry.take_trace())
-                if data.endswith(b"cut\n"):
+                lines, cut, _ = self._take().partition(b"cut\n")
+                self._write(lines + (cut or f"{END}\n".encode() * is_last))
+                if cut:
                     raise OSError("the file could not keep up with the job")
         except OSError as error:
             self._complain(error)
         finally:
             self._core.telemetry.set_tracing(False)
             self._file.close()
+
+    def _take(self) -> bytes:
+        with self._lock:
+            earlier, self._unwritten = self._unwritten, []
+            return b"".join([*earlier, self._core.telemetry.take_trace()])
 
     def _write(self, data: bytes) -> None:
         rest = memoryview(gzip.compress(data, 1) if data and self._path.suffix == ".gz" else data)
