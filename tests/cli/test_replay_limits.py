@@ -41,6 +41,8 @@ HOSTILE = {
     "shared blocks": (lambda: snapshot(ONE, segments=[{**segment(1), "blocks": [{}] * 9999}] * 9999), "5,000,000"),
     "shared histories": (lambda: snapshot(*[ONE] * 9999), "128 GPUs"),
     "blank lines": (lambda: gzip.compress(b"\n" * MIB) * 4096, "50,000,000 lines"),
+    "fewer blank lines": (lambda: gzip.compress(b"\n" * MIB) * 40, "100,000 blank lines"),
+    "events": (lambda: gzip.compress(b"a 1 512 0\nf 1\n" * 75_000) * 4096, "50,000,000 lines"),
     "one enormous line": (lambda: gzip.compress(b"a" * MIB) * 64, "shorter than 4,096 characters"),
 }
 
@@ -65,6 +67,7 @@ def numbered(form: str) -> str:
         ("BYTES", len(snapshot(ONE)), gzip.compress(snapshot(ONE)), "bytes of content"),
         ("LINES", 10, "\n" * 10, "9 lines"),
         ("LINES", 10, "\r" * 10, "9 lines"),
+        ("BLANK_LINES", 10, "a 1 1 0\n\nf 1\n\n" + "\n" * 10, "9 blank lines"),
         ("LIVE_ALLOCATIONS", 10, numbered("a {} 1 0\n"), "9 allocations"),
         ("STREAMS", 10, numbered("a 1 1 {}\nf 1\n"), "9 streams"),
         ("STREAMS", 10, numbered("s {} 0\n"), "9 streams"),

@@ -113,7 +113,8 @@ try:
 finally:
     del kept
 """
-    assert "OutOfMemoryError" in record(path := tmp_path / "job.trace", job).stderr
+    path = tmp_path / "job.trace"
+    assert "OutOfMemoryError" in record(path, job).stderr
     answer = replay(path, "--vram", "1GiB")
     assert (answer["fits"], answer["failed_bytes"], answer["peak_live"]) == (False, 80_000 * MIB, 80_050 * MIB)
     assert (answer["ends_early"], answer["caught_ooms"], "got no further" in answer["note"]) == (False, 1, True)

@@ -50,8 +50,8 @@ def _notes(caveats: Caveats) -> list[str]:
             "an out-of-memory error" if caveats.caught_ooms == 1 else f"{caveats.caught_ooms:,} out-of-memory errors"
         )
         notes.append(
-            f"The job caught {errors} and went on. Such requests are not counted. "
-            f"The largest was for {in_words(largest.size)}, with {in_words(largest.live)} in use on GPU {largest.device}."
+            f"The job caught {errors} and went on. Such requests are not counted. The largest was for "
+            f"{in_words(largest.size)}, with {in_words(largest.live)} in use on GPU {largest.device}."
         )
     return [*notes, CONTEXT_NOTE]
 

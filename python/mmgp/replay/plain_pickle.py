@@ -1,9 +1,9 @@
 """Loads a pickle of plain data from a file that cannot be trusted.
 
-Refusing global names keeps a pickle from running code, but Python's unpickler can still be crashed or stalled. It hashes
-the keys of dictionaries and the members of sets, and the hash of a tuple recurses with no limit and no cache. It also
-allocates whatever a length or a memo's index asks for. So the opcodes are screened first, and the unpickler sees only
-those that have passed, with every tuple and set turned into a list, which has no hash.
+Refusing global names keeps a pickle from running code, but Python's unpickler can still be crashed or stalled. It
+hashes the keys of dictionaries and the members of sets, and the hash of a tuple recurses with no limit and no cache. It
+also allocates whatever a length or a memo's index asks for. So the opcodes are screened first, and the unpickler sees
+only those that have passed, with every tuple and set turned into a list, which has no hash.
 """
 
 import io
@@ -78,14 +78,15 @@ class _DataOnly(pickle.Unpickler):
 
 
 def load(file: IO[bytes]) -> Any:
-    """Returns the data, with lists for its tuples and sets. Raises ValueError if it is damaged, too large or not plain."""
+    """Returns the data, with lists for tuples and sets. Raises ValueError if it is damaged, too large or not plain."""
     try:
         return _DataOnly(io.BufferedReader(_screened(file), _CHUNK)).load()
     except (pickle.UnpicklingError, EOFError, UnicodeError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"the pickle is damaged or cut short ({error})") from None
 
 
-def _screened(file: IO[bytes]) -> Any:
+def _screened(file: IO[bytes]) -> io.BytesIO:
+    """Returns the opcodes that the unpickler may see, up to the first at which it stops."""
     token, value = re.compile(_TOKEN, re.DOTALL), re.compile(_VALUE, re.DOTALL)
     passed, rest, count = io.BytesIO(), b"", 0
     while True:

@@ -42,16 +42,22 @@ class Source:
             is_wide = content.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = io.TextIOWrapper(content, "utf-16" if is_wide else "utf-8-sig", errors="replace")
             try:
-                for number, line in enumerate(iter(functools.partial(text.readline, limits.LINE_LENGTH), ""), 1):
-                    if number > self._most_lines:  # A job may still be writing the file.
-                        raise limits.LimitError(self._most_lines, "lines")
-                    if not line.isspace():
-                        yield number, line
+                yield from self._without_blanks(iter(functools.partial(text.readline, limits.LINE_LENGTH), ""))
             finally:
                 if not text.closed:
                     text.detach()  # Otherwise the wrapper would close the file.
         except (zlib.error, gzip.BadGzipFile, limits.LimitError) as error:
             raise TraceError(f"{self.path}: {error}") from None
+
+    def _without_blanks(self, lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+        blanks = 0
+        for number, line in enumerate(lines, 1):
+            if number > self._most_lines:  # A job may still be writing the file.
+                raise limits.LimitError(self._most_lines, "lines")
+            if not line.isspace():
+                yield number, line
+            elif (blanks := blanks + 1) > limits.BLANK_LINES + number - blanks:
+                raise limits.LimitError(limits.BLANK_LINES, "blank lines beyond one for each event")
 
     def _content(self) -> Any:
         """Returns the bytes from the start. It detects gzip by the content, not the name."""

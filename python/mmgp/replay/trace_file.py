@@ -35,7 +35,7 @@ class TraceFile:
         self.devices = history.devices | {_unused_number(each.device): each.device for each in self.caveats.fatal_ooms}
 
     def lines(self) -> Iterator[Line]:
-        """Yields what a replay carries out. A fatal request is an allocation here, and one that was caught is left out."""
+        """Yields what a replay carries out. A fatal request is an allocation here, and a caught one is left out."""
         fatal = {each.line for each in self.caveats.fatal_ooms}
         last_streams: dict[int, int] = {}  # A trace does not give a failed request's stream.
         for number, text in self._texts():
