@@ -4,15 +4,26 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mmgp.sizes import GIB, in_words
+
 FORMAT = "mmgp-report"
 VERSION = 1
+_MOST_BYTES = GIB
+_MOST_DIGITS = 20  # This many hold any integer of 64 bits. Far longer ones overflow a float.
 
 Report = dict[str, Any]
 
 
 def read(path: Path) -> Report:
+    """Raises ValueError for a file that is not a report, and OSError for one that cannot be read."""
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{path} is larger than {in_words(_MOST_BYTES)}, which is the limit for a report")
     try:
-        report = json.loads(path.read_bytes())
+        report = json.loads(path.read_bytes(), parse_int=_integer)
+    except OverflowError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    except MemoryError:
+        raise ValueError(f"this machine has too little RAM to read {path}") from None
     except (ValueError, RecursionError) as error:
         hint = " Give the .json file, not the Markdown beside it." * (path.suffix.lower() == ".md")
         raise ValueError(f"{path} is not a whole JSON file: {error}.{hint}") from None
@@ -20,4 +31,12 @@ def read(path: Path) -> Report:
         raise ValueError(f"{path} is not a report of mmgp's")
     if report.get("version") != VERSION:
         raise ValueError(f"{path} has format version {report.get('version')!r}, and this mmgp reads version {VERSION}")
+    if not isinstance(report.get("simulated"), bool):
+        raise ValueError(f'{path} is damaged: "simulated" must be true or false')
     return report
+
+
+def _integer(text: str) -> int:
+    if len(text) > _MOST_DIGITS:
+        raise OverflowError(f"the number {text[:_MOST_DIGITS]}... is too large")
+    return int(text)
