@@ -118,5 +118,5 @@ def _last_opcode(rest: bytes) -> bytes:
         return rest[:1]
     if rest[:1] == pickle.GLOBAL:
         return b"\n".join(rest.split(b"\n", 2)[:2]) + b"\n"
-    opcode = pickletools.code2op.get(rest[:1].decode("latin-1"))
+    opcode = next((each for each in pickletools.opcodes if each.code.encode("latin-1") == rest[:1]), None)
     raise pickle.UnpicklingError(f"its opcode {opcode.name} is not one of a snapshot's" if opcode else "it has no end")
