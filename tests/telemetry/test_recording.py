@@ -61,9 +61,9 @@ def test_a_recording_has_uses_unless_they_are_declined(tmp_path, options):
         assert json.loads(result.stdout)["moved_in"] > 0
 
 
-def record(path, job):
+def record(path, job, **variables):
     (script := path.with_name("job.py")).write_text(job)
-    return python("-m", "mmgp", "run", "--record", path, script, env=environment_for("simulated"))
+    return python("-m", "mmgp", "run", "--record", path, script, env=environment_for("simulated", **variables))
 
 
 @pytest.mark.parametrize("name", ["job.trace", "job.trace.gz"])
@@ -99,7 +99,8 @@ def test_a_disk_with_no_room_for_the_header_leaves_no_empty_trace(tmp_path):
     assert (result.returncode, "cannot record" in result.stderr, path.exists()) == (0, True, False)
 
 
-def test_the_request_that_a_recorded_job_died_of_is_counted(tmp_path):
+@pytest.mark.parametrize("binding", ["backend", "plugin"])
+def test_the_request_that_a_recorded_job_died_of_is_counted(tmp_path, binding):
     job = """
 import torch
 from tensors import empty
@@ -114,7 +115,7 @@ finally:
     del kept
 """
     path = tmp_path / "job.trace"
-    assert "OutOfMemoryError" in record(path, job).stderr
+    assert "OutOfMemoryError" in record(path, job, MMGP_BINDING=binding).stderr
     answer = replay(path, "--vram", "1GiB")
     assert (answer["fits"], answer["failed_bytes"], answer["peak_live"]) == (False, 80_000 * MIB, 80_050 * MIB)
     assert (answer["ends_early"], answer["caught_ooms"], "got no further" in answer["note"]) == (False, 1, True)

@@ -2,16 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from mmgp._analysis.report import FORMAT, VERSION, Report
 from mmgp.sizes import GIB, in_words
 
-FORMAT = "mmgp-report"
-VERSION = 1
 _MOST_BYTES = GIB
 _MOST_DIGITS = 20  # This many hold any integer of 64 bits. Far longer ones overflow a float.
-
-Report = dict[str, Any]
 
 
 def read(path: Path) -> Report:

@@ -14,6 +14,10 @@ _ROWS, _ROWS_IN_SHORT = 30, 10
 _ORIGIN = ["Model", "Module", "Line", "Called from", "Tags"]
 
 
+class MismatchError(ValueError):
+    """Two reports cannot be compared."""
+
+
 def full(report: Report) -> str:
     origins = _by_id(report)
     busiest = sorted((each for each in report["origins"] if each["bytes"]), key=lambda each: -each["bytes"])
@@ -44,7 +48,7 @@ def summary(report: Report) -> str:
 
 def diff(first: Report, second: Report) -> str:
     if first["kind"] != second["kind"]:
-        raise ValueError(f"one report is of {first['kind'].upper()} and the other of {second['kind'].upper()}")
+        raise MismatchError(f"one report is of {first['kind'].upper()} and the other of {second['kind'].upper()}")
     before, after = (
         {_title(each, each["name"], report): each for each in report["phases"]} for report in (first, second)
     )

@@ -97,7 +97,7 @@ class Census:
             self._rests_until = time.monotonic() + min(2**self._fruitless - 1, 300) * 2
 
     def _hold_collection_back(self, stage: str, facts: dict[str, int]) -> None:
-        """A census refers to every model, so `del model; gc.collect()` in another thread would not free it meanwhile."""
+        """A census refers to every model, so `del model; gc.collect()` in another thread would not free one."""
         if stage == "start" and facts["generation"] == 2 and self._lock.acquire(timeout=_LONGEST_HOLD):
             self._lock.release()
 

@@ -14,6 +14,9 @@ from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import in_words
 
+# Each of these is called with the device and the size of a request that has failed, before the error is raised.
+OOM_LISTENERS: list[Callable[[int, int], None]] = []
+
 
 class Notices:
     def __init__(self, core: Core, on_first_request: Callable[[], object] = lambda: None) -> None:
@@ -46,6 +49,8 @@ class Notices:
                 self._warn_once(device, "spill tensors to RAM, where they are much slower")
 
     def _note_failure(self, device: int, size: int) -> None:
+        for listener in OOM_LISTENERS:
+            listener(device, size)
         events.record("oom", f"{in_words(size)} could not be had on GPU {device}", size=size, device=device)
         if VRAM.core is self._core:
             CENSUS.take_if_affordable()

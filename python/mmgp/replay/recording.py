@@ -5,13 +5,13 @@ import contextlib
 import gzip
 import os
 import secrets
-import sys
 import threading
 import zlib
 from multiprocessing import util
 from pathlib import Path
 
 from mmgp import notes, protocol, variables
+from mmgp._telemetry.notices import OOM_LISTENERS
 from mmgp.native.vmm_alloc import Core
 from mmgp.replay.syntax import END, HEADER, OUT_OF_MEMORY, VERSION
 from mmgp.sizes import LARGEST
@@ -64,17 +64,10 @@ def begin(core: Core) -> None:
             (protocol.folder() / claim).touch(exist_ok=False)
         except FileExistsError:
             path = _marked(path, f"pid{os.getpid()}")
-        _pass_on_ooms(Recording(core, path))
+        OOM_LISTENERS.append(Recording(core, path).note_oom)
     except OSError as error:
         core.telemetry.set_tracing(False)
         notes.tell(f"mmgp cannot record this process in {path}: {error}.")
-
-
-def _pass_on_ooms(recording: "Recording") -> None:
-    """The core's lines tell only of the requests that succeed, so PyTorch is asked to tell of the others."""
-    with contextlib.suppress(RuntimeError):  # PyTorch refuses observers while its allocator is a plug-in.
-        attach = sys.modules["torch"]._C._cuda_attach_out_of_memory_observer
-        attach(lambda device, size, *unused: recording.note_oom(device, size))
 
 
 def _marked(path: Path, mark: str) -> Path:

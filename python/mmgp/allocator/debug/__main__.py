@@ -16,11 +16,16 @@ def main() -> int:
         command.set_defaults(render=getattr(report_text, name))
     arguments = parser.parse_args()
     try:
-        print(arguments.render(*map(report_files.read, arguments.paths)), end="")
+        reports = [report_files.read(path) for path in arguments.paths]
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    except (LookupError, TypeError, AttributeError) as error:
+    try:
+        text = arguments.render(*reports)
+    except report_text.MismatchError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         parser.exit(2, f"{parser.prog}: {' or '.join(map(str, arguments.paths))} is damaged ({error!r})\n")
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), end="")
     return 0
 
 
