@@ -146,6 +146,7 @@ class Leak(BaseModel):
     module: str
     line: str
     caller: str
+    role: Role
     bytes: int
     allocations: int
     bytes_a_second: float

@@ -26,11 +26,46 @@ class Outer(nn.Module):
         return [block(mib, device) for block, mib in zip(self.blocks, sizes, strict=False)]
 
 
+class Scale(nn.Module):
+    """Its kernels are ones that the simulated GPU accepts."""
+
+    def __init__(self, mib, device=None):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(int(mib * 2**18), device=device))
+
+    def forward(self, x):
+        return (x * self.weight).sin()
+
+
+def tower(blocks, mib, device=None):
+    return nn.Sequential(*[Scale(mib, device) for _ in range(blocks)])
+
+
+def forward(model):
+    return model(torch.empty_like(model[0].weight))
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    output = forward(model)
+    output.backward(torch.empty_like(output))
+    optimizer.step()
+
+
+def fail(mib, device="cuda"):
+    """Runs out of memory, and returns the message."""
+    try:
+        empty(mib, device)
+    except torch.OutOfMemoryError as error:
+        return str(error)
+    raise AssertionError("it fitted")
+
+
 class Job:
-    def __init__(self, machine="simulated", **variables):
+    def __init__(self, machine="simulated", arguments=(), **variables):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.process = subprocess.Popen(
-            [sys.executable, __file__], env=environment_for(machine, **variables), text=True, **pipes
+            [sys.executable, __file__, *arguments], env=environment_for(machine, **variables), text=True, **pipes
         )
 
     def run(self, code):
@@ -41,6 +76,10 @@ class Job:
             assert line, self.process.stderr.read()
             lines.append(line)
         return "".join(lines).strip()
+
+    @property
+    def pid(self):
+        return self.process.pid
 
     def serve(self):
         return self.run("handle = mmgp.dashboard.serve(0)").split()[-1]
@@ -53,6 +92,10 @@ class Job:
 def client(url):
     base, token = url.split("/?token=")
     return httpx.Client(base_url=base, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
+
+
+def processes(url, **wanted):
+    return [each for each in client(url).get("/api/processes").json() if wanted.items() <= each.items()]
 
 
 def eventually(look, seconds=40):

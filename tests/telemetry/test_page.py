@@ -1,82 +1,20 @@
 """The page in Chromium, against real processes."""
 
-import contextlib
 import json
+import re
 import signal
-import socket
 import subprocess
 import sys
-import threading
-from urllib.parse import urlsplit
 
-import pytest
 from playwright.sync_api import expect
 
 import mmgp
-from benchmarks import browser
+from browsing import Tunnel, chart_range, drag, expect_pressed, press
 from isolation import environment
-from jobs import Job, eventually
+from jobs import Job, client, eventually, processes
+from mmgp.sizes import MIB
 
 MARKUP = "<img src=x onerror=alert(1)><a href='//x'>&amp;"
-
-
-@pytest.fixture
-def page():
-    if browser.find() is None:
-        pytest.skip("there is no Chromium")
-    expect.set_options(timeout=60_000)
-    with browser.launch() as chromium:
-        page, faults = chromium.new_page(viewport={"width": 1024, "height": 768}), []
-        page.set_default_timeout(60_000)
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on(
-            "console",
-            lambda message: message.type == "warning" and "fetch" not in message.text and faults.append(message.text),
-        )
-        page.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
-        yield page
-        assert faults == []
-
-
-class Tunnel:
-    """Forwards another port to the dashboard, as SSH does, unless it is cut."""
-
-    def __init__(self, url):
-        self.is_cut, self._open = False, []
-        self._listener, self._target = socket.create_server(("127.0.0.1", 0)), urlsplit(url).port
-        self.url = url.replace(f":{self._target}/", f":{self._listener.getsockname()[1]}/")
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def cut(self):
-        self.is_cut = True
-        for each in self._open:
-            with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self):
-        with contextlib.suppress(OSError):  # The dashboard has ended.
-            while near := self._listener.accept()[0]:
-                if self.is_cut:
-                    near.close()
-                    continue
-                self._open += [near, far := socket.create_connection(("127.0.0.1", self._target))]
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
-
-    def _pass_on(self, source, target):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def chart_range(page):
-    return page.evaluate("document.querySelector('#chart').layout.xaxis.range.map((end) => +new Date(end))")
 
 
 def test_a_job_from_its_start_to_its_death(page, monkeypatch):
@@ -113,9 +51,9 @@ def test_a_job_from_its_start_to_its_death(page, monkeypatch):
             press(page, "Download report")
         assert json.loads(download.value.path().read_text())["min_bytes"] == 0
 
+        page.locator("#chart").scroll_into_view_if_needed()
         whole, box = chart_range(page), page.locator("#chart").bounding_box()
-        page.mouse.move(box["x"] + 400, box["y"] + 100), page.mouse.down()
-        page.mouse.move(box["x"] + 600, box["y"] + 100, steps=4), page.mouse.up()
+        drag(page, (box["x"] + 400, box["y"] + 100), (box["x"] + 600, box["y"] + 100))
         expect(page.locator("#pause")).to_have_text("Resume")
         job.run("debug.mark('while paused')")
         page.wait_for_timeout(1500)
@@ -135,8 +73,9 @@ def test_a_job_from_its_start_to_its_death(page, monkeypatch):
         job.end_with("import os; exec('try: more = model(120, 300)\\nfinally: os._exit(1)')")
         expect(page.locator("#badges")).to_contain_text("killed")
         expect(page.locator("#failure")).to_contain_text("It asked for 300 MiB while 270 MiB was live")
-        expect(page.get_by_role("button", name="At the failure")).to_have_attribute("aria-pressed", "true")
+        expect_pressed(page, "At the failure")
         expect(page.locator("#groups tr").first).to_contain_text("270 MiB3")
+        expect(page.locator("#advice-code")).to_be_visible()
 
 
 def test_what_is_paged_out_is_shown_once(page, monkeypatch):
@@ -146,9 +85,90 @@ def test_what_is_paged_out_is_shown_once(page, monkeypatch):
     page.goto(job.serve())
     paged_out = int(job.run("print(mmgp.allocator.stats()['paged_out'] >> 20)"))
     expect(page.locator("#tiles")).to_contain_text(f"Paged out{paged_out} MiB")
-    expect(page.locator("#chart")).to_contain_text("paged out to RAM")
+    expect(page.locator("#vram-legend")).to_contain_text("paged out to RAM")
     expect(page.locator("#tiles")).not_to_contain_text("Spilled")
-    expect(page.locator("#chart")).not_to_contain_text("spilled to RAM")
+    expect(page.locator("#vram-legend")).not_to_contain_text("spilled to RAM")
+    expect(page.locator("#groups tr").first).to_contain_text(f"{paged_out} MiB paged out")
+    expect(page.locator("#in-ram-rows")).to_contain_text(f"{paged_out} MiBoutside any model paged out")
+    job.run("kept[-1].data_ptr()")
+    expect(page.locator("#fixed-rows")).to_contain_text("step4.py:1")
+    job.run("def use(): [(each.clone(), time.sleep(0.01)) for each in kept * 999]")
+    job.run("import threading; threading.Thread(target=use, daemon=True).start()")
+    expect(page.locator("#bus")).to_contain_text(re.compile(r"To the GPU[\d.]+ [MG]iB/s"))
+    job.process.kill()
+
+
+def test_a_large_models_totals_are_the_same_everywhere(page):
+    job = Job(STAND_IN_VRAM_MIB=8192)
+    job.run(
+        "mmgp.install(); model = nn.Sequential(*[tower(8, 2) for _ in range(80)]).cuda(); other = tower(2, 8).cuda()"
+    )
+    job.run("debug.name_models({'deep': model}); debug.start()")
+    page.goto(url := job.serve())
+    expect(page.locator("#models tr")).to_have_text(["deep1.25 GiB1.25 GiB", "Sequential16.00 MiB16.00 MiB"])
+    expect(page.locator("#groups tr").first).to_contain_text("1.25 GiB640")
+    expect(page.locator("#treemap")).to_contain_text("deep, 1.25 GiB")
+    path = f"/api/processes/{processes(url)[0]['id']}"
+    view, report = client(url).get(f"{path}/holders").json()["views"][0], client(url).get(f"{path}/report").json()
+    assert view["models"] == report["live"][0]["models"]
+    assert sum(each["bytes"] for each in view["groups"] if each["model"] == "deep") == 1280 * MIB
+
+    page.locator("#treemap .slice", has_text="deep, ").first.locator("path").click(position={"x": 30, "y": 8})
+    expect(page.locator("#treemap")).not_to_contain_text("Sequential")
+    press(page, "Back to all models")
+    expect(page.locator("#treemap")).to_contain_text("Sequential")
+
+    page.locator("#groups b", has_text="Sequential").select_text()
+    job.run("larger = empty(3000)")
+    expect(page.locator("#groups tr").first).to_contain_text("2.93 GiB")
+    assert page.evaluate("String(getSelection())") == "Sequential"
+    job.end_with()
+
+
+def test_the_debug_mode_hides_nothing_and_leaves_the_checkbox_alone(page):
+    job = Job()
+    job.run("mmgp.install(); empty(500); kept = empty(4); debug.start()")
+    page.goto(job.serve())
+    expect(page.locator("#groups tr")).to_contain_text(["4.00 MiB1"])
+    press(page, "At the peak")
+    expect(page.locator("#holders-note")).to_contain_text("500 MiB")
+    for is_on in (True, False):
+        page.set_checked("#debug", is_on)
+        page.wait_for_timeout(2500)
+        expect(page.locator("#debug")).to_be_checked(checked=is_on)
+    job.end_with()
+
+
+def test_a_leak_of_small_tensors_is_shown_with_its_line(page):
+    job = Job()
+    job.run("mmgp.install(); import threading; kept = []")
+    job.run("def leak(): [(kept.append(empty(1e-5)), len(empty(50)), time.sleep(0.02)) for _ in range(9999)]")
+    job.run("threading.Thread(target=leak, daemon=True).start()")
+    page.goto(job.serve())
+    expect(page.locator("#leaks tr")).to_contain_text([re.compile(r"iB/min.*tensors.py")])
+    expect(page.locator("#leaks-note")).to_contain_text(re.compile(r"the GPU is full in [\d.]+ [hd]"))
+    job.process.kill()
+
+
+def test_on_a_phone_nothing_is_covered_or_too_wide_and_a_swipe_scrolls(new_context):
+    job = Job(arguments=["--name=" + "x" * 300])
+    job.run("mmgp.install(); model = tower(2, 8).cuda(); debug.name_models({'w' * 200: model}); debug.mark('p' * 200)")
+    context = new_context(viewport={"width": 360, "height": 700}, is_mobile=True, has_touch=True)
+    (page := context.new_page()).goto(job.serve())
+    expect(page.locator("#models")).to_contain_text("www")
+    expect(page.locator("#ram-legend")).to_contain_text("rest")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    chart, legend = (page.locator(each).bounding_box() for each in ("#chart", "#ram-legend"))
+    assert legend["y"] >= chart["y"] + chart["height"]
+    touch, start = context.new_cdp_session(page), min(chart["y"] + 100, 690)
+    for kind, y in [
+        ("touchStart", start),
+        *(("touchMove", start - rise) for rise in range(20, 220, 20)),
+        ("touchEnd", None),
+    ]:
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": y}] if y else []})
+    eventually(lambda: page.evaluate("scrollY") > 100)
+    expect(page.locator("#pause")).to_have_text("Pause")
     job.end_with()
 
 

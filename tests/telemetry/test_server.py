@@ -11,20 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import mmgp
 from isolation import MACHINES, environment, environment_for, python
-from jobs import Job, client, eventually, is_up
+from jobs import Job, client, eventually, is_up, processes
 from mmgp import protocol
 from mmgp.sizes import MIB
-
-
-@pytest.fixture
-def url(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-    with mmgp.dashboard.launch(0, open_browser=False) as handle:
-        yield handle.url
-
-
-def processes(url, **wanted):
-    return [each for each in client(url).get("/api/processes").json() if wanted.items() <= each.items()]
 
 
 def test_only_the_token_from_this_machines_names_gets_in(url):
@@ -49,6 +38,8 @@ def test_only_the_token_from_this_machines_names_gets_in(url):
     api = client(url)
     for headers in ({"Host": "localhost.example.org"}, {"Origin": "http://localhost:1"}, {"Origin": "null"}):
         assert api.get("/api/processes", headers=headers).status_code == 403, headers
+    assert api.get("/api/processes", headers={"Authorization": f"bearer  {token}"}).status_code == 200
+    assert "`mmgp dashboard` prints it again" in httpx.get(base, trust_env=False).text
     assert api.put("/api/processes/x/debug", content=b"." * 5000).status_code == 413
     assert api.get("/api/processes/x/series").status_code == 404
     assert "/api/processes/{process_id}/holders" in api.get("/openapi.json").json()["paths"]
@@ -97,6 +88,11 @@ def test_missing_packages_are_named(monkeypatch):
         (b"nonsense\n", "malformed"),
         (b'{"type": "samples", "samples": [{"a": 1}]}\n', "no time"),
         (b'{"type": "hello", "protocol": 9, "pid": 1, "command": "", "rank": null, "started": 0}\n', "protocol 9"),
+        (
+            b'{"type": "moments", "device": "ram", "moments": '
+            b'[{"t": 0, "until": 0, "total": 0, "phase": "", "compressed": "AAAA"}]}\n',
+            "damaged",
+        ),
         (None, "over 64 MiB"),
     ],
 )

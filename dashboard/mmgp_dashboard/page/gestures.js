@@ -48,6 +48,7 @@ export function watchGestures(charted, choose) {
     if (right - left > PIXELS_OF_A_CLICK) {
       choose([timeAt(left), Math.max(timeAt(right), timeAt(left) + SHORTEST_RANGE)], null);
     } else if (event.timeStamp - clickedAt < MS_OF_A_DOUBLE_CLICK) {
+      clickedAt = Number.NEGATIVE_INFINITY;
       choose(null, null);
     } else {
       clickedAt = event.timeStamp;

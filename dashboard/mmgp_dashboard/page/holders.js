@@ -100,7 +100,7 @@ function drawLines(view) {
       duration(holder.oldest_s),
       awayInWords(holder.away),
     ],
-    subject: () => originOf(holder, [BADGES[holder.role], ...holder.tags]),
+    subject: () => originOf(holder),
   }));
   drawRows($("groups"), [...rows, ...remainder(view.total, view.holders, 4, "Smaller origins, and small tensors")], 3);
 }
@@ -120,14 +120,13 @@ function remainder(total, listed, columns, label) {
 }
 
 /**
- * @param {{model: string, module: string, line: string, caller: string}} origin
- * @param {string[]} badges
+ * @param {{model: string, module: string, line: string, caller: string, role: Holder["role"], tags?: string[]}} origin
  */
-export function originOf({ model, module, line, caller }, badges) {
+export function originOf({ model, module, line, caller, role, tags = [] }) {
   return [
     element("b", {}, model || OUTSIDE),
     ` ${module} `,
-    ...badges.filter(Boolean).map((text) => element("span", { className: "badge" }, text)),
+    ...[BADGES[role], ...tags].filter(Boolean).map((text) => element("span", { className: "badge" }, text)),
     element("div", {}, line),
     caller && caller !== line ? element("div", {}, `from ${caller}`) : "",
   ];

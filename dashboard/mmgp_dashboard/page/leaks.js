@@ -14,14 +14,14 @@ export function drawLeaks({ leaks: { leaks, seconds_until_full: left }, view }) 
   drawRows(
     $("leaks"),
     leaks.map((leak) => ({
-      key: [leak.model, leak.module, leak.line, leak.caller],
+      key: [leak.model, leak.module, leak.line, leak.caller, leak.role],
       figures: [
         `${size(60 * leak.bytes_a_second)}/min`,
         size(leak.bytes),
         leak.allocations ? leak.allocations.toLocaleString() : "",
         duration(leak.seconds),
       ],
-      subject: () => originOf(leak, []),
+      subject: () => originOf(leak),
     })),
   );
 }

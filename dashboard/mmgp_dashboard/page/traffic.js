@@ -1,11 +1,11 @@
 // Paging and offload: what is in RAM and whose it is, the bus, the GPU's waits, and what cannot move.
 import { $, element, setText, tiles } from "./dom.js";
-import { duration, percent, size } from "./format.js";
+import { clock, duration, percent, size } from "./format.js";
 import { drawRows } from "./table.js";
 import { OUTSIDE } from "./treemap.js";
 
 /** @param {Scene} scene */
-export function drawTraffic({ traffic, view, present }) {
+export function drawTraffic({ process, traffic, view, present }) {
   const inRam = [
     ...(view?.models ?? []).flatMap((model) =>
       Object.entries(model.away).map(([place, bytes]) => ({
@@ -14,13 +14,18 @@ export function drawTraffic({ traffic, view, present }) {
         bytes,
       })),
     ),
-    ...Object.entries(present?.pinned ?? {}).map(([owner, bytes]) => ({ owner, how: "pinned", bytes })),
+    ...Object.entries((view?.when ?? "now") === "now" ? (present?.pinned ?? {}) : {}).map(([owner, bytes]) => ({
+      owner,
+      how: "pinned",
+      bytes,
+    })),
   ].sort((one, other) => other.bytes - one.bytes);
   const fixed = present?.fixed ?? [];
   $("traffic").hidden = !traffic && !inRam.length;
   setText($("traffic-note"), traffic?.seconds ? `over ${duration(traffic.seconds)}` : "");
   tiles($("bus"), traffic?.seconds ? busTiles(traffic) : []);
   $("in-ram").hidden = !inRam.length;
+  setText($("in-ram-title"), view ? `Outside VRAM at ${clock(process, view.time_s)}` : "Outside VRAM");
   drawRows(
     $("in-ram-rows"),
     inRam.map(({ owner, how, bytes }) => ({

@@ -12,6 +12,8 @@ from mmgp.sizes import GIB, in_words
 _MOST_OF_A_CONTEXT = 2 * GIB  # Beyond this, what the allocator does not hold belongs to other processes.
 _INPUTS_OF_BLOCKS = 0.15  # This share of a block's saved activations is its input, which checkpointing keeps.
 _LEAST_WORTH_SAYING = 0.1  # A job that fits is told of a step only if that saves this share.
+_NEARLY_FULL = 0.9
+_NO_ORIGIN = -1
 _SPILL = "mmgp.install(spill=True)"
 _CHECKPOINTING = {
     "transformers": "model.gradient_checkpointing_enable()",
@@ -65,31 +67,37 @@ def at_a_peak(moment: Moment, origins: Origins, situation: Situation) -> dict[st
     """Returns the advice's `text` and `code`, what the step `saves`, and whether the job then `fits`."""
     if not situation.total or not moment.total:
         return None
-    job = _read_job(moment.groups(), origins, situation, looks_ahead=False)
-    spare = situation.capacity - job.needs.peak
-    steps = list(_steps(job, situation))
-    if spare < 0 and (step := _first_that_fits(steps, situation.capacity)):
-        return _advice(f"This is {_about(-spare)} more than fits in VRAM.", step, job, situation.capacity)
+    groups = _all_of(moment)
+    job, capacity = _read_job(groups, origins, situation, looks_ahead=False), situation.capacity
+    # Spilling begins a little below the capacity. Far below it, what is in RAM is left over from an earlier peak.
+    in_ram = sum(each.away for each in groups) - sum(map(_asleep, groups))
+    if in_ram and job.needs.peak > capacity * _NEARLY_FULL:
+        capacity = min(capacity, round(job.needs.peak) - in_ram)
+    spare, steps = capacity - job.needs.peak, list(_steps(job, situation))
     opening = (
         f"This fits, with {_about(spare)} to spare."
         if spare >= 0
         else f"This is {_about(-spare)} more than fits in VRAM."
     )
+    if spare < 0 and (step := _first_that_fits(steps, capacity)):
+        return _advice(opening, step, job, capacity)
     best = min(steps, key=lambda each: each.needs.peak, default=None)
     if best is None or best.needs.peak > job.needs.peak * (1 - _LEAST_WORTH_SAYING):
         return {"text": opening, "code": "", "saves": 0, "fits": spare >= 0}
-    return _advice(opening, best, job, situation.capacity)
+    return _advice(opening, best, job, capacity)
 
 
 def at_a_failure(failure: Failure, origins: Origins) -> dict[str, Any] | None:
     """Works like `at_a_peak`, and also counts the request and what the job had yet to allocate."""
-    situation, groups = failure.situation, failure.moment.groups()
+    situation, groups = failure.situation, _all_of(failure.moment)
     if not situation.total:
         return None
-    request = Group(-1 if failure.origin is None else failure.origin, 1, failure.requested, failure.requested, 0, 0, 0)
+    request = Group(
+        _NO_ORIGIN if failure.origin is None else failure.origin, 1, failure.requested, failure.requested, 0, 0, 0
+    )
     job = _read_job([*groups, request], origins, situation, looks_ahead=True)
     # The request has failed, whatever the figures say.
-    capacity = min(situation.capacity, sum(each.bytes for each in groups) + failure.requested - 1)
+    capacity = min(situation.capacity, sum(each.bytes - _asleep(each) for each in groups) + failure.requested - 1)
     opening = (
         f"The job needs {_about(job.needs.peak)} or more, and can have {in_words(capacity)}{_why_so_little(situation)}."
     )
@@ -104,6 +112,15 @@ def at_a_failure(failure: Failure, origins: Origins) -> dict[str, Any] | None:
     return {"text": f"{opening} Free the tensors that it no longer needs.", "code": "", "saves": 0, "fits": False}
 
 
+def _all_of(moment: Moment) -> list[Group]:
+    groups = moment.groups()
+    return [*groups, Group(_NO_ORIGIN, 0, max(moment.total - sum(each.bytes for each in groups), 0), 0, 0, 0, 0)]
+
+
+def _asleep(group: Group) -> int:
+    return group.away if group.where == PLACES.index("asleep") else 0
+
+
 def _read_job(groups: Sequence[Group], origins: Origins, situation: Situation, looks_ahead: bool) -> _Job:
     held: Counter[str] = Counter()
     blocks: dict[str, set[tuple[str, ...]]] = {"weights": set(), "activations": set()}
@@ -111,9 +128,7 @@ def _read_job(groups: Sequence[Group], origins: Origins, situation: Situation, l
     for group in groups:
         origin = origins.get(group.origin, UNKNOWN)
         block = block_of(origin.module)
-        held[_part_of(origin, block is not None)] += group.bytes - group.away * (
-            PLACES[group.where % len(PLACES)] == "asleep"
-        )
+        held[_part_of(origin, block is not None)] += group.bytes - _asleep(group)
         if origin.role in blocks:
             stacks[origin.role].add(origin.stack)
             if block:

@@ -12,9 +12,11 @@ SHORTEST_SPAN = 10  # This is in seconds, as the spans are.
 _SPANS = (3600, 600, 60, SHORTEST_SPAN)
 _SLICES = 8
 _MOMENTS_A_SLICE = 3
+_ABOUT_AS_LARGE = 0.7
 
-_Key = tuple[str, str, str, str]  # It is a model, a module, a line and a caller.
-_UNRECORDED: _Key = ("", "", "small tensors with no origin", "")
+_Key = tuple[str, str, str, str, str]
+_FIELDS = ("model", "module", "line", "caller", "role")
+_UNRECORDED: _Key = ("", "", "small tensors with no origin", "", "other")
 
 
 class _Levels(NamedTuple):
@@ -44,33 +46,39 @@ class LeakFinder:
         found: dict[_Key, dict[str, Any]] = {}
         earlier: list[_Levels] = []
         for span in [whole, *(each for each in _SPANS if each < whole)] if whole >= SHORTEST_SPAN else ():
-            slices = [[levels_of(each) for each in part] for part in _slices(moments, end - span, span)]
+            parts = list(_slices(moments, end - span, span))
+            slices = [[levels_of(each) for each in sorted(part[:_MOMENTS_A_SLICE])] for part in parts]
             before = [each for each in earlier if each.t < end - span]
             latest = levels_of(moments[-1])
             for key in latest.bytes.keys() - found.keys():
                 if rate := _rate(key, slices, before, latest.oldest_s[key] >= span / 2):
-                    names = dict(zip(("model", "module", "line", "caller"), key, strict=True))
+                    names = dict(zip(_FIELDS, key, strict=True))
                     figures = {"bytes": latest.bytes[key], "allocations": latest.allocations[key]}
                     found[key] = {**names, **figures, "bytes_a_second": rate, "seconds": round(span, 3)}
-            earlier += itertools.chain(*slices)
+            earlier += itertools.chain(
+                *slices, (levels_of(each) for part in parts for each in part[-_MOMENTS_A_SLICE:])
+            )
         self._known = read
         return sorted(found.values(), key=lambda each: -each["bytes_a_second"])
 
 
 def _slices(moments: Sequence[Moment], start: float, span: float) -> Iterator[list[Moment]]:
-    """Yields the lowest moments of each slice of the span, in their order. A slice with none gets the one before it."""
+    """Yields the moments of each slice of the span, the lowest first. A slice with none gets the one before it."""
     for index in range(_SLICES):
         begin, end = (start + span * each / _SLICES for each in (index, index + 1))
         inside = [each for each in moments if begin < each.t <= end]
         inside = inside or [next((each for each in reversed(moments) if each.t <= begin), moments[0])]
-        yield sorted(sorted(inside, key=lambda each: each.total)[:_MOMENTS_A_SLICE])
+        yield sorted(inside, key=lambda each: each.total)
 
 
 def _rate(key: _Key, slices: Sequence[Sequence[_Levels]], before: Sequence[_Levels], has_old_ones: bool) -> float:
     """Returns the growth in bytes a second, or 0 if this holder does not keep growing."""
     floors = [min((each.bytes[key], each.t) for each in part) for part in slices]
     rises = [later - sooner for (sooner, _), (later, _) in itertools.pairwise(floors)]
-    if min(rises) < 0 or rises.count(0) > 1 or any(each.bytes[key] >= floors[-1][0] for each in before):
+    if min(rises) < 0 or rises.count(0) > 1:
+        return 0
+    # What has been about as large before, and has shrunk since, is a cache that is filling again.
+    if any(each.bytes[key] > max(floors[0][0], _ABOUT_AS_LARGE * floors[-1][0]) for each in before):
         return 0
     # Tensors that are made anew in each step can rise by chance. One that is replaced by a larger one never falls.
     every_level = [each.bytes[key] for part in slices for each in part]
@@ -84,7 +92,7 @@ def _sum_up(moment: Moment, origins: Origins) -> _Levels:
     levels = _Levels(moment.t, Counter(), Counter(), {})
     for group in moment.groups():
         origin = origins.get(group.origin, UNKNOWN)
-        key = (origin.model, folded(origin.module), origin.line, origin.caller)
+        key = (origin.model, folded(origin.module), origin.line, origin.caller, origin.role)
         levels.bytes[key] += group.bytes
         levels.allocations[key] += group.allocations
         levels.oldest_s[key] = max(levels.oldest_s.get(key, 0), group.oldest_s)
