@@ -16,7 +16,7 @@ WEEK = 7 * 86_400
 
 
 def group(origin, nbytes, age=0.0, count=1):
-    return Group(origin, count, int(nbytes), int(nbytes), 0, age, 0)
+    return Group(origin, count, int(nbytes), int(nbytes / count), 0, age, 0)
 
 
 def moment(t, *groups, unrecorded=0):
@@ -115,7 +115,7 @@ def failure(capacity, *, begun=20, roles=(), request="activations", stack=(), **
 
     def add(role, module, nbytes):
         origins[number := len(origins)] = Origin("net", module, role=role, stack=stack)
-        groups.append(group(number, nbytes))
+        groups.append(group(number, nbytes, count=8))
 
     for block in range(20):
         add("weights", f"layers.{block}.mlp", 2 * GIB / 20)

@@ -10,8 +10,8 @@ from mmgp._analysis.moments import PLACES, Failure, Group, Moment, Origin, Origi
 from mmgp.sizes import GIB, in_words
 
 _MOST_OF_A_CONTEXT = 2 * GIB  # Beyond this, what the allocator does not hold belongs to other processes.
-_INPUTS_OF_BLOCKS = 0.15  # This share of a block's saved activations is its input, which checkpointing keeps.
 _LEAST_WORTH_SAYING = 0.1  # A job that fits is told of a step only if that saves this share.
+_TINY = 1 / 16
 _NEARLY_FULL = 0.9
 _NO_ORIGIN = -1
 _SPILL = "mmgp.install(spill=True)"
@@ -52,6 +52,7 @@ class _Job(NamedTuple):
     needs: _Needs
     trains: bool
     blocks: int
+    tensors_a_block: float  # This counts the saved activations of a block, but for its tiny ones.
     library: str
     has_checkpoints: bool
     is_offloaded: bool
@@ -128,7 +129,7 @@ def _read_job(groups: Sequence[Group], origins: Origins, situation: Situation, l
     for group in groups:
         origin = origins.get(group.origin, UNKNOWN)
         block = block_of(origin.module)
-        held[_part_of(origin, block is not None)] += group.bytes - _asleep(group)
+        held[_part_of(origin)] += group.bytes - _asleep(group)
         if origin.role in blocks:
             stacks[origin.role].add(origin.stack)
             if block:
@@ -136,6 +137,9 @@ def _read_job(groups: Sequence[Group], origins: Origins, situation: Situation, l
     towers = {each[:2] for each in blocks["activations"]}
     begun = len(blocks["activations"])
     count = len({each for each in blocks["weights"] if each[:2] in towers or not towers} | blocks["activations"])
+    saved = [each for each in groups if _part_of(origins.get(each.origin, UNKNOWN)) == "in_blocks"]
+    largest = max((each.largest for each in saved), default=0)
+    tensors = sum(each.allocations for each in saved if each.largest >= largest * _TINY)
     has_backward = any(origins.get(group.origin, UNKNOWN).role == "backward" for group in groups)
     needs = _Needs(
         gradients_to_come=0, **{name: held[name] for name in _Needs.__annotations__ if name != "gradients_to_come"}
@@ -154,16 +158,17 @@ def _read_job(groups: Sequence[Group], origins: Origins, situation: Situation, l
         needs,
         trains=bool(situation.trainable or needs.gradients or needs.state or has_backward),
         blocks=count,
+        tensors_a_block=max(tensors / max(begun, 1), 1),
         library=next((name for name in _CHECKPOINTING if _has(frames["activations"], f"{name}/models/")), ""),
         has_checkpoints=_has(frames["activations"], "torch/utils/checkpoint.py"),
         is_offloaded=_has(frames["weights"], "mmgp/offload/"),
     )
 
 
-def _part_of(origin: Origin, is_in_block: bool) -> str:
+def _part_of(origin: Origin) -> str:
     match origin.role:
         case "activations":
-            return "in_blocks" if is_in_block else "outside_blocks"
+            return "in_blocks" if block_of(origin.module) else "outside_blocks"
         case "optimizer":
             return "state"
         case "optimizer_step":
@@ -195,9 +200,10 @@ def _steps(job: _Job, situation: Situation) -> Iterator[_Step]:
         yield _Step("Make the optimizer a fused one, which needs no temporaries.", code, replace(needs, temporaries=0))
     if job.trains and job.blocks > 2 and needs.in_blocks and not job.has_checkpoints:
         text = "Recompute each block's activations in the backward pass, instead of saving them."
-        yield _Step(
-            text, _CHECKPOINTING[job.library], replace(needs, in_blocks=needs.in_blocks * _INPUTS_OF_BLOCKS + one_block)
-        )
+        # Each block keeps only its input, and one block at a time has its activations and their gradients.
+        kept = needs.in_blocks / job.tensors_a_block + 2 * one_block
+        if kept < needs.in_blocks:
+            yield _Step(text, _CHECKPOINTING[job.library], replace(needs, in_blocks=kept))
     if needs.in_blocks + needs.outside_blocks + needs.working:
         halves = {name: getattr(needs, name) / 2 for name in ("in_blocks", "outside_blocks", "working")}
         yield _Step("Halve the batch.", "batch_size //= 2", replace(needs, **halves))
