@@ -57,18 +57,22 @@ class Census:
     def _new_lock(self) -> None:
         self._lock = threading.RLock()
 
-    def take(self, searches: bool = True) -> bool:
-        """Takes a census now, and returns whether it has changed anything. Without a search, it knows no new model."""
+    def take(self, searches: bool = True) -> None:
+        """Takes a census that the job has asked for. Without a search, it knows no new model."""
+        self._take(_Allowance() if searches else None, _Allowance())
+
+    def _take(self, searching: _Allowance | None, claiming: _Allowance) -> bool:
+        """Returns whether anything has changed."""
         with self._lock:
             if "torch.nn" not in sys.modules or not (VRAM.ledger or RAM.ledger):
                 return False
             before = (NAMES.version, _unexplained(0)[0])
             gc.callbacks.append(self._hold_collection_back)
             try:
-                if searches:
-                    with self._searching.spending():
+                if searching:
+                    with searching.spending():
                         self._search()
-                with self._claiming.spending():
+                with claiming.spending():
                     self._claim_all()
             finally:
                 gc.callbacks.remove(self._hold_collection_back)
@@ -85,7 +89,8 @@ class Census:
             searches = self._searching.is_left and unexplained != self._searched_at
             if not searches and unexplained == self._claimed_at:
                 return False
-            self._fruitless = 0 if self.take(searches) else self._fruitless + 1
+            is_fruitful = self._take(self._searching if searches else None, self._claiming)
+            self._fruitless = 0 if is_fruitful else self._fruitless + 1
             self._claimed_at = _unexplained(least_age)
             if searches:
                 self._searched_at = self._claimed_at
