@@ -169,9 +169,9 @@ def test_sleeping_and_spilled_tensors_are_marked_until_they_are_back():
     with mmgp.region("cache"), debug.tag("sleeper"):
         _sleeper = empty(8)
     mmgp.sleep("cache")
-    filler = empty(90)
+    filler = empty(60)
     with pytest.warns(RuntimeWarning, match="spill"), debug.tag("late"):
-        _late = empty(40)
+        _late = empty(60)
 
     def away():
         return {each["tags"][0]: each["away"] for each in report()["live"][0]["holders"] if each["tags"]}

@@ -77,7 +77,7 @@ def test_a_model_of_over_700_weights_in_training_has_the_same_exact_totals_every
             get = client(dashboard.url).get
             eventually(lambda: own in (view_in(get(f"{path}/{route}").json()) or {}).get("models", ()))  # noqa: B023
     lines = {each["line"] for each in found["origins"]}
-    assert not any("no Python code" in line for line in lines if way != "paged"), lines
+    assert not any("no Python code" in line for line in lines)
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
@@ -86,12 +86,15 @@ def test_the_activations_are_what_a_backward_pass_frees_and_its_gradients_need_n
     mmgp.install()
     model = llama(2 if is_compiled else 12).train()
     runner = torch.compile(model, backend="aot_eager") if is_compiled else model
+    with torch.no_grad():  # cuBLAS takes its workspace in the first product, which would count as an activation.
+        loss_of(model)
     loss_of(runner).backward()
     model.zero_grad()
     before = torch.cuda.memory_allocated()
     loss = loss_of(runner)
     saved = torch.cuda.memory_allocated() - before
-    assert report()["live"][0]["roles"]["activations"] == pytest.approx(saved, rel=0.02)
+    live = report()["live"][0]
+    assert live["roles"]["activations"] == pytest.approx(saved, rel=0.02), (saved, live["holders"])
     loss.backward()
     ((_, moment),) = VRAM.findings().live
     origins = VRAM.describe(moment.origins())

@@ -20,9 +20,6 @@ struct LastLook {
 thread_local LastLook last_look;
 std::atomic<bool> has_run_backward{false};
 
-// A thread's consecutive nodes have consecutive keys, and no key is 0.
-std::uint64_t key_of_node(std::uint64_t thread, std::uint64_t node) { return (python::mix(1, thread) >> 1) + node + 1; }
-
 Autograd probe_autograd(Bytes size) {
   Autograd state{};
   if (const auto probe = Attribution::probe.load(std::memory_order_relaxed)) probe(size, &state);
@@ -62,22 +59,27 @@ bool Attribution::is_in_backward() { return probe_autograd(0).backward != Autogr
 
 OriginId Attribution::origin_of(const Caller& caller, std::size_t capacity) {
   const Autograd& state = caller.autograd;
-  if ((caller.role == Role::kGradient || caller.role == Role::kBackward) && !nodes_.empty()) {
+  if (caller.role == Role::kGradient || caller.role == Role::kBackward) {
     // The accumulator runs straight after the node that has made its gradient.
-    if (const std::uint64_t key = key_of_node(state.node_thread, state.node); state.node != kAccumulator) {
-      last_forward_ = slot_of(key).key == key ? slot_of(key).origin : Origins::kOverflow;
+    if (state.node != kAccumulator) {
+      const Node& node = slot_of(state.node_thread, state.node);
+      last_forward_ = node.thread == state.node_thread && node.number == state.node ? node.origin : Origins::kOverflow;
     }
     if (last_forward_ != Origins::kOverflow) return origins.variant_of(last_forward_, caller.role);
   }
   const OriginId origin = origins.of_caller(caller.key.hash, caller.role, capacity);
   if (caller.role == Role::kActivation) {
-    nodes_.resize(kNodesKept);
     for (std::uint64_t back = 1; back <= std::min(caller.new_nodes, kMostNodesAtOnce); ++back) {
-      const std::uint64_t key = key_of_node(state.thread, state.next_node - back);
-      slot_of(key) = {key, origin};
+      slot_of(state.thread, state.next_node - back) = {state.thread, state.next_node - back, origin};
     }
   }
   return origin;
+}
+
+Attribution::Node& Attribution::slot_of(std::uint64_t thread, std::uint64_t number) {
+  std::vector<Node>& ring = nodes_[thread % nodes_.size()];
+  if (ring.empty()) ring.resize(kNodesKept);
+  return ring[number % kNodesKept];
 }
 
 }  // namespace mmgp

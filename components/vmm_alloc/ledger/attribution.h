@@ -41,13 +41,15 @@ class Attribution {
 
  private:
   struct Node {
-    std::uint64_t key = 0;
-    OriginId origin = 0;
+    std::uint64_t thread = 0, number = 0;
+    OriginId origin = Origins::kOverflow;
   };
 
-  Node& slot_of(std::uint64_t key) { return nodes_[key % nodes_.size()]; }
+  Node& slot_of(std::uint64_t thread, std::uint64_t number);
 
-  std::vector<Node> nodes_;  // This ring holds the origins of the latest autograd nodes.
+  // These rings hold the origins of the latest autograd nodes. Threads have their own, since checkpointing makes nodes
+  // in the backward pass's thread while those of the forward pass are still needed.
+  std::array<std::vector<Node>, 8> nodes_;
   OriginId last_forward_ = Origins::kOverflow;
 };
 

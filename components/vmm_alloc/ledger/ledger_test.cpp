@@ -173,6 +173,11 @@ TEST_CASE("what a backward pass allocates gets the origin of its forward operato
   CHECK(origin_in({1, 3, 0, 0, Context::kOperator, Backward::kNone}, 2) == Found{2, Role::kActivation});
   CHECK(origin_in({1, 3, 0, 0, Context::kOperator, Backward::kNone}, 3) == Found{3, Role::kUnknown});
   CHECK(origin_in({1, 4, 0, 0, Context::kFunction, Backward::kNone}, 4) == Found{4, Role::kActivation});
+  // Another thread's nodes displace none of these.
+  std::thread([&] {
+    for (std::uint64_t node = 1; node < 200'000; node += 50)
+      origin_in({2, node, 0, 0, Context::kOperator, Backward::kNone}, 5);
+  }).join();
   CHECK(origin_in({0, 4, 1, 3, Context::kNoGrad, Backward::kOther}, 9) == Found{4, Role::kBackward});
   CHECK(origin_in({0, 4, 1, 1, Context::kNoGrad, Backward::kGradient}, 9) == Found{2, Role::kGradient});
   CHECK(origin_in({0, 4, 1, ~0ULL, Context::kNoGrad, Backward::kGradient}, 9) == Found{2, Role::kGradient});

@@ -72,7 +72,11 @@ class Describer:
 
 
 def _place_of(recorded: ledger.Origin) -> Place | None:
-    return NAMES.place_of(recorded.inner, recorded.epoch)
+    """A module that is part of no model, such as a loss that is made for one call, counts for the one that runs it."""
+    if place := NAMES.place_of(recorded.inner, recorded.epoch):
+        return place
+    around = NAMES.place_of(recorded.outer, recorded.epoch)
+    return around and around._replace(path=".".join(filter(None, (around.path, recorded.inner.class_name))))
 
 
 def _role(recorded: ledger.Origin, stack: Stack) -> Role:

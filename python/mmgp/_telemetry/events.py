@@ -50,6 +50,7 @@ class _Log(Sequence[Event]):
         self._recorded = 0
         self._entries: deque[Event] = deque(maxlen=CAPACITY)
         self._feeds: list[Feed] = [holdings.take_batches]
+        self._on_next: list[Callable[[], object]] = []
         self._new_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._new_lock)
@@ -67,6 +68,9 @@ class _Log(Sequence[Event]):
             self._catch_up()
             event["t"] = time.perf_counter()
             self._keep(event)
+            waiting, self._on_next = self._on_next, []
+        for tell in waiting:
+            tell()
 
     def _catch_up(self) -> None:
         with self._lock:
@@ -132,6 +136,12 @@ def add_feed(feed: Feed) -> None:
     Each has its `t`, `kind` and `text`, and gets the memory figures of the moment at which it is fetched.
     """
     events._feeds.append(feed)
+
+
+def call_at_next(function: Callable[[], object]) -> None:
+    """Has `record` call the function once, at the next event. It replaces one that is waiting."""
+    with events._lock:
+        events._on_next = [function]
 
 
 def some_since(cursor: int, most: int) -> tuple[list[Event], int]:

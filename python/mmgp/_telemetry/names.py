@@ -49,13 +49,19 @@ class Names:
 
     def name_by_class(self, modules: Iterable[Any]) -> None:
         """Takes those of the modules that are inside no other as models. Models that have a name keep it."""
-        modules = [each for each in modules if type(each).__name__ not in _WRAPPERS]
+        found = list(modules)
+        # torch.compile traces a model into graphs, whose allocations count for the model that runs them.
+        modules = [each for each in found if type(each).__name__ not in _WRAPPERS and not _is_a_trace(each)]
         inner = {id(child) for each in modules for child in list(vars(each).get("_modules", {}).values())}
         taken: set[int] = set()
         for root in sorted(
             (each for each in modules if id(each) not in inner), key=lambda each: -len(modules_of(each))
         ):
             self._learn(type(root).__name__, root, is_named=False, taken=taken)
+        for wrapper in (each for each in found if type(each).__name__ in _WRAPPERS):
+            wrapped = (self.model_of(each) for _, each in modules_of(wrapper)[1:])
+            if model := next(filter(None, wrapped), None):
+                self._place(wrapper, Place(id(type(wrapper)), model, ""), overrules=False)
 
     def models(self) -> list[Model]:
         return list(self._models)
@@ -105,9 +111,11 @@ class Names:
             return
         if living and living.model.is_named and not overrules and living.class_address == place.class_address:
             return
+        if (root := place.model.root()) is None:
+            return
         if place.model not in self._models:
             self._models[place.model] = []
-            weakref.finalize(place.model.root(), self._on_model_destroyed, place.model).atexit = False
+            weakref.finalize(root, self._on_model_destroyed, place.model).atexit = False
         self._models[place.model].append(id(module))
         self._places[id(module)] = (*dead, place)
         self._place_count += 1
@@ -115,6 +123,10 @@ class Names:
 
     def _on_model_destroyed(self, model: Model) -> None:
         model.until = self.forget_modules(self._models.pop(model))
+
+
+def _is_a_trace(module: Any) -> bool:
+    return "_graph" in vars(module) and not vars(module).get("_parameters") and not vars(module).get("_modules")
 
 
 def modules_of(root: Any) -> list[tuple[str, Any]]:

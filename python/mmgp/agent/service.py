@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Iterable
 
 from mmgp import protocol
+from mmgp._analysis.moments import Failure
 from mmgp._install.host_memory import HOST_MEMORY
+from mmgp._telemetry import events
 from mmgp._telemetry.census import CENSUS
 from mmgp._telemetry.recorder import RAM, VRAM
 from mmgp._telemetry.uploads import UPLOADS
@@ -19,12 +21,12 @@ from mmgp.agent import messages
 from mmgp.agent.link import Link
 from mmgp.agent.post_mortem import PostMortem
 from mmgp.agent.timeline import Timeline, Update
-from mmgp.allocator import events
 from mmgp.protocol import Message, files
 
 _MOST_LINKS = 8
+_MOST_WAKINGS = 4096
 # These durations are in seconds.
-_TICK = 0.125
+_BETWEEN_BATCHES = 0.1  # Events that follow one another closely are sent together.
 _SAMPLES_WATCHED, _SAMPLES_UNWATCHED, _SAMPLES_AT_LEAST = 0.5, 1.0, 3.0
 _LEAST_BETWEEN_MAPS, _MOST_BETWEEN_MAPS = 1, 5
 _SHUTDOWN_TIMEOUT = 2
@@ -41,6 +43,7 @@ class Agent:
         self._path = place / f"{self.name}{protocol.AGENT}"
         self._acceptor = protocol.TRANSPORT.acceptor(protocol.listen(self._path), self._path)
         self._wake_receiver, self._wake_sender = socket.socketpair()
+        self._wake_sender.setblocking(False)
         self._links: list[Link] = []
         self._selector, self._awaited = protocol.TRANSPORT.selector(), list[tuple[socket.socket, int, Link | None]]()
         self.timeline = Timeline()
@@ -50,7 +53,7 @@ class Agent:
         self._seconds_a_sample = 0.0
         self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self.timeline)
         self._is_closing = False
-        VRAM.has_agent, VRAM.on_failure = True, self._post_mortem.note
+        VRAM.has_agent, VRAM.on_failure = True, self._note_failure
         self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
         self._thread.start()
 
@@ -60,8 +63,7 @@ class Agent:
 
     def close(self) -> None:
         self._is_closing = True
-        with contextlib.suppress(OSError):
-            self._wake_sender.send(b".", protocol.NO_SIGNAL)
+        self._wake()
         self._thread.join(2 * _SHUTDOWN_TIMEOUT)
         files.remove(self._path)
 
@@ -79,12 +81,20 @@ class Agent:
         ):
             each.close()
 
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._wake_sender.send(b".", protocol.NO_SIGNAL)
+
+    def _note_failure(self, failure: Failure) -> None:
+        self._post_mortem.note(failure)
+        if self._links:
+            self._wake()
+
     def _run(self) -> None:
         try:
             protocol.tidy(self._path.parent)
             while not self._is_closing:
-                self._tick()
-                self._wait(_TICK if self._links else _SAMPLES_UNWATCHED)
+                self._wait(self._seconds_of_rest(has_sent_events=self._tick()))
             self._send_final_state()
         except Exception as error:
             callbacks.warn(f"mmgp's agent has turned itself off, so no dashboard will see this process: {error!r}")
@@ -95,19 +105,32 @@ class Agent:
     def _is_due(self, what: str) -> bool:
         return time.monotonic() >= self._due[what]
 
-    def _tick(self) -> None:
+    def _seconds_of_rest(self, has_sent_events: bool) -> float:
+        """Each time that the thread wakes costs the job the GIL, so it sleeps until a sample is due or an event comes."""
+        until_a_sample = max(self._due["sample"] - time.monotonic(), 0)
+        if has_sent_events:
+            return min(until_a_sample, _BETWEEN_BATCHES)
+        if self._links:
+            events.call_at_next(self._wake)
+        return 0 if self._links_behind() else until_a_sample
+
+    def _links_behind(self) -> list[Link]:
+        cursor = events.cursor() if self._links else 0
+        return [link for link in self._links if link.cursor != cursor]
+
+    def _tick(self) -> bool:
+        """Does what is due, and returns whether it has sent events."""
         if VRAM.core is not None:
             VRAM.core.relax_thread()
         UPLOADS.times_waits = bool(self._links)
         if self._is_due("sample"):
             self._sample()
         self._pass_on_updates()
-        if self._links:
-            cursor = events.cursor()
-            for link in [each for each in self._links if each.cursor != cursor]:
-                message, link.cursor = messages.events_since(link.cursor)
-                self._guarded(link, link.send, message)
+        for link in (behind := self._links_behind()):
+            message, link.cursor = messages.events_since(link.cursor)
+            self._guarded(link, link.send, message)
         self._post_mortem.complete()
+        return bool(behind)
 
     def _sample(self) -> None:
         HOST_MEMORY.check_pressure()
@@ -124,7 +147,7 @@ class Agent:
         self._seconds_a_sample += (seconds - self._seconds_a_sample) / 16
         usual = _SAMPLES_WATCHED if self._links else _SAMPLES_UNWATCHED
         rest = min(max(self._seconds_a_sample * _IDLE_PER_SAMPLE, usual), _SAMPLES_AT_LEAST)
-        self._due["sample"] = time.monotonic() + rest - _TICK / 2
+        self._due["sample"] = time.monotonic() + rest
 
     def _pass_on_updates(self) -> None:
         for update in self.timeline.take_unread():
@@ -147,7 +170,10 @@ class Agent:
             self._selector, self._awaited = protocol.TRANSPORT.selector(), wanted
             for each in wanted:
                 self._selector.register(*each)
-        ready = [key.data for key, _ in self._selector.select(seconds)]
+        keys = [key for key, _ in self._selector.select(seconds)]
+        if any(key.fileobj is self._wake_receiver for key in keys):
+            self._wake_receiver.recv(_MOST_WAKINGS)
+        ready = [key.data for key in keys if key.fileobj is not self._wake_receiver]
         for link in filter(None, ready):
             self._guarded(link, self._serve, link)
         # Pending connections are checked too, so that one that stays silent times out.
@@ -209,10 +235,11 @@ class Agent:
     def _send_final_state(self) -> None:
         if not self._links and not self.timeline.failures:
             return
-        farewell = messages.bye()
+        farewell, deadline = messages.bye(), time.monotonic() + _SHUTDOWN_TIMEOUT / 2
         CENSUS.take_if_affordable()
         self._due["sample"] = 0
-        self._tick()
+        while self._tick() and time.monotonic() < deadline:
+            pass
         self._post_mortem.complete(farewell)
         if self._links:
             self._broadcast([messages.pages(), farewell])
