@@ -23,7 +23,7 @@ from mmgp_dashboard.process import Process
 
 _EVENTS_SENT = 2000
 # These durations are in seconds.
-_HOLDERS_TIMEOUT, _REPORT_TIMEOUT = 0.3, 30
+_HOLDERS_TIMEOUT, _REPORT_TIMEOUT = 1, 30
 _BETWEEN_UPDATES, _HEARTBEAT = 0.02, 2
 _LONGEST_WAIT = 0.25  # A browser has six connections for all of its tabs, so none is held for long.
 _FOREVER = 1e12
@@ -98,7 +98,7 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
     @app.get("/api/processes/{process_id}/holders")
     async def holders(process: Process = one) -> models.Holdings:
         """Returns what holds memory now, at the peak and at the latest failure, and the map of the pages."""
-        await process.ask({"type": "holders"}, "pages", _HOLDERS_TIMEOUT)
+        await process.ask({"type": "holders", "fresh": True}, "pages", _HOLDERS_TIMEOUT)
         return models.Holdings(views=await asyncio.to_thread(views.all_views, process), maps=process.maps)
 
     @app.put("/api/processes/{process_id}/debug", status_code=204)

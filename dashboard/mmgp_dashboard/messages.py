@@ -64,10 +64,11 @@ class Moment(BaseModel):
     total: NonNegativeInt
     phase: str
     compressed: Base64Bytes
+    most_saved: NonNegativeInt = 0
 
     def checked(self) -> moments.Moment:
         """Raises ValueError if the groups are damaged."""
-        moment = moments.Moment(self.t, self.until, self.total, self.phase, self.compressed)
+        moment = moments.Moment(self.t, self.until, self.total, self.phase, self.compressed, self.most_saved)
         moment.origins()
         return moment
 

@@ -202,6 +202,7 @@ class Scene(BaseModel):
     series: Series | None
     when: When
     view: View | None
+    is_nearby: bool = Field(description="The view's own moment is no longer kept, and this one has its size.")
     highest: float | None = Field(description="What the tensors reached, if the moment of that is no longer kept.")
     failures: list[Failed]
     events: Matches

@@ -73,6 +73,7 @@ def compose(process: Process, choice: Choice) -> models.Scene:
         series=process.series(start, end, choice.points) if choice.points else None,
         when=when,
         view=view and view.model_copy(update={"groups": [], "holders": view.holders[:_HOLDERS_SHOWN]}),
+        is_nearby=view is not None and when != "failure" and _is_outside(view.time_s, when, since, until, latest),
         highest=_higher_than(view, process, device, since, until) if when == "peak" else None,
         failures=[_failed(each, each is fatal) for each in failures],
         events=process.events.search(since, until, choice.filter, _EVENTS_SHOWN),
@@ -90,7 +91,7 @@ def _view(
     if when == "failure" and failure is not None:
         return views.of_a_failure(process, failure)
     if when == "peak":
-        peak = views.peak_in(process, device, since, until) or views.state_at(process, device, until)
+        peak = views.peak_in(process, device, since, until)
         return peak and views.of_a_peak(process, device, peak, since)
     # A moment that is later than the last sample is the peak of a window that the tiles do not show yet.
     is_sampled = process.state == "running" or until < process.latest_time
@@ -98,11 +99,17 @@ def _view(
     return state and views.of_a_state(process, device, state, until)
 
 
+def _is_outside(time: float, when: models.When, since: float, until: float, latest: float) -> bool:
+    if when == "peak":
+        return not since <= time <= until
+    return until < latest and not until - _PRESENT_WITHIN <= time <= until
+
+
 def _higher_than(view: models.View | None, process: Process, device: str, since: float, until: float) -> float | None:
     """A sample's peak lies somewhere between it and the sample before, so both must be in the range."""
     inside = [each for each in process.history.samples if since <= each["t"] <= until]
     highest = max((each.get(f"{device}.peak", 0) for each in inside[1:]), default=0)
-    return highest if view and highest > 1.01 * view.total else None
+    return highest if device in process.holdings.archives and highest > 1.02 * (view.total if view else 0) else None
 
 
 def _is_fatal(process: Process, failure: Failure) -> bool:

@@ -1,6 +1,7 @@
 """What has changed over a span of time: the leaks, and the traffic on the bus."""
 
 import threading
+import time
 import weakref
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from mmgp_dashboard import models, views
 from mmgp_dashboard.process import Process
 
 _SECONDS_AN_ANSWER_HOLDS = 3
+_IDLE_PER_SEARCH = 20
 _MOST_LEAKS = 20
 
 
@@ -17,6 +19,7 @@ class _Search:
     finder: LeakFinder = field(default_factory=LeakFinder)
     names_version: int = 0
     end: float = 0
+    holds_for: float = 0
     answer: models.Leaks | None = None
 
 
@@ -30,8 +33,10 @@ def leaks(process: Process, device: str, end: float) -> models.Leaks:
         search = _searches.setdefault(process, {}).setdefault(device, _Search())
         if search.names_version != process.holdings.names_version:
             search.finder, search.names_version = LeakFinder(), process.holdings.names_version
-        if search.answer is None or not 0 <= end - search.end < _SECONDS_AN_ANSWER_HOLDS:
+        if search.answer is None or not 0 <= end - search.end < search.holds_for:
+            start = time.perf_counter()
             search.answer, search.end = _find(process, device, end, search.finder), end
+            search.holds_for = max(_SECONDS_AN_ANSWER_HOLDS, (time.perf_counter() - start) * _IDLE_PER_SEARCH)
         return search.answer
 
 

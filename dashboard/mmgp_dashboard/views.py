@@ -12,6 +12,7 @@ from mmgp_dashboard.process import Process
 
 _MOST_GROUPS_IN_A_REPORT = 400
 _MOST_EVENTS_IN_A_REPORT = 2000
+_LONGEST_GAP = 3  # This many seconds may pass between two moments that the agent takes.
 _USUAL_MIN_BYTES = 2 * MIB
 
 
@@ -28,13 +29,25 @@ def all_views(process: Process) -> list[models.View]:
 
 
 def state_at(process: Process, device: str, time: float) -> Moment | None:
+    """If the moment of that time is no longer kept, it returns a nearby one of the same size, or None."""
     archive = process.holdings.archives.get(device)
-    return archive.at(time) if archive else None
+    moment = archive.at(time) if archive else None
+    if archive is None or moment is None or moment is archive.moments[-1] or time - moment.until <= _LONGEST_GAP:
+        return moment
+    sample = process.history.at(time)
+    parts = ("tensors",) if device == "ram" else ("live", "spilled", "asleep")
+    return archive.nearest_of_size(time, sum(sample.get(f"{device}.{name}", 0) for name in parts))
 
 
 def peak_in(process: Process, device: str, start: float = -math.inf, end: float = math.inf) -> Moment | None:
+    """Returns the highest moment that is kept in a range. If none is, it works like `state_at`."""
     archive = process.holdings.archives.get(device)
-    return archive.highest(start, end) if archive else None
+    if archive is None:
+        return None
+    if peak := archive.highest(start, end):
+        return peak
+    reached = max((each.get(f"{device}.peak", 0) for each in process.history.between(start, end, 1)[1:]), default=0)
+    return archive.nearest_of_size(end, reached)
 
 
 def of_a_state(process: Process, device: str, moment: Moment, end: float = math.inf) -> models.View:
@@ -42,7 +55,10 @@ def of_a_state(process: Process, device: str, moment: Moment, end: float = math.
 
 
 def of_a_peak(process: Process, device: str, moment: Moment, start: float = -math.inf) -> models.View:
-    tip = advice.at_a_peak(moment, process.holdings.origins_on(device), situation_at(process, device, moment.t))
+    failures = [each for each in process.holdings.failures if f"gpu{each.device}" == device]
+    tip = advice.at_a_peak(
+        moment, process.holdings.origins_on(device), situation_at(process, device, moment.t), failures
+    )
     return _view(process, device, "peak", moment, min(max(moment.t, start), moment.until), tip)
 
 

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 from mmgp import agent, protocol
-from mmgp.agent import messages
+from mmgp.agent import ending
 from mmgp.errors import UnavailableError
 from mmgp.protocol import files, leases
 
@@ -178,7 +178,7 @@ def _bind(port: int | None) -> socket.socket:
 
 
 def _at_exit() -> None:
-    has_crashed = isinstance(messages.uncaught_exception(), Exception)
+    has_crashed = isinstance(ending.uncaught_exception(), Exception)
     if has_crashed and _open:
         print(leases.stay_notice(_open[0].url), file=sys.stderr)
     for handle in list(_open):

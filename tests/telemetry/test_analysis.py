@@ -1,5 +1,6 @@
 """Moments over time, leaks and advice, on made-up moments."""
 
+import bisect
 import math
 import random
 
@@ -109,7 +110,24 @@ def test_what_does_not_keep_growing_is_no_leak(level_at):
     assert [leaks_in(level_at, seconds) for seconds in range(400, 1000, 37)] == [{}] * 17
 
 
-def failure(capacity, *, begun=20, roles=(), request="activations", stack=(), **facts):
+def leaks_of_kept_tensors(births, seconds, role="other"):
+    """Each birth is the time of a tensor that is never freed."""
+    moments = []
+    for t in range(0, seconds, max(seconds // 2000, 1)):
+        ages = [t - birth for birth in births[: bisect.bisect(births, t)]] or [0]
+        moments.append(moment(t, Group(1, len(ages), len(ages) * MIB, MIB, 0, ages[0], ages[-1])))
+    return bool(leaks.LeakFinder().find(moments, {1: Origin(role=role)}, seconds))
+
+
+def test_growth_in_steps_is_a_leak_but_loading_and_growth_that_has_stopped_are_not():
+    assert leaks_of_kept_tensors(range(0, 3000, 600), 3000)
+    assert leaks_of_kept_tensors(range(7200, 9600, 300), 9600)
+    assert leaks_of_kept_tensors(range(0, 3000, 300), 3000, "weights")
+    assert not leaks_of_kept_tensors(range(30), 30, "weights")
+    assert not leaks_of_kept_tensors(range(0, 13_200, 20), 14_400)
+
+
+def failure(capacity, *, begun=20, roles=(), request="activations", stack=(), most_saved=0, **facts):
     """Makes a model of 20 blocks and 2 GiB, with 200 MiB of activations in each block that has begun."""
     origins, groups = {0: Origin("net", "layers.0", role=request)}, []
 
@@ -124,7 +142,9 @@ def failure(capacity, *, begun=20, roles=(), request="activations", stack=(), **
     for role, nbytes in roles:
         add(role, "", nbytes)
     situation = Situation(int(capacity), int(capacity), **facts)
-    return advice.at_a_failure(Failure(0, moment(0, *groups), 100 * MIB, 0, situation), origins)
+    return advice.at_a_failure(
+        Failure(0, moment(0, *groups)._replace(most_saved=most_saved), 100 * MIB, 0, situation), origins
+    )
 
 
 ADAM = {"trainable": 2 * GIB, "adam_parameters": GIB // 2, "adam_state": 4 * GIB}
@@ -151,7 +171,7 @@ TRAINED = {**ADAM, "roles": [("optimizer", 4 * GIB)]}
                 "request": "optimizer_step",
                 "roles": [("gradients", 2 * GIB), ("optimizer", 4 * GIB), ("optimizer_step", GIB)],
             },
-            "fused=True",
+            '"fused"',
         ),
         (
             6 * GIB,
@@ -171,3 +191,20 @@ def test_the_advice_is_the_first_step_that_makes_the_whole_job_fit(capacity, opt
 def test_advice_says_so_if_no_step_is_enough():
     found = failure(2.5 * GIB, begun=2, spills=True, **ADAM)
     assert (found["fits"], "not enough" in found["text"]) == (False, True)
+
+
+def test_a_fused_optimizer_is_not_advised_if_the_next_forward_pass_would_fail():
+    roles = [("gradients", 2 * GIB), ("optimizer", 4 * GIB), ("optimizer_step", GIB)]
+    options = {**ADAM, "begun": 0, "adam_temporaries": 2 * GIB, "request": "optimizer_step", "roles": roles}
+    assert "fused" in failure(9 * GIB, most_saved=2 * GIB, **options)["code"]
+    assert "fused" not in failure(9 * GIB, most_saved=5 * GIB, **options)["code"]
+
+
+@pytest.mark.parametrize("role", ["activations", "other"])
+def test_tensors_of_many_passes_are_named_instead_of_checkpointed(role):
+    origins = {n: Origin("net", f"layers.{n}", line="net.py:7 in forward", role=role) for n in range(8)}
+    held = moment(60, *(Group(n, 50, 500 * MIB, 10 * MIB, 0, 50, 0.1) for n in origins))
+    failed = Failure(0, held, 200 * MIB, 0, situation := Situation(4 * GIB, 4 * GIB, trainable=MIB))
+    found = advice.at_a_failure(failed, origins)
+    assert ("net.py:7" in found["text"], "detach" in found["code"], found["fits"]) == (True, True, True)
+    assert advice.at_a_peak(held, origins, situation, [failed]) == found

@@ -67,6 +67,38 @@ def test_an_exception_and_a_stop_are_told_from_a_success(url):
     stopped.end_with()
 
 
+WORKER = "import multiprocessing; worker = multiprocessing.get_context('fork').Process(target=lambda: (wait(), {}))"
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("exec('try: 1 / 0\\nexcept Exception: sys.exit(1)')", "ZeroDivisionError: division by zero"),
+        ("sys.exit(3)", "SystemExit: 3"),
+        ("sys.exit(0)", ""),
+        ("error = ValueError('bad'); error.__notes__ = ['in batch 3']; raise error", "ValueError: bad"),
+        (WORKER.format("None"), ""),
+        (WORKER.format("sys.exit(2)"), "SystemExit: 2"),
+    ],
+)
+def test_each_way_to_exit_has_its_state(url, code, error):
+    job = Job("any")
+    job.run("from mmgp import agent; wait = lambda: (agent.start(), eventually(lambda: agent.start()._links))")
+    job.end_with(f"{code}; worker.start(); worker.join()" if "worker" in code else f"wait(); {code}")
+    (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
+    assert (process["state"], process["error"]) == ("failed" if error else "finished", error)
+
+
+def test_a_burst_of_caught_errors_loses_no_peak_and_the_holders_are_the_present_ones(url):
+    job = Job()
+    job.run("mmgp.install(vram_limit='400MiB'); kept = [empty(10)]")
+    (process,) = eventually(lambda: [each for each in processes(url) if each["latest"].get("gpu0.live")])
+    job.run("empty(300); [fail(900) for _ in range(400)]; kept.append(empty(20)); time.sleep(0.2)")
+    totals = {each["when"]: each["total"] // MIB for each in get(url, process, "holders")["views"]}
+    assert totals == {"now": 30, "peak": 310, "failure": 10}
+    job.end_with()
+
+
 def test_a_post_mortem_file_of_protocol_1_opens_whole(url, runtime_folder):
     shutil.copy(STORED / "protocol-1.post-mortem", Path(runtime_folder, "1-stored.post-mortem"))
     (process,) = eventually(lambda: processes(url, state="gone", command="train.py"))

@@ -1,6 +1,7 @@
 """Whose each allocation is, what it is for, and where it lies."""
 
 import copy
+import dataclasses
 import gc
 import tempfile
 import threading
@@ -15,7 +16,7 @@ from isolation import in_child
 from jobs import Outer, fail, forward, step, tower
 from mmgp._analysis.breakdown import break_down
 from mmgp._reports import report_text
-from mmgp._telemetry import census
+from mmgp._telemetry import inventory
 from mmgp._telemetry.census import CENSUS
 from mmgp._telemetry.recorder import VRAM
 from mmgp.allocator import debug
@@ -42,7 +43,7 @@ def in_mib(sizes):
 
 
 @pytest.mark.parametrize("mib", [2, 1 / 64])
-@in_child(both_bindings=True, STAND_IN_VRAM_MIB=8192)
+@in_child(STAND_IN_VRAM_MIB=8192)
 def test_a_model_of_many_weights_in_training_is_exact(mib):
     mmgp.install()
     model = tower(500, mib).cuda()
@@ -127,8 +128,8 @@ def test_a_census_keeps_nothing_alive_and_a_collection_waits_for_it():
     CENSUS.take()
     del tensor
     assert torch.cuda.memory_allocated() == 8 * MIB
-    is_claiming, may_go_on, claim = threading.Event(), threading.Event(), census._claim
-    census._claim = lambda *arguments: (is_claiming.set(), may_go_on.wait(), claim(*arguments))
+    is_claiming, may_go_on, claim = threading.Event(), threading.Event(), inventory._claim
+    inventory._claim = lambda *arguments: (is_claiming.set(), may_go_on.wait(), claim(*arguments))
     threading.Thread(target=CENSUS.take).start()
     is_claiming.wait()
     threading.Timer(0.2, may_go_on.set).start()
@@ -136,6 +137,67 @@ def test_a_census_keeps_nothing_alive_and_a_collection_waits_for_it():
     del model
     gc.collect()
     assert (alive(), torch.cuda.memory_allocated()) == (None, 0)
+
+
+@in_child()
+def test_a_request_waits_for_a_census_that_holds_a_deleted_model():
+    mmgp.install(vram_limit=100 * MIB)
+    model = tower(8, 8).cuda()
+    is_claiming, may_go_on, claim = threading.Event(), threading.Event(), inventory._claim
+    inventory._claim = lambda *arguments: (is_claiming.set(), may_go_on.wait(), claim(*arguments))
+    threading.Thread(target=CENSUS.take_beside_the_job).start()
+    is_claiming.wait()
+    threading.Timer(0.2, may_go_on.set).start()
+    del model
+    assert len(empty(80)) == 80 * MIB
+
+
+@in_child()
+def test_censuses_beside_a_training_loop_harm_nothing_and_add_no_origins():
+    mmgp.install()
+    model, flat = tower(20, 2).cuda(), torch.empty(4 * MIB, device="cuda")
+    optimizers = [torch.optim.AdamW(model.parameters()) for _ in range(2)]
+    model.register_buffer("part", flat[:8])
+    optimizers[1].state[model[0].weight]["part"] = flat[8:16]
+    CENSUS.take()
+    gc.freeze()
+    trainer = threading.Thread(target=lambda: [step(model, optimizers[0]) for _ in range(300)])
+    trainer.start()
+    while trainer.is_alive():
+        CENSUS.take(searches=False)
+    CENSUS.take()
+    ((_, before),) = VRAM.findings().live
+    CENSUS.take()
+    ((_, after),) = VRAM.findings().live
+    assert (before.origins(), VRAM.training[0]["trainable"]) == (after.origins(), 40 * MIB)
+
+
+@in_child()
+def test_a_module_that_misbehaves_loses_only_its_own_names():
+    @dataclasses.dataclass
+    class Unhashable(nn.Module):
+        size: int
+
+    class Hostile(torch.Tensor):
+        def __tensor_flatten__(self):
+            raise KeyError
+
+    mmgp.install(vram_limit=100 * MIB)
+    _unbuilt, odd, _model = Unhashable(1), nn.Module(), tower(2, 8).cuda()
+    odd.register_buffer("hostile", torch.empty(1).as_subclass(Hostile))
+    odd.named_modules = None
+    assert "weights of Sequential" in fail(90)
+    assert list(models(report()["failures"][0])) == ["Sequential"]
+
+
+@in_child()
+def test_a_layer_that_has_left_a_named_model_does_not_pass_its_name_on():
+    mmgp.install()
+    debug.name_models({"teacher": (teacher := tower(50, 2))})
+    for index in range(50):
+        teacher[index] = nn.Identity()
+    _student = tower(50, 2).cuda()
+    assert list(models(report()["live"][0])) == ["Sequential"]
 
 
 @in_child()

@@ -108,19 +108,20 @@ def _checkpoint(job):
 
 
 def _fuse(job):
-    job["optimizer"] = torch.optim.AdamW(job["model"].parameters(), fused=True)
+    for group in job["optimizer"].param_groups:
+        group["fused"] = True
 
 
 def _spill(job):
     mmgp.install(spill=True)
 
 
-STEPS = {"gradient_checkpointing_enable": _checkpoint, "fused=True": _fuse, "spill=True": _spill}
+STEPS = {"gradient_checkpointing_enable": _checkpoint, "fused": _fuse, "spill=True": _spill}
 
 
 @pytest.mark.parametrize(
     ("limit_mib", "batch", "step"),
-    [(3500, 32, "gradient_checkpointing_enable"), (1900, 1, "fused=True"), (1200, 16, "spill=True")],
+    [(3500, 32, "gradient_checkpointing_enable"), (1900, 1, "fused"), (1200, 16, "spill=True")],
 )
 @in_child("gpu")
 def test_a_job_that_takes_the_advice_fits(limit_mib, batch, step):

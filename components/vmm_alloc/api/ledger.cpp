@@ -110,7 +110,7 @@ mmgp_result mmgp_take_activity(mmgp_ledger* ledger, int32_t device, mmgp_activit
 mmgp_result mmgp_get_moment(mmgp_ledger* ledger, int32_t device, mmgp_when when, uint64_t least, mmgp_moment* moment) {
   return guarded([&] {
     const Ledger::Moment found = ledger->moment(device, static_cast<When>(when), least);
-    *moment = {found.total, found.seconds_ago, found.phase, hand_over_all(found.groups)};
+    *moment = {found.total, found.seconds_ago, found.phase, found.most_saved, hand_over_all(found.groups)};
   });
 }
 

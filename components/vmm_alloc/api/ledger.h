@@ -33,11 +33,11 @@ typedef struct {
   uint32_t where, is_minor;
 } mmgp_group;
 
-/* `groups` is an array of mmgp_group. The total includes the allocations that were not recorded. */
+/* See Ledger::Moment in ledger/ledger.h. `groups` is an array of mmgp_group. */
 typedef struct {
   uint64_t total;
   double seconds_ago;
-  uint64_t phase;
+  uint64_t phase, most_saved;
   mmgp_bytes groups;
 } mmgp_moment;
 

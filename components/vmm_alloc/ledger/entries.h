@@ -44,6 +44,7 @@ class Entries {
     Bytes total = 0;
     Time time{};
     std::uint32_t phase = 0;
+    Bytes most_saved = 0;
   };
 
   Entry* find(Address address) { return live_.find(address); }

@@ -1,6 +1,7 @@
 #include "components/vmm_alloc/ledger/ledger.h"
 
 #include <tuple>
+#include <utility>
 
 #include "components/vmm_alloc/driver/os.h"
 
@@ -35,6 +36,11 @@ void Ledger::note_allocation(int device, Address address, Bytes size, Levels now
       ++totals.count;
       totals.bytes += size;
     }
+    Book& book = book_of(device);
+    const bool is_backward = caller.autograd.backward != Autograd::Backward::kNone;
+    if (caller.role == Role::kActivation && !is_backward && std::exchange(book.has_run_backward, false))
+      book.most_saved = 0;
+    book.has_run_backward = book.has_run_backward || is_backward;
     add(device, {address, size, away, time, origin, is_counted ? totals_number_ : 0});
   }
   if (now.allocated > gauges.lowest_peak.load(kRelaxed)) raise_peaks(device, now.allocated, time);
@@ -94,7 +100,9 @@ bool Ledger::claim(int device, Address address, const Claim& claim, Bytes size) 
       ++totals_of(origin).count, totals_of(origin).bytes += entry->size;
       --totals_of(before).count, totals_of(before).bytes -= entry->size;
     }
+    book.saved -= saved_in(*entry);
     entry->origin = origin;
+    book.saved += saved_in(*entry);
     ++book.changes;
   }
   return true;
@@ -149,9 +157,9 @@ Ledger::Moment Ledger::moment(int device, When when, Bytes least) {
   Entries& entries = book_of(device).entries;
   const auto time = os::coarse_now();
   const Entries::Level level =
-      when == When::kNow ? Entries::Level{gauges_of(device).allocated, time, phase_} : entries.peak(when);
+      when == When::kNow ? level_of(device, gauges_of(device).allocated, time) : entries.peak(when);
   Moment moment{level.total, level.time == Entries::Time{} ? 0 : in_seconds(time - level.time), level.phase,
-                entries.gather(when, level.time, least)};
+                level.most_saved, entries.gather(when, level.time, least)};
   if (when == When::kPeakOfWindow) restart_peak(device, when);
   lock.unlock();
   std::sort(moment.groups.begin(), moment.groups.end(), [](const Group& one, const Group& other) {
@@ -218,6 +226,7 @@ void Ledger::note_levels(Gauges& gauges, Levels now) {
 void Ledger::add(int device, const Entries::Entry& entry) {
   Book& book = book_of(device);
   book.entries.add(entry);
+  book.most_saved = std::max(book.most_saved, book.saved += saved_in(entry));
   ++book.changes;
   std::atomic<std::uint32_t>& count = entries_like(entry.at);
   count.store(count.load(kRelaxed) + 1, kRelaxed);
@@ -227,6 +236,7 @@ std::optional<Entries::Entry> Ledger::remove(int device, Address address) {
   Book& book = book_of(device);
   Entries::Entry* const found = book.entries.find(address);
   if (!found) return std::nullopt;
+  book.saved -= saved_in(*found);
   ++book.changes;
   std::atomic<std::uint32_t>& count = entries_like(address);
   count.store(count.load(kRelaxed) - 1, kRelaxed);
@@ -238,16 +248,24 @@ Ledger::Totals& Ledger::totals_of(OriginId origin) {
   return totals_[origin];
 }
 
+Entries::Level Ledger::level_of(int device, Bytes allocated, Entries::Time time) {
+  return {allocated, time, phase_, book_of(device).most_saved};
+}
+
+Bytes Ledger::saved_in(const Entries::Entry& entry) const {
+  return attribution_.origins.role_of(entry.origin) == Role::kActivation ? entry.size : 0;
+}
+
 void Ledger::raise_peaks(int device, Bytes allocated, Entries::Time time) {
   Entries& entries = book_of(device).entries;
   for (const When which : {When::kHighest, When::kPeakOfPhase, When::kPeakOfWindow}) {
-    if (allocated > entries.peak(which).total) entries.set_peak(which, {allocated, time, phase_});
+    if (allocated > entries.peak(which).total) entries.set_peak(which, level_of(device, allocated, time));
   }
   update_lowest_peak(device);
 }
 
 void Ledger::restart_peak(int device, When which) {
-  book_of(device).entries.set_peak(which, {gauges_of(device).allocated, os::coarse_now(), phase_});
+  book_of(device).entries.set_peak(which, level_of(device, gauges_of(device).allocated, os::coarse_now()));
   update_lowest_peak(device);
 }
 

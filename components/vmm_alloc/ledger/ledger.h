@@ -22,6 +22,7 @@ class Ledger {
     Bytes total = 0;  // The total includes the allocations that were not recorded.
     double seconds_ago = 0;
     std::uint32_t phase = 0;
+    Bytes most_saved = 0;       // This is the most that the activations have taken since the latest forward pass began.
     std::vector<Group> groups;  // The largest comes first.
   };
   struct Totals {
@@ -88,6 +89,8 @@ class Ledger {
     Entries entries;
     std::uint64_t changes = 0;
     Entries::Time highs_forgotten{};
+    Bytes saved = 0, most_saved = 0;  // These count the activations.
+    bool has_run_backward = false;    // This is since the latest forward pass.
   };
 
   Book& book_of(int device) MMGP_REQUIRES(mutex_) { return books_.at(static_cast<std::size_t>(device)); }
@@ -97,6 +100,8 @@ class Ledger {
   void add(int device, const Entries::Entry& entry) MMGP_REQUIRES(mutex_);
   std::optional<Entries::Entry> remove(int device, Address address) MMGP_REQUIRES(mutex_);
   Totals& totals_of(OriginId origin) MMGP_REQUIRES(mutex_);
+  Entries::Level level_of(int device, Bytes allocated, Entries::Time time) MMGP_REQUIRES(mutex_);
+  Bytes saved_in(const Entries::Entry& entry) const MMGP_REQUIRES(mutex_);
   void raise_peaks(int device, Bytes allocated, Entries::Time time) MMGP_REQUIRES(mutex_);
   void restart_peak(int device, When which) MMGP_REQUIRES(mutex_);
   void update_lowest_peak(int device) MMGP_REQUIRES(mutex_);

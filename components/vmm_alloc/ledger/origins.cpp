@@ -22,8 +22,7 @@ std::atomic<std::uint32_t>& last_death(std::uint64_t module) {
 
 std::uint64_t with_module(std::uint64_t hash, python::Object module) {
   const std::uint64_t address = python::number(module);
-  return python::mix(hash,
-                     address + python::number(python::type_of(module)) + (std::uint64_t{last_death(address)} << 48));
+  return python::mix(hash, address + python::number(python::type_of(module)) + python::mix(0, last_death(address)));
 }
 
 }  // namespace
@@ -87,9 +86,12 @@ OriginId Origins::of_caller(std::uint64_t hash, Role role, std::size_t capacity)
 OriginId Origins::variant_of(OriginId base, Role role, python::Object inner, python::Object outer) {
   Origin origin = origins_[base];
   if (!inner && origin.role == role) return base;
-  // With modules, the key leaves out `base`, so that a variant of a variant is no new origin.
-  std::uint64_t key = python::mix(python::mix(1, static_cast<std::uint64_t>(role)), inner ? origin.stack : ~base);
-  if (inner) key = with_module(with_module(python::mix(key, origin.tag), inner), outer);
+  // The key leaves out `base` and its role, so that a variant of a variant is no new origin.
+  std::uint64_t key =
+      python::mix(python::mix(1, std::uint64_t{origin.stack} << 8 | static_cast<std::uint64_t>(role)), origin.tag);
+  key = inner ? with_module(with_module(key, inner), outer)
+              : python::mix(python::mix(key, origin.inner.address + origin.epoch),
+                            origin.outer.address + origin.inner.type);
   const OriginId found = find_or_add(key, kCapacity, [&] {
     if (inner) origin = {origin.stack, present_epoch, origin.tag, role, module_at(inner), module_at(outer)};
     origin.role = role;

@@ -19,12 +19,13 @@ const BADGES = { ...ROLES, backward: "backward pass", optimizer_step: "optimizer
  * @param {Scene} scene
  * @param {string} whyNone
  */
-export function drawHolders({ process, view, highest }, whyNone) {
+export function drawHolders({ process, view, highest, is_nearby }, whyNone) {
   const phase = view?.phase && view.phase !== "start" ? `, in ${view.phase.slice(0, 40)}` : "";
   const away = view && awayInWords(view.away);
   const total = view ? `${size(view.total)}${away ? ` (${away})` : ""} at ${clock(process, view.time_s)}${phase}` : "";
   setText($("holders-note"), total);
-  showText("not-kept", highest ? `The tensors reached ${size(highest)} here, but that moment is no longer kept.` : "");
+  const higher = highest ? `The tensors reached ${size(highest)} here, but that moment is no longer kept.` : "";
+  showText("not-kept", higher || (is_nearby ? "That moment is no longer kept. This is a nearby one of its size." : ""));
   showText("no-holders", view?.total ? "" : view ? "No tensor is live." : whyNone);
   drawAdvice(view?.advice ?? null);
   $("holdings").hidden = !view?.total;

@@ -30,7 +30,7 @@ export function drawScene(scene, choice, change) {
     ? "No GPU is in use."
     : scene.process.allocator === "pytorch"
       ? NEEDS_OURS
-      : "Nothing is known of this time.";
+      : "No holder of this time is known.";
   const showsRam = !scene.gpu || choice.memory === "ram";
   drawControls(scene, choice, change);
   drawFailure(scene, (gpu) => {

@@ -7,6 +7,7 @@ from mmgp._analysis.moments import Moment
 
 _OVERHEAD = 2048  # Each moment counts as this much larger, which also bounds their number.
 _KEPT_BY_THINNING = 0.9
+_NEIGHBOURS, _SAME_SIZE = 20, 0.02
 _SAME_TIME = 0.05  # The ledger's clock is coarse, so two readings of one moment may differ by this many seconds.
 
 _time_of = operator.attrgetter("t")
@@ -54,6 +55,13 @@ class Archive:
         """Returns the first of the highest moments that are kept between two times."""
         inside = (each for each in self.moments if each.until >= start and each.t <= end)
         return max(inside, key=lambda each: each.total, default=None)
+
+    def nearest_of_size(self, time: float, total: float) -> Moment | None:
+        """Returns the nearest of the moments around this time that have about this total."""
+        index = bisect.bisect(self.moments, time, key=_time_of)
+        around = self.moments[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS]
+        alike = (each for each in around if abs(each.total - total) <= _SAME_SIZE * total)
+        return min(alike, key=lambda each: abs(each.t - time), default=None)
 
     def _thin(self) -> bool:
         """Drops the least important tenth, but no two neighbours. Returns whether there was any to drop."""

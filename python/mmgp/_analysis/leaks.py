@@ -9,7 +9,9 @@ from mmgp._analysis.breakdown import UNKNOWN, folded
 from mmgp._analysis.moments import Moment, Origins
 
 SHORTEST_SPAN = 10  # This is in seconds, as the spans are.
-_SPANS = (3600, 600, 60, SHORTEST_SPAN)
+_SPANS = [SHORTEST_SPAN * 4**power for power in reversed(range(8))]
+_LONGEST_LOAD = 600  # Weights and an optimizer's state that grow for no longer than this are being loaded.
+_SHORTEST_STAIRS, _FEWEST_STEPS = 60, 3
 _SLICES = 8
 _MOMENTS_A_SLICE = 3
 _ABOUT_AS_LARGE = 0.7
@@ -24,6 +26,7 @@ class _Levels(NamedTuple):
     bytes: Counter[_Key]
     allocations: Counter[_Key]
     oldest_s: dict[_Key, float]
+    newest_s: dict[_Key, float]
 
 
 class LeakFinder:
@@ -51,7 +54,9 @@ class LeakFinder:
             before = [each for each in earlier if each.t < end - span]
             latest = levels_of(moments[-1])
             for key in latest.bytes.keys() - found.keys():
-                if rate := _rate(key, slices, before, latest.oldest_s[key] >= span / 2):
+                if _may_leak(key, slices[0][0], latest, end, span) and (
+                    rate := _rate(key, slices, before, span, latest.oldest_s[key] >= span / 2)
+                ):
                     names = dict(zip(_FIELDS, key, strict=True))
                     figures = {"bytes": latest.bytes[key], "allocations": latest.allocations[key]}
                     found[key] = {**names, **figures, "bytes_a_second": rate, "seconds": round(span, 3)}
@@ -71,11 +76,23 @@ def _slices(moments: Sequence[Moment], start: float, span: float) -> Iterator[li
         yield sorted(inside, key=lambda each: each.total)
 
 
-def _rate(key: _Key, slices: Sequence[Sequence[_Levels]], before: Sequence[_Levels], has_old_ones: bool) -> float:
+def _may_leak(key: _Key, first: _Levels, latest: _Levels, end: float, span: float) -> bool:
+    """Rules out a model that is being loaded, and growth that has paused for several times its usual gap."""
+    if key[_FIELDS.index("role")] in ("weights", "optimizer") and span <= _LONGEST_LOAD:
+        return False
+    gap = span / max(latest.allocations[key] - first.allocations[key], _FEWEST_STEPS)
+    return latest.newest_s[key] + end - latest.t <= max(2 * gap, SHORTEST_SPAN)
+
+
+def _rate(
+    key: _Key, slices: Sequence[Sequence[_Levels]], before: Sequence[_Levels], span: float, has_old_ones: bool
+) -> float:
     """Returns the growth in bytes a second, or 0 if this holder does not keep growing."""
     floors = [min((each.bytes[key], each.t) for each in part) for part in slices]
     rises = [later - sooner for (sooner, _), (later, _) in itertools.pairwise(floors)]
-    if min(rises) < 0 or rises.count(0) > 1:
+    steps = len(rises) - rises.count(0)
+    fewest = _FEWEST_STEPS if has_old_ones and span >= _SHORTEST_STAIRS else len(rises) - 1
+    if min(rises) < 0 or steps < fewest or not any(rises[-_FEWEST_STEPS:]):
         return 0
     # What has been about as large before, and has shrunk since, is a cache that is filling again.
     if any(each.bytes[key] > max(floors[0][0], _ABOUT_AS_LARGE * floors[-1][0]) for each in before):
@@ -84,18 +101,21 @@ def _rate(key: _Key, slices: Sequence[Sequence[_Levels]], before: Sequence[_Leve
     every_level = [each.bytes[key] for part in slices for each in part]
     if not has_old_ones and every_level != sorted(every_level):
         return 0
-    (sooner, since), (later, until) = floors[1], floors[-1]  # The first slice may hold the job's start.
+    # The growth may have begun anywhere in the slice of its first rise.
+    first = next(index for index, rise in enumerate(rises) if rise) + 1
+    (sooner, since), (later, until) = floors[first], floors[-1]
     return (later - sooner) / (until - since)
 
 
 def _sum_up(moment: Moment, origins: Origins) -> _Levels:
-    levels = _Levels(moment.t, Counter(), Counter(), {})
+    levels = _Levels(moment.t, Counter(), Counter(), {}, {})
     for group in moment.groups():
         origin = origins.get(group.origin, UNKNOWN)
         key = (origin.model, folded(origin.module), origin.line, origin.caller, origin.role)
         levels.bytes[key] += group.bytes
         levels.allocations[key] += group.allocations
         levels.oldest_s[key] = max(levels.oldest_s.get(key, 0), group.oldest_s)
+        levels.newest_s[key] = min(levels.newest_s.get(key, group.newest_s), group.newest_s)
     if (unrecorded := moment.total - levels.bytes.total()) > 0:
-        levels.bytes[_UNRECORDED], levels.oldest_s[_UNRECORDED] = unrecorded, 0
+        levels.bytes[_UNRECORDED], levels.oldest_s[_UNRECORDED], levels.newest_s[_UNRECORDED] = unrecorded, 0, 0
     return levels

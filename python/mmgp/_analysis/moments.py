@@ -55,6 +55,7 @@ class Moment(NamedTuple):
     total: int
     phase: str
     compressed: bytes
+    most_saved: int = 0  # This is the most that the activations had taken since the latest forward pass began.
 
     def groups(self) -> list[Group]:
         """Returns the groups, largest first. Their ages are those at `t`. Raises ValueError if they are damaged."""

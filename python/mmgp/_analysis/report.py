@@ -38,9 +38,12 @@ def assemble(kind: str, is_simulated: bool, found: Findings, origins: Origins, m
     def as_json(device: int, moment: Moment) -> dict[str, Any]:
         return _moment(device, moment, origins, most)
 
+    def advice_for(device: int, peak: Moment) -> dict[str, Any] | None:
+        failures = [each for each in found.failures if each.device == device]
+        return advice.at_a_peak(peak, origins, found.situations.get(device, Situation()), failures)
+
     phases = [
-        {"name": moment.phase, **as_json(device, moment)}
-        | {"advice": advice.at_a_peak(moment, origins, found.situations.get(device, Situation()))}
+        {"name": moment.phase, **as_json(device, moment), "advice": advice_for(device, moment)}
         for device, moment in found.peaks
     ]
     failures = [

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mmgp._analysis.moments import Origin, Role
 from mmgp._telemetry import stacks
-from mmgp._telemetry.names import NAMES, Place
+from mmgp._telemetry.names import NAMES, Name
 from mmgp._telemetry.stacks import Stack
 from mmgp.native import ledger, ledger_abi
 
@@ -25,7 +25,7 @@ _ROLES: dict[ledger_abi.Role, Role] = {
 
 class _Described(NamedTuple):
     recorded: ledger.Origin
-    place: Place | None
+    name: Name | None
     origin: Origin
 
 
@@ -42,23 +42,23 @@ class Describer:
             self._described, self._stacks = {}, {}
         if self._version != (version := NAMES.version):
             known = self._described.copy().items()
-            self._described = {number: each for number, each in known if _place_of(each.recorded) == each.place}
+            self._described = {number: each for number, each in known if _name_of(each.recorded) == each.name}
             self._version = version
         described = self._described
         return {number: (described.get(number) or self._add(number)).origin for number in numbers}
 
     def _add(self, number: int) -> _Described:
         recorded = self._ledger.origin(number)
-        place, stack = _place_of(recorded), self._stack(recorded.stack)
+        name, stack = _name_of(recorded), self._stack(recorded.stack)
         inner, outer = recorded.inner, recorded.outer
-        model = place.model.name if place else outer.class_name
-        module = place.path if place else inner.class_name * (inner != outer)
+        model = name.model if name else outer.class_name
+        module = name.path if name else inner.class_name * (inner != outer)
         if inner.address and recorded.role not in _ROLES and stack.copies_in(recorded.inner_frame):
             model = f"a copy of {model}"
-        self.strangers += bool(inner.address and not place)
+        self.strangers += bool(inner.address and not NAMES.name_of(inner, recorded.epoch))
         names = (model, module, inner.class_name, stack.line, stack.caller, NAMES.tags(recorded.tag))
         described = self._described[number] = _Described(
-            recorded, place, Origin(*names, _role(recorded, stack), stack.texts)
+            recorded, name, Origin(*names, _role(recorded, stack), stack.texts)
         )
         return described
 
@@ -71,11 +71,11 @@ class Describer:
         return stack
 
 
-def _place_of(recorded: ledger.Origin) -> Place | None:
+def _name_of(recorded: ledger.Origin) -> Name | None:
     """A module that is part of no model, such as a loss that is made for one call, counts for the one that runs it."""
-    if place := NAMES.place_of(recorded.inner, recorded.epoch):
-        return place
-    around = NAMES.place_of(recorded.outer, recorded.epoch)
+    if name := NAMES.name_of(recorded.inner, recorded.epoch):
+        return name
+    around = NAMES.name_of(recorded.outer, recorded.epoch)
     return around and around._replace(path=".".join(filter(None, (around.path, recorded.inner.class_name))))
 
 

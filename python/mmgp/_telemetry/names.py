@@ -1,78 +1,91 @@
 """Turns an origin's addresses and numbers into the names that a user knows: a model, a module's path, and tags."""
 
-import contextlib
+import functools
 import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mmgp._telemetry.event_format import clean
 from mmgp.native.ledger import Module
 
 _MOST_TAGS = 10_000
-_MOST_PATHS = 500_000
+_MOST_DEAD_PLACES = 200_000
 # A model inside one of these is known by its own class.
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule")
 
 
+@dataclass(eq=False)
 class Model:
-    def __init__(self, name: str, root: Any, is_named: bool) -> None:
-        self.name = name
-        self.root = weakref.ref(root)
-        self.is_named = is_named
-        self.until = math.inf  # This becomes the ledger's epoch when the model is destroyed.
+    name: str
+    root: weakref.ref[Any]
+    is_named: bool
 
 
-class Place(NamedTuple):
+class Name(NamedTuple):
+    model: str
+    path: str
+
+
+@dataclass(eq=False, slots=True)
+class _Place:
     class_address: int
     model: Model
     path: str
+    watch: weakref.ref[Any] | None = None
+    until: float = math.inf  # This becomes the ledger's epoch when the module is destroyed.
 
 
 class Names:
     def __init__(self) -> None:
         self.version = 0  # This number rises whenever a name has changed.
         self.forget_modules: Callable[[Sequence[int]], int] = lambda modules: 0
-        # For each address, this lists the modules that have lived there, oldest first.
-        self._places: dict[int, tuple[Place, ...]] = {}
-        self._place_count = 0
-        self._models: dict[Model, list[int]] = {}  # These are the living ones, with their modules' addresses.
+        self._living: dict[int, _Place] = {}  # The keys are addresses.
+        self._dead: dict[int, tuple[_Place, ...]] = {}  # These have lived at each address, the oldest first.
+        self._dead_count = 0
         self._tags: list[tuple[str, ...]] = [()]
         self._tag_numbers: dict[tuple[str, ...], int] = {}
         self._lock = threading.Lock()
 
     def name_models(self, models: Mapping[str, Any]) -> None:
         """Gives the models their names. A model inside another keeps its own name."""
-        for name, model in sorted(models.items(), key=lambda each: -len(modules_of(each[1]))):
-            self._learn(clean(name), model, is_named=True)
+        for name, root in sorted(models.items(), key=lambda each: -len(modules_of(each[1]))):
+            model = Model(clean(name), weakref.ref(root), is_named=True)
+            for path, module in modules_of(root):
+                self._place(module, model, path)
 
-    def name_by_class(self, modules: Iterable[Any]) -> None:
+    def name_by_class(self, found: Sequence[Any]) -> None:
         """Takes those of the modules that are inside no other as models. Models that have a name keep it."""
-        found = list(modules)
         # torch.compile traces a model into graphs, whose allocations count for the model that runs them.
         modules = [each for each in found if type(each).__name__ not in _WRAPPERS and not _is_a_trace(each)]
-        inner = {id(child) for each in modules for child in list(vars(each).get("_modules", {}).values())}
-        taken: set[int] = set()
-        for root in sorted(
-            (each for each in modules if id(each) not in inner), key=lambda each: -len(modules_of(each))
-        ):
-            self._learn(type(root).__name__, root, is_named=False, taken=taken)
+        inner = {id(child) for each in modules for _, child in _children_of(each)}
+        trees = sorted((modules_of(each) for each in modules if id(each) not in inner), key=len, reverse=True)
+        taken: set[int] = set()  # A module that two models share belongs to the larger.
+        for tree in trees:
+            root = tree[0][1]
+            model = self.model_of(root)
+            if model is None or model.root() is not root:
+                model = Model(type(root).__name__, weakref.ref(root), is_named=False)
+            self._place_unless_named(((path, each) for path, each in tree if id(each) not in taken), model)
+            taken.update(id(each) for _, each in tree)
         for wrapper in (each for each in found if type(each).__name__ in _WRAPPERS):
-            wrapped = (self.model_of(each) for _, each in modules_of(wrapper)[1:])
-            if model := next(filter(None, wrapped), None):
-                self._place(wrapper, Place(id(type(wrapper)), model, ""), overrules=False)
+            if wrapped := next(filter(None, (self.model_of(each) for _, each in modules_of(wrapper)[1:])), None):
+                self._place_unless_named([("", wrapper)], wrapped)
 
     def models(self) -> list[Model]:
-        return list(self._models)
-
-    def place_of(self, module: Module, epoch: float) -> Place | None:
-        place = next((each for each in self._places.get(module.address, ()) if epoch < each.model.until), None)
-        return place if place and place.class_address == module.class_address else None
+        return list(dict.fromkeys(place.model for place in self._living.copy().values()))
 
     def model_of(self, module: Any) -> Model | None:
-        places = self._places.get(id(module), ())
-        return places[-1].model if places and places[-1].model.until == math.inf else None
+        place = self._living.get(id(module))
+        return place.model if place else None
+
+    def name_of(self, module: Module, epoch: int) -> Name | None:
+        """Returns the name of the module that was at this address in this epoch."""
+        living = self._living.get(module.address)
+        place = next((each for each in self._dead.get(module.address, ()) if epoch < each.until), living)
+        return Name(place.model.name, place.path) if place and place.class_address == module.class_address else None
 
     def tag_within(self, outer: int, name: str) -> int:
         tags = (*self._tags[outer], clean(name))
@@ -87,53 +100,50 @@ class Names:
     def tags(self, number: int) -> tuple[str, ...]:
         return self._tags[number]
 
-    def _learn(self, name: str, root: Any, is_named: bool, taken: set[int] | None = None) -> None:
-        """Places a model's modules, except those that are `taken` by a larger model."""
-        if self._place_count > _MOST_PATHS:
-            living = ((address, each[-1]) for address, each in self._places.copy().items())
-            self._places = {address: (last,) for address, last in living if last.model.until == math.inf}
-            self._place_count = 0
-        model = self.model_of(root)
-        if model is None or model.root() is not root or (is_named and (model.name, model.is_named) != (name, True)):
-            model = Model(name, root, is_named)
-        for path, module in modules_of(root):
-            if taken is not None:
-                if id(module) in taken:
-                    continue
-                taken.add(id(module))
-            self._place(module, Place(id(type(module)), model, clean(path)), overrules=is_named)
+    def _place_unless_named(self, modules: Iterable[tuple[str, Any]], model: Model) -> None:
+        for path, module in modules:
+            present = self.model_of(module)
+            if present in (None, model) or not (present and present.is_named and present.root() is not None):
+                self._place(module, model, path)
 
-    def _place(self, module: Any, place: Place, overrules: bool) -> None:
-        places = self._places.get(id(module), ())
-        dead = tuple(each for each in places if each.model.until < math.inf)
-        living = places[-1] if dead != places else None
-        if living == place:
+    def _place(self, module: Any, model: Model, path: str) -> None:
+        address, path = id(module), clean(path)
+        before = self._living.get(address)
+        if before and (before.model, before.path, before.class_address) == (model, path, id(type(module))):
             return
-        if living and living.model.is_named and not overrules and living.class_address == place.class_address:
-            return
-        if (root := place.model.root()) is None:
-            return
-        if place.model not in self._models:
-            self._models[place.model] = []
-            weakref.finalize(root, self._on_model_destroyed, place.model).atexit = False
-        self._models[place.model].append(id(module))
-        self._places[id(module)] = (*dead, place)
-        self._place_count += 1
+        watch = before.watch if before else weakref.ref(module, functools.partial(self._on_destroyed, address))
+        self._living[address] = _Place(id(type(module)), model, path, watch)
         self.version += 1
 
-    def _on_model_destroyed(self, model: Model) -> None:
-        model.until = self.forget_modules(self._models.pop(model))
-
-
-def _is_a_trace(module: Any) -> bool:
-    return "_graph" in vars(module) and not vars(module).get("_parameters") and not vars(module).get("_modules")
+    def _on_destroyed(self, address: int, unused: object) -> None:
+        if self._dead_count > _MOST_DEAD_PLACES:
+            self._dead, self._dead_count = {}, 0
+        if place := self._living.get(address):
+            place.until = self.forget_modules([address])
+            self._dead[address] = (*self._dead.get(address, ()), place)
+            self._dead_count += 1
+            del self._living[address]
 
 
 def modules_of(root: Any) -> list[tuple[str, Any]]:
-    """Lists a model's modules with their paths. It lists none while another thread is building the model."""
-    with contextlib.suppress(RuntimeError, AttributeError):
-        return list(root.named_modules())
-    return []
+    """Works like `named_modules`, but runs none of the model's code. That may fail, as while it is being built."""
+    found: dict[int, tuple[str, Any]] = {}
+    waiting = [("", root)]
+    while waiting:
+        path, module = entry = waiting.pop()
+        if id(module) not in found:
+            found[id(module)] = entry
+            waiting += [(f"{path}.{name}" if path else name, child) for name, child in reversed(_children_of(module))]
+    return list(found.values())
+
+
+def _children_of(module: Any) -> list[tuple[str, Any]]:
+    children = list(getattr(module, "__dict__", {}).get("_modules", {}).items())
+    return [(name, child) for name, child in children if child is not None]
+
+
+def _is_a_trace(module: Any) -> bool:
+    return "_graph" in vars(module) and not vars(module).get("_parameters") and not _children_of(module)
 
 
 NAMES = Names()

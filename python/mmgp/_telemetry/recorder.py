@@ -153,9 +153,9 @@ class Recorder:
     def moment(self, device: int, when: When) -> Moment:
         assert self.ledger is not None
         asked = now()
-        total, seconds_ago, phase, groups = self.ledger.read(device, when, self._min_bytes)
+        total, seconds_ago, phase, most_saved, groups = self.ledger.read(device, when, self._min_bytes)
         t = round(asked - seconds_ago, 4)
-        return Moment(t, t, total, self._phase_names.get(phase, ""), compress(groups))
+        return Moment(t, t, total, self._phase_names.get(phase, ""), compress(groups), most_saved)
 
     def peaks(self) -> dict[tuple[str, int], Moment]:
         """Returns the peaks by phase and device."""

@@ -22,6 +22,7 @@ _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 # Loaders make a model's weights under the first of these functions, and a module does in the second ones.
 _LOAD_WEIGHTS = frozenset(("load_state_dict", "from_pretrained", "set_module_tensor_to_device", "_materialize_copy"))
 _MAKE_WEIGHTS = frozenset(("__init__", "_apply", "reset_parameters"))
+_MAKE_BUCKETS = frozenset(("_ddp_init_helper", "_pre_forward"))
 _MAKE_STATE = frozenset(("_init_group", "init_state", "_process_value_according_to_param_policy"))
 
 
@@ -64,6 +65,8 @@ def _role_in(frames: Sequence[Frame], seen: Sequence["_Frame"]) -> Role | None:
             return None
         if is_in_optimizer and is_optimizers_own and (function in _MAKE_STATE or function == "step"):
             return "optimizer_step" if function == "step" else "optimizer"
+        if function in _MAKE_BUCKETS and path.endswith("parallel/distributed.py"):
+            return "gradients"
         if function in _LOAD_WEIGHTS or path.endswith("mmgp/offload/gpu.py"):
             return "weights"
     return None

@@ -27,6 +27,16 @@ def contained(what: str) -> Iterator[None]:
             warn(f"{what} failed:\n{traceback.format_exc()}")
 
 
+@contextmanager
+def ignored() -> Iterator[None]:
+    """Drops an error, unless it comes from a signal."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, _POSTPONED) or _comes_from_a_handler(error):
+            raise
+
+
 def guard_entry(function: Callable[..., object]) -> None:
     """Keeps the exception of a signal handler that runs as `function` starts, before any `try` in it.
 

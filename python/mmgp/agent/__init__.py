@@ -2,12 +2,15 @@
 
 import atexit
 import contextlib
+import multiprocessing
 import os
 import threading
+from multiprocessing import util
 
 from mmgp._install import ram
 from mmgp._install.installation import INSTALLATION
 from mmgp._telemetry.recorder import VRAM
+from mmgp.agent.ending import ENDING
 from mmgp.agent.service import Agent
 from mmgp.allocator import events
 from mmgp.native.vmm_alloc import library_path
@@ -30,12 +33,15 @@ def start() -> Agent:
             is_first, _agent = _agent is None, Agent()
             if is_first:
                 events.start()
+                ENDING.watch()
+                if multiprocessing.parent_process() is not None:  # A forked worker exits without `atexit`.
+                    util.Finalize(None, _at_exit, exitpriority=0)
         return _agent
 
 
 def _at_exit() -> None:
     if _agent is not None:
-        _agent.close()
+        _agent.close(ENDING.error())
 
 
 def _after_fork() -> None:

@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,6 @@ from mmgp.protocol import Message
 MOST_EVENTS = 2000
 _MOST_GROUPS = 400
 _MOST_CELLS = 2048
-_LONGEST_ERROR = 300
 
 
 def hello(name: str) -> Message:
@@ -53,19 +51,6 @@ def status(pinned: dict[str, int]) -> Message:
         "training": {f"gpu{device}": dict(needs) for device, needs in VRAM.training.items()},
         "bus_rates": {f"gpu{device}": _bus_rate(device) for device in _devices_that_move()},
     }
-
-
-def bye() -> Message:
-    """Says that the process is exiting, and of which exception, if any."""
-    error = uncaught_exception()
-    text = traceback.format_exception_only(error)[-1].strip() if error else ""
-    return {"type": "bye", "error": clean(text[:_LONGEST_ERROR])}
-
-
-def uncaught_exception() -> BaseException | None:
-    """Returns the exception that the process is exiting of. An interactive one goes on after its exceptions."""
-    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-    return None if is_interactive else getattr(sys, "last_value", None)
 
 
 def _devices_that_move() -> set[int]:
@@ -109,7 +94,7 @@ def pages() -> Message:
 
 def report(recorder: Recorder) -> Message:
     """Builds a report without consuming the events that the user's own next report will list."""
-    CENSUS.take_if_affordable()
+    CENSUS.take_beside_the_job()
     entries, end = events.since(max(events.cursor() - MOST_EVENTS, 0))
     return {"type": "report", "report": reports.build(recorder, entries, end - len(entries), _MOST_GROUPS)}
 

@@ -31,7 +31,7 @@ _SAMPLES_WATCHED, _SAMPLES_UNWATCHED, _SAMPLES_AT_LEAST = 0.5, 1.0, 3.0
 _LEAST_BETWEEN_MAPS, _MOST_BETWEEN_MAPS = 1, 5
 _SHUTDOWN_TIMEOUT = 2
 # The agent shares the GIL with the job, so it waits this many times as long as a sample or a map has taken.
-_IDLE_PER_SAMPLE, _IDLE_PER_MAP = 500, 2000
+_IDLE_PER_SAMPLE, _IDLE_PER_FRESH_SAMPLE, _IDLE_PER_MAP = 500, 20, 2000
 
 
 class Agent:
@@ -49,10 +49,10 @@ class Agent:
         self.timeline = Timeline()
         self._hello = messages.hello(self.name)
         self._status: Message = {}
-        self._due = {"sample": 0.0, "pages": 0.0}
+        self._due = {"sample": 0.0, "fresh": 0.0, "pages": 0.0}
         self._seconds_a_sample = 0.0
         self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self.timeline)
-        self._is_closing = False
+        self._error, self._is_closing = "", False
         VRAM.has_agent, VRAM.on_failure = True, self._note_failure
         self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
         self._thread.start()
@@ -61,8 +61,9 @@ class Agent:
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
-    def close(self) -> None:
-        self._is_closing = True
+    def close(self, error: str = "") -> None:
+        """Says farewell to the dashboards, with the error that the process is exiting of."""
+        self._error, self._is_closing = error, True
         self._wake()
         self._thread.join(2 * _SHUTDOWN_TIMEOUT)
         files.remove(self._path)
@@ -99,6 +100,7 @@ class Agent:
         except Exception as error:
             callbacks.warn(f"mmgp's agent has turned itself off, so no dashboard will see this process: {error!r}")
         finally:
+            CENSUS.stand_down(at_once=True)
             files.remove(self._path)
             self.abandon()
 
@@ -106,7 +108,7 @@ class Agent:
         return time.monotonic() >= self._due[what]
 
     def _seconds_of_rest(self, has_sent_events: bool) -> float:
-        """Each time that the thread wakes costs the job the GIL, so it sleeps until a sample is due or an event comes."""
+        """Each waking takes the GIL from the job, so the thread sleeps until a sample is due or an event comes."""
         until_a_sample = max(self._due["sample"] - time.monotonic(), 0)
         if has_sent_events:
             return min(until_a_sample, _BETWEEN_BATCHES)
@@ -134,6 +136,7 @@ class Agent:
 
     def _sample(self) -> None:
         HOST_MEMORY.check_pressure()
+        CENSUS.stand_down()
         if self._links:
             CENSUS.take_now_and_then()
         start = time.thread_time()  # This clock can be coarse, so it counts only in a running mean.
@@ -192,7 +195,7 @@ class Agent:
         if len(self._links) > _MOST_LINKS:
             raise ValueError(f"{_MOST_LINKS} readers are connected already")
         link.send(self._hello)
-        CENSUS.take_if_affordable()
+        CENSUS.take_beside_the_job()
         link.send(messages.status(self.timeline.sampler.pinned))
         self._send_update(link, self.timeline.whole())
         self._due["sample"] = self._due["pages"] = 0
@@ -200,8 +203,8 @@ class Agent:
     def _serve(self, link: Link) -> None:
         link.flush()
         for request in link.receive():
-            if request["type"] == "holders":  # The moments are sent unasked, so this leaves only the map.
-                self._send_pages()
+            if request["type"] == "holders":
+                self._send_holders(wants_a_sample=request.get("fresh") is True)
             elif request["type"] == "report" and request.get("kind") in ("vram", "ram"):
                 link.send(messages.report(VRAM if request["kind"] == "vram" else RAM))
             elif request["type"] == "debug" and isinstance(request.get("on"), bool):
@@ -210,8 +213,12 @@ class Agent:
             else:
                 raise ValueError("a request is of no known kind")
 
-    def _send_pages(self) -> None:
-        if self._is_due("pages"):
+    def _send_holders(self, wants_a_sample: bool) -> None:
+        """The moments are sent unasked with each sample, so this usually leaves only the map."""
+        if wants_a_sample := wants_a_sample and self._is_due("fresh"):
+            self._sample()
+            self._due["fresh"] = time.monotonic() + self._seconds_a_sample * _IDLE_PER_FRESH_SAMPLE
+        if wants_a_sample or self._is_due("pages"):
             start = time.perf_counter()
             self._broadcast([messages.pages()])
             rest = (time.perf_counter() - start) * _IDLE_PER_MAP
@@ -235,8 +242,8 @@ class Agent:
     def _send_final_state(self) -> None:
         if not self._links and not self.timeline.failures:
             return
-        farewell, deadline = messages.bye(), time.monotonic() + _SHUTDOWN_TIMEOUT / 2
-        CENSUS.take_if_affordable()
+        farewell, deadline = {"type": "bye", "error": self._error}, time.monotonic() + _SHUTDOWN_TIMEOUT / 2
+        CENSUS.take_beside_the_job()
         self._due["sample"] = 0
         while self._tick() and time.monotonic() < deadline:
             pass

@@ -17,7 +17,6 @@ from mmgp.sizes import MIB
 _DETAIL = 200
 _BYTES_FOR_A_DEVICE, _BYTES_IN_ALL = 8 * MIB, 24 * MIB
 _MOST_FAILURES = 16
-_MOST_UNREAD = 64
 
 
 class Update(NamedTuple):
@@ -38,7 +37,8 @@ class Timeline:
         self._archives: dict[str, Archive] = {}
         self._seen: dict[str, tuple[int, int, int]] = {}
         self._failed_devices: set[int] = set()  # A GPU on which the first request has failed is in no ledger.
-        self._unread: deque[Update] = deque(maxlen=_MOST_UNREAD)
+        self._unread: list[Update] = []
+        self._unread_failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
         self._lock = threading.RLock()
 
     def advance(self, failure: Failure | None = None) -> Update:
@@ -71,9 +71,9 @@ class Timeline:
 
     def take_unread(self) -> list[Update]:
         with self._lock:
-            unread = list(self._unread)
-            self._unread.clear()
-            return unread
+            unread, failures, self._unread = self._unread, list(self._unread_failures), []
+            self._unread_failures.clear()
+            return unread + [Update([], [], failures)] * bool(failures)
 
     def whole(self, is_brief: bool = False) -> Update:
         """Returns all that is kept. If it `is_brief`, each device has only its highest and its latest moment."""
@@ -90,8 +90,10 @@ class Timeline:
         if failure is not None:
             self.failures.append(failure)
             self._failed_devices.add(failure.device)
-        self._unread.append(update := Update(samples, moments, [failure] if failure else []))
-        return update
+            self._unread_failures.append(failure)
+        if samples:
+            self._unread.append(Update(samples, moments, []))
+        return Update(samples, moments, [failure] if failure else [])
 
     def _take_activities(self, source: Recorder, devices: set[int]) -> dict[int, Activity]:
         ledger = source.ledger

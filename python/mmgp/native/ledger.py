@@ -29,6 +29,7 @@ class Reading(NamedTuple):
     total: int
     seconds_ago: float
     phase: int
+    most_saved: int
     groups: bytes
 
 
@@ -116,7 +117,7 @@ class Ledger:
 
     def read(self, device: int, when: When, min_bytes: int) -> Reading:
         self._c.mmgp_get_moment(self.handle, device, when, min_bytes, moment := ledger_abi.Moment())
-        return Reading(moment.total, moment.seconds_ago, moment.phase, moment.groups.read())
+        return Reading(moment.total, moment.seconds_ago, moment.phase, moment.most_saved, moment.groups.read())
 
     def largest(self, device: int, min_bytes: int, most: int) -> list[Group]:
         self._c.mmgp_list_largest(self.handle, device, min_bytes, most, groups := abi.Bytes())

@@ -23,7 +23,12 @@ class When(IntEnum):
 
 
 class Moment(Structure):
-    _fields_ = (("total", c_uint64), ("seconds_ago", c_double), ("phase", c_uint64), ("groups", Bytes))
+    _fields_ = (
+        ("total", c_uint64),
+        ("seconds_ago", c_double),
+        *fields(c_uint64, "phase most_saved"),
+        ("groups", Bytes),
+    )
 
 
 class Activity(Structure):
