@@ -8,14 +8,12 @@ from collections.abc import Callable
 from mmgp._analysis import largest
 from mmgp._telemetry import events
 from mmgp._telemetry.census import CENSUS
+from mmgp._telemetry.listeners import OOM_LISTENERS
 from mmgp._telemetry.recorder import VRAM
 from mmgp._torch import callbacks
 from mmgp.native import abi
 from mmgp.native.vmm_alloc import Core
 from mmgp.sizes import in_words
-
-# Each of these is called with the device and the size of a request that has failed, before the error is raised.
-OOM_LISTENERS: list[Callable[[int, int], None]] = []
 
 
 class Notices:

@@ -11,7 +11,7 @@ from multiprocessing import util
 from pathlib import Path
 
 from mmgp import notes, protocol, variables
-from mmgp._telemetry.notices import OOM_LISTENERS
+from mmgp._telemetry.listeners import OOM_LISTENERS
 from mmgp.native.vmm_alloc import Core
 from mmgp.replay.syntax import END, HEADER, OUT_OF_MEMORY, VERSION
 from mmgp.sizes import LARGEST
