@@ -68,8 +68,9 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
         return await asyncio.to_thread(scenes.compose, process, choice)
 
     @app.get("/api/processes/{process_id}/leaks")
-    async def leaks(process: Process = one, device: str = "gpu0") -> models.Leaks:
-        """Returns the holders that keep growing on a GPU, or in `ram`."""
+    async def leaks(process: Process = one, device: str = "") -> models.Leaks:
+        """Returns the holders that keep growing on a GPU such as `gpu0`, by default the first, or in `ram`."""
+        device = device or min(process.holdings.archives, default="")
         if device not in process.holdings.archives:
             raise HTTPException(404, "No tensor of this process is known on that device.")
         return await asyncio.to_thread(trends.leaks, process, device, process.latest_time)
@@ -115,10 +116,9 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
         end: float | None = None,
     ) -> Response:
         """Returns a report, as `debug.report` writes it. With `end`, it is one of that time, with the range's peak."""
-        is_fresh = end is None and await process.ask(
-            {"type": "report", "kind": kind}, f"{kind} report", _REPORT_TIMEOUT
-        )
-        if end is None and not is_fresh and process.state == "running":
+        asks = end is None and not process.summary().silent_s
+        is_fresh = asks and await process.ask({"type": "report", "kind": kind}, f"{kind} report", _REPORT_TIMEOUT)
+        if asks and not is_fresh and process.state == "running":
             raise HTTPException(504, "The process does not answer.")
         if is_fresh or (end is None and _has_final_report(process, kind)):
             found = process.reports[kind]

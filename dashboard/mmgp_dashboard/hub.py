@@ -45,13 +45,21 @@ class Hub:
                 is_connected = path.stem in self.processes and self.processes[path.stem].writer is not None
                 if not path.with_suffix(protocol.AGENT).exists() and not is_connected:
                     self._read_post_mortem(path)
-            for name in [name for name, each in self.processes.items() if each.writer is None][:-_ENDED_KEPT]:
-                del self.processes[name]
+            self._forget_old_ones()
             if time.monotonic() - asked > _BETWEEN_HOLDERS:
                 asked = time.monotonic()
                 for process in self.processes.values():
                     process.send({"type": "holders"})
             await asyncio.sleep(_POLL_INTERVAL)
+
+    def _forget_old_ones(self) -> None:
+        """Those that ran out of memory are counted apart, so that a run of short jobs does not push them out."""
+        for has_failed in (False, True):
+            ended = (name for name, each in self.processes.items() if each.writer is None)
+            for name in [name for name in ended if bool(self.processes[name].holdings.failures) == has_failed][
+                :-_ENDED_KEPT
+            ]:
+                del self.processes[name]
 
     async def _listen(self, path: Path) -> None:
         connection = await asyncio.get_running_loop().run_in_executor(self._connecting, protocol.connect, path)

@@ -22,6 +22,8 @@ class Training(BaseModel):
     adam_parameters: int = 0
     adam_state: int = 0
     adam_temporaries: int = 0
+    weights_elsewhere: int = 0
+    logits_ratio: int = 0
 
 
 class Status(BaseModel):

@@ -115,9 +115,8 @@ def _higher_than(view: models.View | None, process: Process, device: str, since:
 def _is_fatal(process: Process, failure: Failure) -> bool:
     is_last = failure is process.holdings.failures[-1]
     has_ended_soon = process.latest_time - failure.moment.t <= _FATAL_WITHIN
-    return is_last and (
-        "OutOfMemory" in process.error or (process.state in ("killed", "gone", "failed") and has_ended_soon)
-    )
+    has_no_other_cause = process.state in ("killed", "gone") or process.error.startswith("SystemExit")
+    return is_last and ("out of memory" in process.error.lower() or (has_no_other_cause and has_ended_soon))
 
 
 def _failed(failure: Failure, is_fatal: bool) -> models.Failed:

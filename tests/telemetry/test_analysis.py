@@ -190,7 +190,7 @@ def test_the_advice_is_the_first_step_that_makes_the_whole_job_fit(capacity, opt
 
 def test_advice_says_so_if_no_step_is_enough():
     found = failure(2.5 * GIB, begun=2, spills=True, **ADAM)
-    assert (found["fits"], "not enough" in found["text"]) == (False, True)
+    assert (found["fits"], "not be enough" in found["text"]) == (False, True)
 
 
 def test_a_fused_optimizer_is_not_advised_if_the_next_forward_pass_would_fail():
@@ -208,3 +208,8 @@ def test_tensors_of_many_passes_are_named_instead_of_checkpointed(role):
     found = advice.at_a_failure(failed, origins)
     assert ("net.py:7" in found["text"], "detach" in found["code"], found["fits"]) == (True, True, True)
     assert advice.at_a_peak(held, origins, situation, [failed]) == found
+
+
+def test_checkpointing_is_not_advised_if_the_logits_would_not_fit():
+    assert "checkpoint" in failure(10 * GIB, **TRAINED)["code"]
+    assert "checkpoint" not in failure(10 * GIB, logits_ratio=60, **TRAINED)["code"]

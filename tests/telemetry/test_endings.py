@@ -60,7 +60,8 @@ def test_an_exception_and_a_stop_are_told_from_a_success(url):
     try:
         assert eventually(lambda: processes(url, state="failed"))[0]["error"] == "KeyError: 'no such batch'"
         assert eventually(lambda: processes(url, state="finished", error="", silent_s=0))[0]["pid"] == good.pid
-        eventually(lambda: processes(url, pid=stopped.pid)[0]["silent_s"])
+        (silent,) = eventually(lambda: [each for each in processes(url, pid=stopped.pid) if each["silent_s"]])
+        assert get(url, silent, "report?kind=ram")["format"] == "mmgp-report"
     finally:
         stopped.process.send_signal(signal.SIGCONT)
     eventually(lambda: processes(url, state="running", silent_s=0))

@@ -201,6 +201,24 @@ def test_a_layer_that_has_left_a_named_model_does_not_pass_its_name_on():
 
 
 @in_child()
+def test_models_of_one_class_are_told_apart():
+    mmgp.install()
+    _models = [tower(3, 8).cuda(), tower(2, 8).cuda()]
+    found = {name: each["bytes"] // MIB for name, each in models(report()["live"][0]).items()}
+    assert found == {"Sequential": 24, "Sequential (2)": 16}
+
+
+@in_child()
+def test_a_failure_while_a_model_moves_counts_the_whole_model():
+    mmgp.install(vram_limit=100 * MIB)
+    model = tower(40, 8)
+    with pytest.raises(torch.OutOfMemoryError):
+        model.cuda()
+    advice = report()["failures"][0]["advice"]
+    assert ("needs about 320.00 MiB" in advice["text"], "mmgp.offload" in advice["code"]) == (True, True), advice
+
+
+@in_child()
 def test_small_tensors_that_leak_get_an_origin_long_after_the_start():
     mmgp.install()
     for _ in range(30_000):

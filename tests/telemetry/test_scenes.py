@@ -1,10 +1,11 @@
-"""What the server says of a time whose moments are no longer kept."""
+"""What the server says of the moments and the jobs that it no longer keeps."""
 
 import random
 
-from mmgp._analysis.moments import Moment, compress
+from mmgp._analysis.moments import Failure, Moment, compress
 from mmgp.sizes import MIB
 from mmgp_dashboard import scenes
+from mmgp_dashboard.hub import Hub
 from mmgp_dashboard.process import Process
 
 
@@ -23,3 +24,11 @@ def test_a_range_never_gets_a_moment_of_another_size_from_outside_it():
             assert scene.view is None or scene.is_nearby or start <= scene.view.time_s <= start + 20
             seen.add(scene.is_nearby)
     assert seen == {True, False}
+
+
+def test_jobs_that_end_well_do_not_push_out_one_that_ran_out_of_memory(tmp_path):
+    hub = Hub(tmp_path)
+    hub.processes = {str(number): Process(str(number)) for number in range(50)}
+    hub.processes["0"].holdings.add_failure(Failure(0, Moment(1, 1, 0, "", compress(b"")), MIB))
+    hub._forget_old_ones()
+    assert list(hub.processes) == ["0", *map(str, range(18, 50))]

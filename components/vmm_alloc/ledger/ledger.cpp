@@ -111,7 +111,7 @@ bool Ledger::claim(int device, Address address, const Claim& claim, Bytes size) 
 Bytes Ledger::unclaimed(int device, double seconds) {
   const Lock lock(mutex_);
   const auto time = os::coarse_now();
-  const Origins& origins = attribution_.origins;
+  const Origins& origins = locked_origins();
   Bytes sum = 0;
   book_of(device).entries.for_each([&](const Entries::Entry& entry) {
     if (origins.role_of(entry.origin) == Role::kUnknown && in_seconds(time - entry.born) >= seconds) sum += entry.size;

@@ -94,6 +94,7 @@ class Ledger {
   };
 
   Book& book_of(int device) MMGP_REQUIRES(mutex_) { return books_.at(static_cast<std::size_t>(device)); }
+  const Origins& locked_origins() const MMGP_REQUIRES(mutex_) { return attribution_.origins; }
   Gauges& gauges_of(int device) { return gauges_.at(static_cast<std::size_t>(device)); }
   std::atomic<std::uint32_t>& entries_like(Address address);
   static void note_levels(Gauges& gauges, Levels now);

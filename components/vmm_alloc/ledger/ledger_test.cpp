@@ -70,7 +70,8 @@ void run_random_job(Ledger& ledger, int device, bool has_phases) {
     } else {
       live.erase(found);
       ledger.note_free(device, address, size, total -= size);
-      if ((now[tag] -= size) == 0) now.erase(tag);
+      now[tag] -= size;
+      if (now[tag] == 0) now.erase(tag);
     }
     for (auto& [when, peak] : peaks) {
       if (total > peak.first) peak = {total, now};

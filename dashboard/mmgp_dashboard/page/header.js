@@ -87,7 +87,7 @@ export function noticeFor(process, endsAt) {
   const silence = process?.silent_s ? duration(process.silent_s) : "";
   const parts = [
     process?.problem,
-    process?.error && `The job has failed with ${process.error.replace(/\.?$/, ".")}`,
+    process?.error && `The job has failed with ${process.error.replace(/(?<![.…])$/, ".")}`,
     silence && `The job has said nothing for ${silence}, so these figures are old. It may be stopped, or stuck.`,
     endsAt && `This dashboard ends at ${clock({ started: endsAt }, 0)}, unless you run \`mmgp dashboard\`.`,
   ];

@@ -61,7 +61,7 @@ export function drawTiles({ sample, gpu }) {
       ["Paged out", pages && vram.paged, "paged"],
       ["Asleep", vram.asleep > 0 && vram.asleep, "asleep"],
       ["RAM", ram.whole],
-      ["Pinned RAM", ram.pinned, "pinned"],
+      ["Pinned RAM", ram.pinned + ram.spill],
     ];
   }
   const known = "t" in sample ? entries : [];

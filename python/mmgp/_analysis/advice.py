@@ -86,7 +86,7 @@ def at_a_failure(failure: Failure, origins: Origins) -> dict[str, Any] | None:
 def _steps(job: Job, situation: Situation) -> Iterator[_Step]:
     """Yields the steps that apply to a job. Those that cost it the least come first."""
     needs = job.needs
-    one_block = needs.in_blocks / max(job.blocks, 1)
+    one_block = needs.one_block
     if job.piled_from and needs.piled > needs.peak * _LEAST_WORTH_SAYING:
         text = f"Tensors of many passes pile up, most of them from {job.piled_from.line}."
         text += " Keep no result on the GPU, or with its graph."
@@ -105,14 +105,14 @@ def _steps(job: Job, situation: Situation) -> Iterator[_Step]:
         text = "Recompute each block's activations in the backward pass, instead of saving them."
         yield _Step(text, _CHECKPOINTING[library], replace(needs, in_blocks=kept))
     if needs.in_blocks + needs.outside_blocks + needs.working:
-        halves = {name: getattr(needs, name) / 2 for name in ("in_blocks", "outside_blocks", "working")}
-        yield _Step("Halve the batch.", "batch_size //= 2", replace(needs, **halves))
+        halves = {name: getattr(needs, name) / 2 for name in ("in_blocks", "outside_blocks", "working", "one_block")}
+        yield _Step("Halve the batch, or else the size of each input.", "batch_size //= 2", replace(needs, **halves))
     if needs.state > 2 * situation.adam_parameters > 0:
         code = "optimizer = bitsandbytes.optim.AdamW8bit(optimizer.param_groups)"
         smaller = replace(needs, state=2 * situation.adam_parameters, temporaries=0)
         yield _Step("Keep the optimizer's state in 8 bits.", code, smaller)
     if not job.trains and job.blocks > 2 and not _has(job.weight_frames, "mmgp/offload/"):
-        text = "Leave the model on the CPU, and let mmgp stream its blocks to the GPU."
+        text = f"If the job trains, call {_SPILL}. If not, leave the model on the CPU, and have its blocks streamed."
         code = 'mmgp.offload.profile({"model": model}, mmgp.profile_type.Auto)'
         yield _Step(text, code, replace(needs, weights=needs.weights * 3 / job.blocks))
 
@@ -122,13 +122,13 @@ def _has(frames: set[str], path: str) -> bool:
 
 
 def _first_that_fits(steps: Sequence[_Step], capacity: int) -> _Step | None:
-    return next((step for step in steps if step.needs.peak <= capacity), None)
+    return next((step for step in steps if step.needs.safe_peak <= capacity), None)
 
 
 def _advice(opening: str, step: _Step, job: Job, capacity: int | None) -> dict[str, Any]:
     """The capacity is None for a job that fits already."""
-    saves, fits = round(job.needs.peak - step.needs.peak), capacity is None or step.needs.peak <= capacity
-    outcome = "" if capacity is None else ", so it should fit" if fits else ", which is not enough"
+    saves, fits = round(job.needs.peak - step.needs.peak), capacity is None or step.needs.safe_peak <= capacity
+    outcome = "" if capacity is None else ", so it should fit" if fits else ", which may not be enough"
     text = f"{opening} {step.text} That saves {_about(saves)}{outcome}."
     return {"text": text, "code": step.code, "saves": saves, "fits": fits}
 

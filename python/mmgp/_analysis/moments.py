@@ -87,6 +87,8 @@ class Situation(NamedTuple):
     adam_parameters: int = 0  # This counts those of them that PyTorch's Adam or AdamW updates.
     adam_state: int = 0
     adam_temporaries: int = 0
+    weights_elsewhere: int = 0  # These are on the CPU or not loaded yet, and their model has others on this GPU.
+    logits_ratio: int = 0  # This is the size of a language model's fp32 logits, over that of its hidden states.
 
     @property
     def capacity(self) -> int:

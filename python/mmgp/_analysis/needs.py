@@ -11,7 +11,9 @@ from mmgp._analysis.moments import PLACES, Group, Moment, Origin, Origins, Situa
 NO_ORIGIN = -1
 _TINY = 1 / 16  # A tensor below this share of the largest does not count among a block's.
 _USUAL_TENSORS_A_BLOCK = 8
-_PASSES_IN_A_PILE, _TENSORS_IN_A_PILE, _SECONDS_OF_A_PILE = 4, 16, 1
+_PASSES_IN_A_PILE, _TENSORS_IN_A_PILE = 4, 8
+_COPIES_OF_THE_LOGITS = 4  # They are the logits, their softmax, and a gradient for each.
+_MARGIN = 0.15  # The passes may take this much more than is estimated.
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,21 @@ class Needs:
     temporaries: float = 0
     piled: float = 0  # This is what is left over from earlier passes.
     rest: float = 0
+    one_block: float = 0  # At the end of a backward pass, its activations and their gradients lie beside all others.
 
     @property
     def peak(self) -> float:
+        return self._with_passes(1)
+
+    @property
+    def safe_peak(self) -> float:
+        return self._with_passes(1 + _MARGIN)
+
+    def _with_passes(self, scale: float) -> float:
         lasting = self.weights + self.gradients + self.state + self.piled + self.rest
-        return lasting + max(
-            self.in_blocks + self.outside_blocks + self.working, self.gradients_to_come + self.temporaries
-        )
+        forward = scale * (self.in_blocks + self.outside_blocks + self.working)
+        stepping = self.gradients_to_come + max(self.temporaries, scale * 3 * self.one_block)
+        return lasting + max(forward, stepping if self.gradients_to_come or self.temporaries else 0)
 
 
 class Job(NamedTuple):
@@ -67,6 +77,11 @@ def read(moment: Moment, origins: Origins, situation: Situation, request: Group 
     needs = Needs(**held)
     if request is not None and rows[-1][1].role == "activations" and not has_backward:
         needs = replace(needs, in_blocks=needs.in_blocks * (blocks / begun if begun else 1))
+        if situation.trainable:
+            logits = _hidden_states(rows) * situation.logits_ratio * _COPIES_OF_THE_LOGITS
+            needs = replace(needs, outside_blocks=max(needs.outside_blocks, logits))
+    if request is not None and rows[-1][1].role == "weights":
+        needs = replace(needs, weights=needs.weights + max(situation.weights_elsewhere - request.bytes, 0))
     # The backward pass has freed some of the activations, or all of them.
     freed = max(moment.most_saved - sum(group.bytes for group, origin in rows if origin.role == "activations"), 0)
     trains = bool(situation.trainable or needs.gradients or needs.state or has_backward)
@@ -75,6 +90,7 @@ def read(moment: Moment, origins: Origins, situation: Situation, request: Group 
     needs = replace(
         needs,
         gradients_to_come=max(needs.gradients_to_come, situation.trainable - needs.gradients),
+        one_block=needs.in_blocks / max(blocks, 1),
         state=max(needs.state, situation.adam_state),
         temporaries=max(needs.temporaries, situation.adam_temporaries),
     )
@@ -102,16 +118,16 @@ def _with_freed_activations(needs: Needs, freed: int, blocks: int, trainable: in
 
 def _piles(rows: Sequence[tuple[Group, Origin]]) -> Counter[int]:
     """Returns, by row, the bytes that earlier passes have left. A loop in one module spans only a part of a pass."""
-    oldest = max((group.oldest_s for group, origin in rows if origin.role == "activations"), default=0)
+    # A failed request has no age.
+    saved = [group for group, origin in rows if origin.role == "activations" and group.oldest_s]
+    whole = max(each.oldest_s for each in saved) - min(each.newest_s for each in saved) if saved else 0
     piles: Counter[int] = Counter()
     for index, (group, origin) in enumerate(rows):
         spread = group.oldest_s - group.newest_s
         if origin.role == "activations":
-            is_pile = group.allocations >= _PASSES_IN_A_PILE and spread > oldest / 2
+            is_pile = group.allocations >= _PASSES_IN_A_PILE and spread > whole / 2
         else:
-            is_pile = (
-                origin.role == "other" and group.allocations >= _TENSORS_IN_A_PILE and spread >= _SECONDS_OF_A_PILE
-            )
+            is_pile = origin.role == "other" and group.allocations >= _TENSORS_IN_A_PILE
         if is_pile:
             piles[index] = group.bytes - group.bytes // group.allocations
     return piles
@@ -133,6 +149,13 @@ def _tensors_a_block(rows: Sequence[tuple[Group, Origin]], begun: int) -> float:
     largest = max((each.largest for each in saved), default=0)
     count = sum(each.allocations for each in saved if each.largest >= largest * _TINY)
     return max(count / begun, 1) if begun > 1 else _USUAL_TENSORS_A_BLOCK
+
+
+def _hidden_states(rows: Sequence[tuple[Group, Origin]]) -> int:
+    """Returns the commonest size among the blocks' activations, but for the tiny ones."""
+    sizes = Counter(group.largest for group, origin in rows if _part_of(origin) == "in_blocks")
+    largest = max(sizes, default=0)
+    return next((size for size, _ in sizes.most_common() if size >= largest * _TINY), 0)
 
 
 def _frames(rows: Sequence[tuple[Group, Origin]], role: str) -> set[str]:

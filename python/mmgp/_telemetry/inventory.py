@@ -21,6 +21,7 @@ from mmgp.native.ledger_abi import Ownership, Role
 
 _Owner = tuple[Any, Any]  # It is a module and its model.
 _NOBODY: _Owner = (None, None)
+_NO_GPU = -1
 
 
 class Inventory:
@@ -40,19 +41,24 @@ class Inventory:
         """The job's objects may fail in any way. What they hold then keeps the origin that its stack has given it."""
         owners: dict[int, _Owner] = {}
         needs: dict[int, tuple[int, dict[str, int]]] = {}
+        training: dict[int, Counter[str]] = {}
         with sys.modules["torch"]._C.DisableTorchFunction():
             # Where weights are shared, a named model comes first, and then the first module.
             for model in sorted(NAMES.models(), key=lambda each: not each.is_named):
-                root = model.root()
+                root, by_device = model.root(), Counter[int]()
                 for module in (each for _, each in modules_of(root) if NAMES.model_of(each) is model):
                     with callbacks.ignored():
-                        _claim_weights((module, root), owners)
+                        by_device.update(_claim_weights((module, root), owners))
+                for device in by_device.keys() - {_NO_GPU}:
+                    figures = training.setdefault(device, Counter())
+                    figures["weights_elsewhere"] += by_device[_NO_GPU]
+                    with callbacks.ignored():
+                        figures["logits_ratio"] = max(figures["logits_ratio"], _logits_ratio(root))
             for optimizer in list(self._optimizers.values()):
                 with callbacks.ignored():
                     _claim_state(optimizer, owners, needs)
-        training: dict[int, Counter[str]] = {}
-        for device, figures in needs.values():
-            training.setdefault(device, Counter()).update(figures)
+        for device, own in needs.values():
+            training.setdefault(device, Counter()).update(own)
         VRAM.training = dict(training)
 
 
@@ -76,12 +82,25 @@ def _instances_of(classes: set[int]) -> list[Any]:
     return list(itertools.chain(filter(None, make), read, filter(None, map(list.clear, holder))))
 
 
-def _claim_weights(owner: _Owner, owners: dict[int, _Owner]) -> None:
+def _claim_weights(owner: _Owner, owners: dict[int, _Owner]) -> Counter[int]:
+    """Returns the weights' bytes by GPU."""
+    by_device: Counter[int] = Counter()
     for table in ("_parameters", "_buffers"):
         for weight in list(vars(owner[0]).get(table, {}).values()):
-            if id(weight) not in owners:
+            if id(weight) not in owners and weight is not None:
                 owners[id(weight)] = owner
                 _claim(weight, Role.WEIGHT, owner)
+                for leaf in wrappers.leaves(weight):
+                    by_device[leaf.get_device() if leaf.is_cuda else _NO_GPU] += leaf.numel() * leaf.element_size()
+    return by_device
+
+
+def _logits_ratio(root: Any) -> int:
+    for path, module in modules_of(root):
+        if path.rpartition(".")[2] == "lm_head":
+            weight = vars(module)["_parameters"]["weight"]
+            return round(4 * int(weight.shape[0]) / int(weight.shape[1] * weight.element_size()))
+    return 0
 
 
 def _claim_state(optimizer: Any, owners: dict[int, _Owner], needs: dict[int, tuple[int, dict[str, int]]]) -> None:

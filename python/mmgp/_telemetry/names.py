@@ -1,6 +1,7 @@
 """Turns an origin's addresses and numbers into the names that a user knows: a model, a module's path, and tags."""
 
 import functools
+import itertools
 import math
 import threading
 import weakref
@@ -67,7 +68,7 @@ class Names:
             root = tree[0][1]
             model = self.model_of(root)
             if model is None or model.root() is not root:
-                model = Model(type(root).__name__, weakref.ref(root), is_named=False)
+                model = Model(self._name_for(tree), weakref.ref(root), is_named=False)
             self._place_unless_named(((path, each) for path, each in tree if id(each) not in taken), model)
             taken.update(id(each) for _, each in tree)
         for wrapper in (each for each in found if type(each).__name__ in _WRAPPERS):
@@ -99,6 +100,16 @@ class Names:
 
     def tags(self, number: int) -> tuple[str, ...]:
         return self._tags[number]
+
+    def _name_for(self, tree: list[tuple[str, Any]]) -> str:
+        """Returns the root's class. A model with layers and weights is numbered apart from living ones of that name."""
+        name, own = type(tree[0][1]).__name__, {id(each) for _, each in tree}
+        if len(tree) == 1 or not any(vars(each).get("_parameters") for _, each in tree):
+            return name
+        roots = ((each.name, each.root()) for each in self.models())
+        used = {known for known, root in roots if root is not None and id(root) not in own}
+        numbered = (f"{name} ({number})" for number in itertools.count(2))
+        return next(each for each in itertools.chain([name], numbered) if each not in used)
 
     def _place_unless_named(self, modules: Iterable[tuple[str, Any]], model: Model) -> None:
         for path, module in modules:

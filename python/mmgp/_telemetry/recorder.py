@@ -45,9 +45,8 @@ class Recorder:
         self.core: Core | None = None
         self.cards = Cards()
         self.has_pager = self.spills = False
-        self.training: dict[
-            int, Mapping[str, int]
-        ] = {}  # For each GPU, the census puts its part of a `Situation` here.
+        # For each GPU, the census puts its part of a `Situation` here.
+        self.training: dict[int, Mapping[str, int]] = {}
         self.is_simulated = False
         self.is_debugging = False
         self.has_agent = False

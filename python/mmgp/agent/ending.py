@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from mmgp._telemetry.event_format import clean
 
-_LONGEST_ERROR = 300
 _SECONDS_TO_EXIT = 30  # A call of `sys.exit` that is older than this must have been caught.
 
 
@@ -59,9 +58,8 @@ def _describe_exit(status: object, handled: BaseException | None) -> str:
 def _describe(error: BaseException) -> str:
     """A syntax error's place comes before its name, and is indented. Notes come after it."""
     lines = traceback.format_exception_only(error)
-    return clean(
-        next((line for line in lines if not line.startswith(" ")), type(error).__name__).strip()[:_LONGEST_ERROR]
-    )
+    text = next((line for line in lines if not line.startswith(" ")), type(error).__name__).strip()
+    return (short := clean(text)) + "…" * (len(short) < len(text))
 
 
 ENDING = Ending()

@@ -58,6 +58,7 @@ class Sampler:
                 "peak_reserved": max(activity.peak_reserved, reserved),
             }
             paging = _paging(core, device) if INSTALLATION.pager.library else {}
+            paging = paging if INSTALLATION.pages or paging.get("moved_out") else {}  # A recording has a pager too.
             yield device, {**figures, **peaks, **paging}
 
     def _sample_pytorch(self) -> Iterator[tuple[int, dict[str, int]]]:

@@ -35,7 +35,7 @@ class Timeline:
         self.sampler = Sampler()
         self.failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
         self._archives: dict[str, Archive] = {}
-        self._seen: dict[str, tuple[int, int, int]] = {}
+        self._seen: dict[str, tuple[int, int, int, str]] = {}
         self._failed_devices: set[int] = set()  # A GPU on which the first request has failed is in no ledger.
         self._unread: list[Update] = []
         self._unread_failures: deque[Failure] = deque(maxlen=_MOST_FAILURES)
@@ -100,7 +100,7 @@ class Timeline:
         return {device: ledger.take_activity(device) for device in sorted(devices)} if ledger else {}
 
     def _take_moments(self, source: Recorder, device: int, name: str, activity: Activity) -> list[Moment]:
-        state, before = (CENSUS.version, activity.changes, activity.allocated), self._seen.get(name)
+        state, before = (CENSUS.version, activity.changes, activity.allocated, source.phase), self._seen.get(name)
         if state == before and activity.peak_allocated <= activity.allocated:
             return []
         self._seen[name] = state
