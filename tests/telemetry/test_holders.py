@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import gc
+import sys
 import tempfile
 import threading
+import time
 import weakref
 
 import pytest
@@ -161,7 +163,14 @@ def test_censuses_beside_a_training_loop_harm_nothing_and_add_no_origins():
     optimizers[1].state[model[0].weight]["part"] = flat[8:16]
     CENSUS.take()
     gc.freeze()
-    trainer = threading.Thread(target=lambda: [step(model, optimizers[0]) for _ in range(300)])
+    end = time.monotonic() + 3
+    sys.setswitchinterval(1e-5)
+
+    def train():
+        while time.monotonic() < end:
+            step(model, optimizers[0])
+
+    trainer = threading.Thread(target=train)
     trainer.start()
     while trainer.is_alive():
         CENSUS.take(searches=False)

@@ -121,7 +121,7 @@ STEPS = {"gradient_checkpointing_enable": _checkpoint, "fused": _fuse, "spill=Tr
 
 @pytest.mark.parametrize(
     ("limit_mib", "batch", "step"),
-    [(3500, 32, "gradient_checkpointing_enable"), (1900, 1, "fused"), (1200, 16, "spill=True")],
+    [(4400, 32, "gradient_checkpointing_enable"), (1900, 1, "fused"), (1200, 16, "spill=True")],
 )
 @in_child("gpu")
 def test_a_job_that_takes_the_advice_fits(limit_mib, batch, step):

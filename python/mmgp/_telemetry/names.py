@@ -84,8 +84,9 @@ class Names:
 
     def name_of(self, module: Module, epoch: int) -> Name | None:
         """Returns the name of the module that was at this address in this epoch."""
-        living = self._living.get(module.address)
-        place = next((each for each in self._dead.get(module.address, ()) if epoch < each.until), living)
+        place = self._living.get(module.address)
+        if dead := self._dead.get(module.address):
+            place = next((each for each in dead if epoch < each.until), place)
         return Name(place.model.name, place.path) if place and place.class_address == module.class_address else None
 
     def tag_within(self, outer: int, name: str) -> int:

@@ -39,7 +39,7 @@ class Stack(NamedTuple):
 
     def copies_in(self, index: int) -> bool:
         """Says whether the module in this frame is not running, but being copied."""
-        return index < len(self.frames) and Path(self.frames[index][0]).name == "copy.py"
+        return index < len(self.frames) and self.frames[index][0].endswith(("/copy.py", "\\copy.py"))
 
 
 def read(frames: Sequence[Frame]) -> Stack:

@@ -11,6 +11,7 @@ from mmgp.native.ledger_abi import Activity, Ownership, Role, When
 from mmgp.native.vmm_alloc import Core, Library, raise_on_error
 
 _TOTALS = struct.Struct("4Qd")
+_ROLES = tuple(Role)
 
 Frame = tuple[str, str, int]  # A frame is a file, a function and a line.
 
@@ -129,9 +130,10 @@ class Ledger:
 
     def origin(self, number: int) -> Origin:
         self._c.mmgp_describe_origin(self.handle, number, packed := abi.Bytes())
-        tag, epoch, role, stack, frame, *modules = _fields_of(packed)
-        inner, outer = (Module(int(address), int(kind), name) for address, kind, name in (modules[:3], modules[3:]))
-        return Origin(int(tag), int(epoch), Role(int(role)), int(stack), int(frame), inner, outer)
+        fields = _fields_of(packed)
+        tag, epoch, role, stack, frame, address, kind = map(int, fields[:7])
+        inner, outer = Module(address, kind, fields[7]), Module(int(fields[8]), int(fields[9]), fields[10])
+        return Origin(tag, epoch, _ROLES[role], stack, frame, inner, outer)
 
     def stack(self, number: int) -> list[Frame]:
         """Returns a stack's frames, from the innermost."""
