@@ -254,10 +254,12 @@ def test_the_error_names_the_three_largest_holders():
 
 @in_child()
 def test_sleeping_and_spilled_tensors_are_marked_until_they_are_back():
-    mmgp.install(spill="in_place", vram_limit=100 * MIB)
+    mmgp.install()
     with mmgp.region("cache"), debug.tag("sleeper"):
         _sleeper = empty(8)
     mmgp.sleep("cache")
+    # On a real GPU, entering a region makes cuBLAS's workspaces.
+    mmgp.install(spill="in_place", vram_limit=torch.cuda.memory_reserved() + 100 * MIB)
     filler = empty(60)
     with pytest.warns(RuntimeWarning, match="spill"), debug.tag("late"):
         _late = empty(60)
