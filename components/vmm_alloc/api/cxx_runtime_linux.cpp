@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 
+#include <cstdint>
 #include <functional>
 #include <stdexcept>
 
