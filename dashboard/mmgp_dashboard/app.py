@@ -63,8 +63,8 @@ def make_app(hub: Hub, token: str, ends_at: Callable[[], float | None]) -> FastA
     @app.get("/api/processes/{process_id}/scene")
     async def scene(choice: Annotated[scenes.Choice, Query()], process: Process = one) -> models.Scene:
         """Returns all that the page shows, for the present or for a past range."""
-        if choice.points and choice.end is None:
-            process.send({"type": "holders"})
+        if choice.end is None:
+            process.refresh_map()
         return await asyncio.to_thread(scenes.compose, process, choice)
 
     @app.get("/api/processes/{process_id}/leaks")

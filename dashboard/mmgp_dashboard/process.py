@@ -14,7 +14,9 @@ from mmgp_dashboard.holdings import Holdings
 
 _DETAIL = 2000
 _LONGEST_BACKLOG = 64 << 10
-_LONGEST_USUAL_SILENCE = 5  # This is in seconds. An agent sends a sample at least every three.
+# These durations are in seconds.
+_LONGEST_USUAL_SILENCE = 5  # An agent sends a sample at least every three.
+_BETWEEN_MAPS = 2
 
 
 class Process:
@@ -31,7 +33,7 @@ class Process:
         self.reports: dict[str, dict[str, Any]] = {}
         self.writer: asyncio.StreamWriter | None = None
         self.version = 0
-        self._heard_at = time.monotonic()
+        self._heard_at, self._map_asked_at = time.monotonic(), 0.0
         self._waiting: dict[str, asyncio.Event] = {}
 
     @property
@@ -114,6 +116,12 @@ class Process:
             return False
         writer.write(protocol.encode(request))
         return True
+
+    def refresh_map(self) -> None:
+        """Asks for the map of the pages, but not often: each request takes the GIL from the job."""
+        if time.monotonic() - self._map_asked_at >= _BETWEEN_MAPS:
+            self._map_asked_at = time.monotonic()
+            self.send({"type": "holders"})
 
     async def ask(self, request: protocol.Message, answer: str, seconds: float) -> bool:
         waiting = self._waiting.setdefault(answer, asyncio.Event())

@@ -58,7 +58,7 @@ def test_the_dashboard_shows_earlier_tensors():
     def holders():
         torch.cuda.memory_allocated()
         ((_, moment),) = VRAM.findings().live
-        names = VRAM.describe(group.origin for group in moment.groups())
+        names = VRAM.describe(moment.origins())
         return moment.total, {names[group.origin].line: group.bytes for group in moment.groups()}
 
     assert holders() == (70 * MIB, {"made before mmgp.install()": 70 * MIB})

@@ -34,7 +34,7 @@ class Inner(Module):
 
 def check(module):
     address, expected = core.allocate(512, stream), stack_of(sys._getframe())
-    origin = ledger.origin(unpack_groups(ledger.read(0, When.NOW, 0).groups)[0].origin)
+    (origin,) = ledger.origins([unpack_groups(ledger.read(0, When.NOW, 0).groups)[0].origin])
     frames = ledger.stack(origin.stack)
     core.free(address)
     assert frames[1:] == expected[:95], (frames, expected)

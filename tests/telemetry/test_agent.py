@@ -120,7 +120,7 @@ def test_a_forked_child_leaves_its_parents_agent_alone():
 @in_child("gpu")
 def test_captures_and_backward_passes_survive_an_agent_that_never_rests():
     mmgp.install()
-    service._SAMPLES_WATCHED = service._SAMPLES_AT_LEAST = 0.001
+    service._BETWEEN_SAMPLES = service._MOST_BETWEEN_SAMPLES = 0.001
     service._LEAST_BETWEEN_MAPS = service._MOST_BETWEEN_MAPS = 0.001
     sampler._SECONDS_BETWEEN_ASKING_THE_DRIVER = 0
     connection, messages = connect()

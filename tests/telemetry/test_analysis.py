@@ -212,4 +212,6 @@ def test_tensors_of_many_passes_are_named_instead_of_checkpointed(role):
 
 def test_checkpointing_is_not_advised_if_the_logits_would_not_fit():
     assert "checkpoint" in failure(10 * GIB, **TRAINED)["code"]
-    assert "checkpoint" not in failure(10 * GIB, logits_ratio=60, **TRAINED)["code"]
+    # An earlier step's backward pass has left cuBLAS's workspace.
+    options = {**TRAINED, "roles": [*TRAINED["roles"], ("backward", 32 * MIB)], "most_saved": 4000 * MIB}
+    assert "checkpoint" not in failure(10 * GIB, logits_ratio=60, **options)["code"]

@@ -9,7 +9,8 @@ using namespace mmgp;
 using namespace mmgp::api;
 
 static_assert(sizeof(mmgp_python) == sizeof(python::Layout) && sizeof(mmgp_group) == sizeof(Ledger::Group) &&
-              sizeof(mmgp_totals) == sizeof(Ledger::Totals) && sizeof(mmgp_autograd) == sizeof(Autograd));
+              sizeof(mmgp_totals) == sizeof(Ledger::Totals) && sizeof(mmgp_autograd) == sizeof(Autograd) &&
+              sizeof(mmgp_origin) == sizeof(Origins::Description));
 static_assert(MMGP_ROLE_BACKWARD == static_cast<int>(Role::kBackward) && MMGP_WHEN_NOW == static_cast<int>(When::kNow));
 static_assert(MMGP_IN_FUNCTION == static_cast<int>(Autograd::Context::kFunction) &&
               MMGP_MAKES_GRADIENT == static_cast<int>(Autograd::Backward::kGradient));
@@ -126,8 +127,16 @@ mmgp_result mmgp_list_totals(mmgp_ledger* ledger, mmgp_bytes* totals) {
   return guarded([&] { *totals = hand_over_all(ledger->totals()); });
 }
 
-mmgp_result mmgp_describe_origin(mmgp_ledger* ledger, uint32_t origin, mmgp_bytes* fields) {
-  return guarded([&] { *fields = hand_over(ledger->describe(origin)); });
+mmgp_result mmgp_list_origins(mmgp_ledger* ledger, const uint32_t* numbers, uint64_t count, mmgp_bytes* origins) {
+  return guarded([&] {
+    std::vector<Origins::Description> all(count);
+    std::transform(numbers, numbers + count, all.begin(), [&](OriginId each) { return ledger->describe(each); });
+    *origins = hand_over_all(all);
+  });
+}
+
+mmgp_result mmgp_get_class_name(mmgp_ledger* ledger, uint32_t number, mmgp_bytes* name) {
+  return guarded([&] { *name = hand_over(ledger->class_name(number)); });
 }
 
 mmgp_result mmgp_describe_stack(mmgp_ledger* ledger, uint32_t stack, mmgp_bytes* fields) {

@@ -46,6 +46,13 @@ typedef struct {
   uint64_t allocated, peak_allocated, peak_reserved, highest, changes;
 } mmgp_activity;
 
+/* `inner` and `outer` are the addresses of the innermost and the outermost module, or 0. Each has its class's address
+ * and the number of that class's name. `inner_frame` is the index in the stack of the innermost module's frame. */
+typedef struct {
+  uint64_t tag, epoch, role, stack, inner_frame;
+  uint64_t inner, inner_class, inner_name, outer, outer_class, outer_name;
+} mmgp_origin;
+
 /* See Ledger::Totals in ledger/ledger.h. */
 typedef struct {
   uint64_t origin, count, bytes, freed;
@@ -112,13 +119,15 @@ MMGP_API mmgp_result mmgp_origin_of_caller(mmgp_ledger* ledger, uint64_t size, u
 MMGP_API mmgp_result mmgp_take_activity(mmgp_ledger* ledger, int32_t device, mmgp_activity* activity);
 MMGP_API mmgp_result mmgp_get_moment(mmgp_ledger* ledger, int32_t device, mmgp_when when, uint64_t least,
                                      mmgp_moment* moment);
-/* `devices` is an array of int32_t, `groups` of mmgp_group, and `totals` of mmgp_totals. For the format of `fields`,
- * see ledger/origins.h. */
+/* `devices` is an array of int32_t, `groups` of mmgp_group, `totals` of mmgp_totals, and `origins` of mmgp_origin. For
+ * the format of `fields`, see ledger/origins.h. */
 MMGP_API mmgp_result mmgp_list_devices(mmgp_ledger* ledger, mmgp_bytes* devices);
 MMGP_API mmgp_result mmgp_list_largest(mmgp_ledger* ledger, int32_t device, uint64_t least, uint64_t most,
                                        mmgp_bytes* groups);
 MMGP_API mmgp_result mmgp_list_totals(mmgp_ledger* ledger, mmgp_bytes* totals);
-MMGP_API mmgp_result mmgp_describe_origin(mmgp_ledger* ledger, uint32_t origin, mmgp_bytes* fields);
+MMGP_API mmgp_result mmgp_list_origins(mmgp_ledger* ledger, const uint32_t* numbers, uint64_t count,
+                                       mmgp_bytes* origins);
+MMGP_API mmgp_result mmgp_get_class_name(mmgp_ledger* ledger, uint32_t number, mmgp_bytes* name);
 MMGP_API mmgp_result mmgp_describe_stack(mmgp_ledger* ledger, uint32_t stack, mmgp_bytes* fields);
 
 #ifdef __cplusplus

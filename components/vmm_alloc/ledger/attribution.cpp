@@ -32,7 +32,7 @@ Role role_of(const Attribution::Caller& caller, const LastLook& last) {
   // An operator makes its node before its results. Its later results have the stack of its first.
   const bool has_node = caller.new_nodes > 0 || caller.key.hash == last.activation_key;
   // Checkpointing runs modules again within the backward pass.
-  if (state.context == Autograd::Context::kOperator && has_node && (!is_backward || caller.key.has_module)) {
+  if (state.context == Autograd::Context::kOperator && has_node && (!is_backward || caller.key.inner)) {
     return Role::kActivation;
   }
   if (is_backward) return state.backward == Autograd::Backward::kGradient ? Role::kGradient : Role::kBackward;
@@ -67,7 +67,7 @@ OriginId Attribution::origin_of(const Caller& caller, std::size_t capacity) {
     }
     if (last_forward_ != Origins::kOverflow) return origins.variant_of(last_forward_, caller.role);
   }
-  const OriginId origin = origins.of_caller(caller.key.hash, caller.role, capacity);
+  const OriginId origin = origins.of_caller(caller.key, caller.role, capacity);
   if (caller.role == Role::kActivation) {
     for (std::uint64_t back = 1; back <= std::min(caller.new_nodes, kMostNodesAtOnce); ++back) {
       slot_of(state.thread, state.next_node - back) = {state.thread, state.next_node - back, origin};

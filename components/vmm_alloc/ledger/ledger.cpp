@@ -50,8 +50,10 @@ void Ledger::note_allocation(int device, Address address, Bytes size, Levels now
 
 void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated) noexcept try {
   Gauges& gauges = gauges_of(device);
-  if (size < kLarge) gauges.small.note_free();
-  if (entries_like(address).load(kRelaxed) == 0) return gauges.allocated.store(allocated, kRelaxed);
+  if (size < kLarge) {
+    gauges.small.note_free();
+    if (small_entries_like(address).load(kRelaxed) == 0) return gauges.allocated.store(allocated, kRelaxed);
+  }
   const Lock lock(mutex_);
   gauges.allocated.store(allocated, kRelaxed);
   if (const auto entry = remove(device, address); entry && entry->counted_in == totals_number_) {
@@ -202,7 +204,12 @@ void Ledger::reset_totals() {
   ++totals_number_;
 }
 
-std::string Ledger::describe(OriginId origin) {
+std::string Ledger::class_name(std::uint32_t number) {
+  const Lock lock(mutex_);
+  return attribution_.origins.class_name(number);
+}
+
+Origins::Description Ledger::describe(OriginId origin) {
   const Lock lock(mutex_);
   return attribution_.origins.describe(origin);
 }
@@ -212,7 +219,7 @@ std::string Ledger::describe_stack(std::uint32_t stack) {
   return attribution_.origins.describe_stack(stack);
 }
 
-std::atomic<std::uint32_t>& Ledger::entries_like(Address address) {
+std::atomic<std::uint32_t>& Ledger::small_entries_like(Address address) {
   return entries_by_hash_[(python::mix(0, raw(address)) >> 32) % entries_by_hash_.size()];
 }
 
@@ -228,8 +235,7 @@ void Ledger::add(int device, const Entries::Entry& entry) {
   book.entries.add(entry);
   book.most_saved = std::max(book.most_saved, book.saved += saved_in(entry));
   ++book.changes;
-  std::atomic<std::uint32_t>& count = entries_like(entry.at);
-  count.store(count.load(kRelaxed) + 1, kRelaxed);
+  if (entry.size < kLarge) small_entries_like(entry.at).fetch_add(1, kRelaxed);
 }
 
 std::optional<Entries::Entry> Ledger::remove(int device, Address address) {
@@ -238,8 +244,7 @@ std::optional<Entries::Entry> Ledger::remove(int device, Address address) {
   if (!found) return std::nullopt;
   book.saved -= saved_in(*found);
   ++book.changes;
-  std::atomic<std::uint32_t>& count = entries_like(address);
-  count.store(count.load(kRelaxed) - 1, kRelaxed);
+  if (found->size < kLarge) small_entries_like(address).fetch_sub(1, kRelaxed);
   return book.entries.remove(*found);
 }
 

@@ -75,7 +75,8 @@ class Ledger {
   std::vector<Group> largest(int device, Bytes least, std::size_t most);
   std::vector<Totals> totals();
   void reset_totals();
-  std::string describe(OriginId origin);
+  Origins::Description describe(OriginId origin);
+  std::string class_name(std::uint32_t number);
   std::string describe_stack(std::uint32_t stack);
 
  private:
@@ -96,7 +97,7 @@ class Ledger {
   Book& book_of(int device) MMGP_REQUIRES(mutex_) { return books_.at(static_cast<std::size_t>(device)); }
   const Origins& locked_origins() const MMGP_REQUIRES(mutex_) { return attribution_.origins; }
   Gauges& gauges_of(int device) { return gauges_.at(static_cast<std::size_t>(device)); }
-  std::atomic<std::uint32_t>& entries_like(Address address);
+  std::atomic<std::uint32_t>& small_entries_like(Address address);
   static void note_levels(Gauges& gauges, Levels now);
   void add(int device, const Entries::Entry& entry) MMGP_REQUIRES(mutex_);
   std::optional<Entries::Entry> remove(int device, Address address) MMGP_REQUIRES(mutex_);
@@ -109,8 +110,9 @@ class Ledger {
 
   std::atomic<Bytes> least_{kLarge};
   std::array<Gauges, kMaxDevices> gauges_;
-  // This counts the entries by a hash of their addresses, so that most frees of unrecorded allocations take no lock.
-  std::array<std::atomic<std::uint32_t>, 1 << 14> entries_by_hash_{};
+  // This counts the small entries by a hash of their addresses, so that most frees of unrecorded allocations take no
+  // lock.
+  std::array<std::atomic<std::uint32_t>, 1 << 12> entries_by_hash_{};
   Mutex mutex_;
   std::array<Book, kMaxDevices> books_ MMGP_GUARDED_BY(mutex_);
   Attribution attribution_ MMGP_GUARDED_BY(mutex_);

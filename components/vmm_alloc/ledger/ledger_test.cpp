@@ -15,16 +15,9 @@ using ByTag = std::map<std::uint64_t, Bytes>;
 using Context = Autograd::Context;
 using Backward = Autograd::Backward;
 
-// Returns one of the numbers with which an origin's description begins: 0 is its tag, and 2 its role.
-std::uint64_t field_of(Ledger& ledger, OriginId origin, int index) {
-  std::string fields = ledger.describe(origin);
-  while (index-- > 0) fields.erase(0, fields.find('\0') + 1);
-  return std::stoull(fields);
-}
-
 ByTag by_tag(Ledger& ledger, const Ledger::Moment& moment) {
   ByTag found;
-  for (const Ledger::Group& group : moment.groups) found[field_of(ledger, group.origin, 0)] += group.bytes;
+  for (const Ledger::Group& group : moment.groups) found[ledger.describe(group.origin).tag] += group.bytes;
   return found;
 }
 
@@ -146,7 +139,7 @@ TEST_CASE("a claim changes an allocation's role at the peak too, and adds one th
   CHECK(job.ledger.unclaimed(0, 0) == 4 * MiB);
   CHECK(job.ledger.claim(0, address, {Role::kWeight, nullptr, nullptr}));
   const OriginId origin = job.ledger.moment(0, When::kHighest, 0).groups.at(0).origin;
-  CHECK(field_of(job.ledger, origin, 2) == static_cast<std::uint64_t>(Role::kWeight));
+  CHECK(job.ledger.describe(origin).role == static_cast<std::uint64_t>(Role::kWeight));
   CHECK(
       (job.ledger.unclaimed(0, 0) == 0 && job.ledger.totals().size() == 1 && job.ledger.totals()[0].origin == origin));
   CHECK_FALSE(job.ledger.claim(0, Address{8}, {Role::kWeight, nullptr, nullptr}));
@@ -164,7 +157,7 @@ TEST_CASE("what a backward pass allocates gets the origin of its forward operato
     state = now;
     Origins::tag = tag;
     const OriginId origin = job.ledger.origin_of_caller(512);
-    return std::pair(field_of(job.ledger, origin, 0), static_cast<Role>(field_of(job.ledger, origin, 2)));
+    return std::pair(job.ledger.describe(origin).tag, static_cast<Role>(job.ledger.describe(origin).role));
   };
   using Found = std::pair<std::uint64_t, Role>;
   CHECK(origin_in({1, 0, 0, 0, Context::kNoGrad, Backward::kNone}, 1) == Found{1, Role::kUnknown});
@@ -189,9 +182,9 @@ TEST_CASE("what a backward pass allocates gets the origin of its forward operato
 TEST_CASE("the table of origins is bounded") {
   Origins origins;
   for (std::uint64_t key = origins.size(); key < 1000; ++key)
-    REQUIRE(origins.of_caller(key, Role::kUnknown, 1000) == key);
-  CHECK(origins.of_caller(5000, Role::kUnknown, 1000) == Origins::kOverflow);
-  CHECK(origins.of_caller(7, Role::kUnknown, 1000) == 7);
+    REQUIRE(origins.of_caller({key}, Role::kUnknown, 1000) == key);
+  CHECK(origins.of_caller({5000}, Role::kUnknown, 1000) == Origins::kOverflow);
+  CHECK(origins.of_caller({7}, Role::kUnknown, 1000) == 7);
 }
 
 TEST_CASE("a trace whose writer falls behind is cut, and says so once") {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string_view>
 #include <tuple>
 
@@ -34,16 +35,20 @@ std::uint32_t Origins::note_deaths(const std::uint64_t* modules, std::size_t cou
 }
 
 Origins::CallerKey Origins::key_of_caller() {
-  CallerKey key{python::mix(0, tag), false};
+  CallerKey key{python::mix(0, tag)};
   const python::Layout* known = layout.load(std::memory_order_acquire);
   if (!known) return key;
   python::Walk walk(*known);
   python::Frame frame{};
-  python::Object last_module = nullptr;
   for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
-    key.hash = python::mix(key.hash, walk.fingerprint(frame));
-    if (frame.module && frame.module != last_module) key = {with_module(key.hash, last_module = frame.module), true};
+    key.stack = python::mix(key.stack, walk.fingerprint(frame));
+    if (!frame.module) continue;
+    if (!key.inner) std::tie(key.inner, key.stack) = std::pair(frame.module, key.stack + 1);
+    key.outer = frame.module;
   }
+  // An origin keeps only these two modules.
+  if (key.inner) key.hash = with_module(with_module(key.hash, key.inner), key.outer);
+  key.hash = python::mix(key.hash, key.stack);
   return key;
 }
 
@@ -79,8 +84,15 @@ std::uint32_t Origins::text_for(std::uint64_t key, Make make) {
   return known_texts_[key] = static_cast<std::uint32_t>(texts_.size() - 1);
 }
 
-OriginId Origins::of_caller(std::uint64_t hash, Role role, std::size_t capacity) {
-  return find_or_add(hash + static_cast<std::uint64_t>(role), capacity, [&] { return read_caller(role); });
+OriginId Origins::of_caller(const CallerKey& key, Role role, std::size_t capacity) {
+  return find_or_add(key.hash + static_cast<std::uint64_t>(role), capacity, [&] {
+    auto known = known_stacks_.find(key.stack);
+    if (known == known_stacks_.end()) known = known_stacks_.emplace(key.stack, read_callers_stack()).first;
+    Origin origin{known->second.number, present_epoch, tag, role};
+    if (key.inner) std::tie(origin.inner, origin.outer) = std::pair(module_at(key.inner), module_at(key.outer));
+    origin.inner_frame = known->second.inner_frame;
+    return origin;
+  });
 }
 
 OriginId Origins::variant_of(OriginId base, Role role, python::Object inner, python::Object outer) {
@@ -100,17 +112,12 @@ OriginId Origins::variant_of(OriginId base, Role role, python::Object inner, pyt
   return found == kOverflow ? base : found;
 }
 
-std::string Origins::describe(OriginId id) const {
-  const Origin& origin = origins_.at(id);
-  std::string fields = std::to_string(origin.tag) + '\0';
-  for (const std::uint32_t number :
-       {origin.epoch, static_cast<std::uint32_t>(origin.role), origin.stack, origin.inner_frame}) {
-    fields += std::to_string(number) + '\0';
-  }
-  for (const Module& module : {origin.inner, origin.outer}) {
-    fields += std::to_string(module.address) + '\0' + std::to_string(module.type) + '\0' + texts_[module.name] + '\0';
-  }
-  return fields;
+Origins::Description Origins::describe(OriginId id) const {
+  const auto& [stack, epoch, own_tag, role, inner, outer, inner_frame] = origins_.at(id);
+  return {own_tag,    epoch,       static_cast<std::uint64_t>(role),
+          stack,      inner_frame, inner.address,
+          inner.type, inner.name,  outer.address,
+          outer.type, outer.name};
 }
 
 std::string Origins::describe_stack(std::uint32_t stack) const {
@@ -119,34 +126,25 @@ std::string Origins::describe_stack(std::uint32_t stack) const {
   return fields;
 }
 
-Origins::Origin Origins::read_caller(Role role) {
-  Origin origin{0, present_epoch, tag, role};
+Origins::KnownStack Origins::read_callers_stack() {
   std::vector<std::uint32_t> frames;
-  std::uint64_t hash = 0;
+  std::optional<std::size_t> inner_frame;
   if (const python::Layout* known = layout.load(std::memory_order_acquire)) {
     python::Walk walk(*known);
     python::Frame frame{};
-    python::Object inner = nullptr;
-    python::Object outer = nullptr;
-    for (int depth = 0; depth < kMostFramesRead && walk.next(&frame); ++depth) {
-      if (frame.module) outer = frame.module;
-      if (!inner)
-        std::tie(inner, origin.inner_frame) = std::pair(frame.module, static_cast<std::uint32_t>(frames.size()));
-      if (frames.size() == kMostFramesKept) continue;
+    for (int depth = 0; depth < kMostFramesRead && frames.size() < kMostFramesKept && walk.next(&frame); ++depth) {
+      if (frame.module && !inner_frame) inner_frame = frames.size();
       const std::uint32_t text = text_for(walk.fingerprint(frame), [&] {
         const int line = walk.line_of(frame);  // The interpreter's shims have no line.
         return line > 0 ? walk.file_of(frame) + '\0' + walk.name_of(frame) + '\0' + std::to_string(line) : "";
       });
-      if (!texts_[text].empty()) hash = python::mix(hash, frames.emplace_back(text));
+      if (!texts_[text].empty()) frames.push_back(text);
     }
-    if (inner) std::tie(origin.inner, origin.outer) = std::pair(module_at(inner), module_at(outer));
   }
-  if (known_stacks_.count(hash) == 0) {
-    stacks_.push_back(std::move(frames));
-    known_stacks_[hash] = static_cast<std::uint32_t>(stacks_.size() - 1);
-  }
-  origin.stack = known_stacks_[hash];
-  return origin;
+  const KnownStack stack{static_cast<std::uint32_t>(stacks_.size()),
+                         static_cast<std::uint32_t>(inner_frame.value_or(frames.size()))};
+  stacks_.push_back(std::move(frames));
+  return stack;
 }
 
 Origins::Module Origins::module_at(python::Object module) {

@@ -24,9 +24,17 @@ class Origins {
   static constexpr OriginId kUnseen = 2;     // This stands for allocations whose stacks were not read.
   static constexpr std::size_t kCapacity = 1 << 19;
 
+  // It is valid while the thread that it describes stays in native code.
   struct CallerKey {
     std::uint64_t hash;
-    bool has_module;
+    std::uint64_t stack = 0;  // This hashes the frames alone, with the depth of the innermost module.
+    python::Object inner = nullptr, outer = nullptr;
+  };
+
+  // See mmgp_origin in api/ledger.h.
+  struct Description {
+    std::uint64_t tag, epoch, role, stack, inner_frame;
+    std::uint64_t inner, inner_class, inner_name, outer, outer_class, outer_name;
   };
 
   // While the layout is null, which is the default, no stack is read. A layout must never be freed.
@@ -41,18 +49,17 @@ class Origins {
   static std::string line_of_caller(const std::vector<std::string>& outside);
 
   // Returns the calling thread's origin. It is kOverflow if that is new and the table has `capacity` origins already.
-  OriginId of_caller(std::uint64_t hash, Role role, std::size_t capacity = kCapacity);
+  OriginId of_caller(const CallerKey& key, Role role, std::size_t capacity = kCapacity);
   // Returns the origin that is like `base` but for its role and, unless they are null, its modules, which must be
   // alive. It is `base` itself if the table is full.
   OriginId variant_of(OriginId base, Role role, python::Object inner = nullptr, python::Object outer = nullptr);
 
   std::size_t size() const { return origins_.size(); }
   Role role_of(OriginId id) const { return origins_[id].role; }
-  // Returns fields that each end in a null byte: the tag, the epoch, the role, the number of the stack, and the index
-  // of the innermost module's frame; and that module's address, class's address and class's name, and the outermost's.
-  std::string describe(OriginId id) const;
-  // Returns each frame's file, function and line, from the innermost, in the same form. The first three stacks are
-  // empty, and belong to the three constants above.
+  Description describe(OriginId id) const;
+  const std::string& class_name(std::uint32_t number) const { return texts_.at(number); }
+  // Returns each frame's file, function and line, from the innermost, as fields that each end in a null byte. The first
+  // three stacks are empty, and belong to the three constants above.
   std::string describe_stack(std::uint32_t stack) const;
 
  private:
@@ -70,9 +77,13 @@ class Origins {
     std::uint32_t inner_frame = 0;
   };
 
+  struct KnownStack {
+    std::uint32_t number, inner_frame;
+  };
+
   template <class Make>
   OriginId find_or_add(std::uint64_t key, std::size_t capacity, Make make);
-  Origin read_caller(Role role);
+  KnownStack read_callers_stack();
   Module module_at(python::Object module);
   template <class Make>
   std::uint32_t text_for(std::uint64_t key, Make make);
@@ -82,7 +93,7 @@ class Origins {
   std::vector<Origin> origins_{{kOverflow}, {kInherited}, {kUnseen}};
   // A model's repeated blocks have the same stacks, so each stack is kept once, as indices in `texts_`.
   std::vector<std::vector<std::uint32_t>> stacks_{origins_.size()};
-  std::unordered_map<std::uint64_t, std::uint32_t> known_stacks_;
+  std::unordered_map<std::uint64_t, KnownStack> known_stacks_;
   std::vector<std::string> texts_{1};  // These are the texts of frames and the names of classes. The first is empty.
   // This maps a frame's fingerprint, or the hash of a class's name, to its index in `texts_`.
   std::unordered_map<std::uint64_t, std::uint32_t> known_texts_;

@@ -85,9 +85,11 @@ function shortCommand(command, commands) {
  */
 export function noticeFor(process, endsAt) {
   const silence = process?.silent_s ? duration(process.silent_s) : "";
+  // An out-of-memory error has a banner of its own.
+  const error = process?.failed_at === null ? process.error : process?.error.replace(/(?<=OutOfMemoryError): .*/s, "");
   const parts = [
     process?.problem,
-    process?.error && `The job has failed with ${process.error.replace(/(?<![.…])$/, ".")}`,
+    error && `The job has failed with ${error.replace(/(?<![.…])$/, ".")}`,
     silence && `The job has said nothing for ${silence}, so these figures are old. It may be stopped, or stuck.`,
     endsAt && `This dashboard ends at ${clock({ started: endsAt }, 0)}, unless you run \`mmgp dashboard\`.`,
   ];

@@ -9,6 +9,7 @@ from mmgp._analysis.breakdown import UNKNOWN, block_of
 from mmgp._analysis.moments import PLACES, Group, Moment, Origin, Origins, Situation
 
 NO_ORIGIN = -1
+_FREED_IN_A_FORWARD = 0.25  # A forward pass frees at most this share of its activations itself.
 _TINY = 1 / 16  # A tensor below this share of the largest does not count among a block's.
 _USUAL_TENSORS_A_BLOCK = 8
 _PASSES_IN_A_PILE, _TENSORS_IN_A_PILE = 4, 8
@@ -74,16 +75,16 @@ def read(moment: Moment, origins: Origins, situation: Situation, request: Group 
         held[_part_of(origin)] += group.bytes - piles[index]
     begun, blocks = _count_blocks([origin for _, origin in rows])
     has_backward = any(origin.role == "backward" for _, origin in rows)
+    # A backward pass frees the activations. Its own tensors do not show that one is running, as its workspace stays.
+    freed = max(moment.most_saved - sum(group.bytes for group, origin in rows if origin.role == "activations"), 0)
     needs = Needs(**held)
-    if request is not None and rows[-1][1].role == "activations" and not has_backward:
+    if request is not None and rows[-1][1].role == "activations" and freed <= moment.most_saved * _FREED_IN_A_FORWARD:
         needs = replace(needs, in_blocks=needs.in_blocks * (blocks / begun if begun else 1))
         if situation.trainable:
             logits = _hidden_states(rows) * situation.logits_ratio * _COPIES_OF_THE_LOGITS
             needs = replace(needs, outside_blocks=max(needs.outside_blocks, logits))
     if request is not None and rows[-1][1].role == "weights":
         needs = replace(needs, weights=needs.weights + max(situation.weights_elsewhere - request.bytes, 0))
-    # The backward pass has freed some of the activations, or all of them.
-    freed = max(moment.most_saved - sum(group.bytes for group, origin in rows if origin.role == "activations"), 0)
     trains = bool(situation.trainable or needs.gradients or needs.state or has_backward)
     if needs.gradients or has_backward:
         needs = _with_freed_activations(needs, freed, blocks, situation.trainable)

@@ -1,6 +1,6 @@
 """Describes a ledger's origins, and keeps the descriptions until a model is named anew."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from mmgp._analysis.moments import Origin, Role
@@ -29,38 +29,54 @@ class _Described(NamedTuple):
     origin: Origin
 
 
+class _Site(NamedTuple):
+    """What the origins of a model's repeated blocks have in common."""
+
+    stack: Stack
+    role: Role
+    is_a_copy: bool
+
+
 class Describer:
     def __init__(self, source: ledger.Ledger) -> None:
         self.strangers = 0  # This counts the origins that were in a module of no known model when first described.
         self._ledger = source
         self._described: dict[int, _Described] = {}
         self._stacks: dict[int, Stack] = {}
+        self._sites: dict[tuple[int, int, int, bool], _Site] = {}
         self._version = NAMES.version
 
-    def describe(self, numbers: Iterable[int]) -> dict[int, Origin]:
+    def describe(self, numbers: Collection[int]) -> dict[int, Origin]:
         if len(self._described) > _MOST_KEPT:
-            self._described, self._stacks = {}, {}
+            self._described, self._stacks, self._sites = {}, {}, {}
         if self._version != (version := NAMES.version):
             known = self._described.copy().items()
             self._described = {number: each for number, each in known if _name_of(each.recorded) == each.name}
             self._version = version
         described = self._described
-        return {number: (described.get(number) or self._add(number)).origin for number in numbers}
+        if fresh := [number for number in numbers if number not in described]:
+            described.update(zip(fresh, map(self._describe, self._ledger.origins(fresh)), strict=True))
+        return {number: described[number].origin for number in numbers}
 
-    def _add(self, number: int) -> _Described:
-        recorded = self._ledger.origin(number)
-        name, stack = _name_of(recorded), self._stack(recorded.stack)
+    def _describe(self, recorded: ledger.Origin) -> _Described:
         inner, outer = recorded.inner, recorded.outer
-        model = name.model if name else outer.class_name
-        module = name.path if name else inner.class_name * (inner != outer)
-        if inner.address and recorded.role not in _ROLES and stack.copies_in(recorded.inner_frame):
-            model = f"a copy of {model}"
-        self.strangers += bool(inner.address and not NAMES.name_of(inner, recorded.epoch))
+        name = NAMES.name_of(inner, recorded.epoch)
+        if name is None and inner.address:
+            self.strangers += 1
+            name = _name_of(recorded)
+        model, module = name or (outer.class_name, inner.class_name * (inner != outer))
+        stack, role, is_a_copy = self._site(recorded)
+        model = f"a copy of {model}" if is_a_copy else model
         names = (model, module, inner.class_name, stack.line, stack.caller, NAMES.tags(recorded.tag))
-        described = self._described[number] = _Described(
-            recorded, name, Origin(*names, _role(recorded, stack), stack.texts)
-        )
-        return described
+        return _Described(recorded, name, Origin(*names, role, stack.texts))
+
+    def _site(self, recorded: ledger.Origin) -> _Site:
+        has_module = bool(recorded.inner.address)
+        if (site := self._sites.get(key := (recorded.stack, recorded.inner_frame, recorded.role, has_module))) is None:
+            stack = self._stack(recorded.stack)
+            is_a_copy = has_module and recorded.role not in _ROLES and stack.copies_in(recorded.inner_frame)
+            site = self._sites[key] = _Site(stack, _role(recorded, stack), is_a_copy)
+        return site
 
     def _stack(self, number: int) -> Stack:
         if (stack := self._stacks.get(number)) is None:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from mmgp._analysis.moments import Failure, Moment, Origin, Situation, compress
 from mmgp._analysis.report import Findings
@@ -190,7 +190,7 @@ class Recorder:
                 },
             )
 
-    def describe(self, origins: Iterable[int]) -> dict[int, Origin]:
+    def describe(self, origins: Collection[int]) -> dict[int, Origin]:
         return self.describer.describe(origins) if self.describer else {}
 
     def _situation(self, device: int, has_failed: bool) -> Situation:

@@ -27,7 +27,7 @@ _MOST_LINKS = 8
 _MOST_WAKINGS = 4096
 # These durations are in seconds.
 _BETWEEN_BATCHES = 0.1  # Events that follow one another closely are sent together.
-_SAMPLES_WATCHED, _SAMPLES_UNWATCHED, _SAMPLES_AT_LEAST = 0.5, 1.0, 3.0
+_BETWEEN_SAMPLES, _MOST_BETWEEN_SAMPLES = 1.0, 3.0
 _LEAST_BETWEEN_MAPS, _MOST_BETWEEN_MAPS = 1, 5
 _SHUTDOWN_TIMEOUT = 2
 # The agent shares the GIL with the job, so it waits this many times as long as a sample or a map has taken.
@@ -146,10 +146,9 @@ class Agent:
             self._status = status
         self._pass_on_updates()
         # A sample that describes many new origins says little of the next.
-        seconds = min(time.thread_time() - start, 4 * _SAMPLES_AT_LEAST / _IDLE_PER_SAMPLE)
+        seconds = min(time.thread_time() - start, 4 * _MOST_BETWEEN_SAMPLES / _IDLE_PER_SAMPLE)
         self._seconds_a_sample += (seconds - self._seconds_a_sample) / 16
-        usual = _SAMPLES_WATCHED if self._links else _SAMPLES_UNWATCHED
-        rest = min(max(self._seconds_a_sample * _IDLE_PER_SAMPLE, usual), _SAMPLES_AT_LEAST)
+        rest = min(max(self._seconds_a_sample * _IDLE_PER_SAMPLE, _BETWEEN_SAMPLES), _MOST_BETWEEN_SAMPLES)
         self._due["sample"] = time.monotonic() + rest
 
     def _pass_on_updates(self) -> None:
@@ -189,7 +188,7 @@ class Agent:
                 self._links.append(link := Link(connection))
                 self._guarded(link, self._greet, link)
         except OSError:  # The job may have used up its file descriptors.
-            time.sleep(_SAMPLES_UNWATCHED)
+            time.sleep(_BETWEEN_SAMPLES)
 
     def _greet(self, link: Link) -> None:
         if len(self._links) > _MOST_LINKS:

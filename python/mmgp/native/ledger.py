@@ -1,6 +1,7 @@
 """vmm_alloc's ledger of who holds each allocation."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from mmgp.native import abi, ledger_abi, python_layout
 from mmgp.native.ledger_abi import Activity, Ownership, Role, When
 from mmgp.native.vmm_alloc import Core, Library, raise_on_error
 
-_TOTALS = struct.Struct("4Qd")
+_TOTALS, _ORIGIN = struct.Struct("4Qd"), struct.Struct("11Q")
 _ROLES = tuple(Role)
 
 Frame = tuple[str, str, int]  # A frame is a file, a function and a line.
@@ -62,6 +63,7 @@ class Ledger:
         self.watcher: abi.FunctionPointer = self._c.mmgp_note_in_ledger  # Another allocator reports through this.
         self.handle = ctypes.c_void_p()
         self._c.mmgp_open_ledger(self.handle)
+        self._class_name = functools.cache(self._read_class_name)
 
     def read_stacks(self, module_type: type | None) -> bool:
         """Makes all ledgers record Python stacks. Returns False if this interpreter's cannot be read."""
@@ -128,19 +130,32 @@ class Ledger:
         self._c.mmgp_list_totals(self.handle, totals := abi.Bytes())
         return list(map(Totals._make, _TOTALS.iter_unpack(totals.read())))
 
-    def origin(self, number: int) -> Origin:
-        self._c.mmgp_describe_origin(self.handle, number, packed := abi.Bytes())
-        fields = _fields_of(packed)
-        tag, epoch, role, stack, frame, address, kind = map(int, fields[:7])
-        inner, outer = Module(address, kind, fields[7]), Module(int(fields[8]), int(fields[9]), fields[10])
-        return Origin(tag, epoch, _ROLES[role], stack, frame, inner, outer)
+    def origins(self, numbers: Sequence[int]) -> list[Origin]:
+        self._c.mmgp_list_origins(
+            self.handle, (ctypes.c_uint32 * len(numbers))(*numbers), len(numbers), packed := abi.Bytes()
+        )
+        name = self._class_name
+        return [
+            Origin(
+                tag,
+                epoch,
+                _ROLES[role],
+                stack,
+                frame,
+                Module(inner, kind, name(text)),
+                Module(outer, other, name(last)),
+            )
+            for tag, epoch, role, stack, frame, inner, kind, text, outer, other, last in _ORIGIN.iter_unpack(
+                packed.read()
+            )
+        ]
+
+    def _read_class_name(self, number: int) -> str:
+        self._c.mmgp_get_class_name(self.handle, number, text := abi.Bytes())
+        return text.read().decode(errors="replace")
 
     def stack(self, number: int) -> list[Frame]:
         """Returns a stack's frames, from the innermost."""
         self._c.mmgp_describe_stack(self.handle, number, packed := abi.Bytes())
-        fields = _fields_of(packed)
+        fields = packed.read().decode(errors="replace").split("\0")[:-1]
         return list(zip(fields[::3], fields[1::3], map(int, fields[2::3]), strict=True))
-
-
-def _fields_of(packed: abi.Bytes) -> list[str]:
-    return packed.read().decode(errors="replace").split("\0")[:-1]

@@ -68,6 +68,7 @@ FUNCTIONS: Signatures = {
     "mmgp_list_devices": (Result, c_void_p, POINTER(Bytes)),
     "mmgp_list_largest": (Result, c_void_p, c_int32, c_uint64, c_uint64, POINTER(Bytes)),
     "mmgp_list_totals": (Result, c_void_p, POINTER(Bytes)),
-    "mmgp_describe_origin": (Result, c_void_p, c_uint32, POINTER(Bytes)),
+    "mmgp_list_origins": (Result, c_void_p, POINTER(c_uint32), c_uint64, POINTER(Bytes)),
+    "mmgp_get_class_name": (Result, c_void_p, c_uint32, POINTER(Bytes)),
     "mmgp_describe_stack": (Result, c_void_p, c_uint32, POINTER(Bytes)),
 }
