@@ -41,9 +41,10 @@ def test_a_region_gives_up_its_vram_and_gets_it_back():
     assert allocator.stats()["views"] > 0
     del holes
 
+    awake = torch.cuda.memory_reserved()
     assert mmgp.sleep("weights") == 62 * MIB
     assert (mmgp.sleep("weights"), mmgp.sleep("cache", keep=False)) == (0, 20 * MIB)
-    assert torch.cuda.memory_reserved() <= workspaces + 4 * MIB
+    assert torch.cuda.memory_reserved() == awake - 82 * MIB
     assert pinned.by_owner()["regions"].nbytes == 46 * MIB
     assert all(holds(each, seed) for seed, each in enumerate(weights, 1))
     weights[1].copy_(filled(0.5, 2).cpu())
