@@ -120,7 +120,9 @@ class Job {
       end(nullptr);
       throw;
     }
-    Tensor& tensor = (std::lock_guard(process_.mutex), process_.tensors.emplace_back());
+    std::unique_lock lock(process_.mutex);
+    Tensor& tensor = process_.tensors.emplace_back();
+    lock.unlock();
     tensor.process = &process_;
     tensor.address = address;
     tensor.size = size;
