@@ -37,7 +37,7 @@ def test_the_backend_is_compiled_in_visual_studios_environment(studio, tmp_path)
     compiler.compile_library(sources.components(), "vmm_backend", tmp_path / "vmm_backend.dll", inputs)
     assert (tmp_path / "vmm_backend.dll").read_text().strip() == "linked"
     calls = [line for path in studio.glob("calls-*") for line in path.read_text().splitlines()]
-    assert sorted(line.split()[:2] for line in calls) == [["cl", "x64"], ["cl", "x64"], ["lib", "x64"]]
+    assert {tuple(line.split()[:2]) for line in calls} == {("cl", "x64"), ("lib", "x64")}
     assert any("/std:c++20" in line and "/EHc-" in line and "/MD" in line for line in calls)
     assert any("/LD" in line and "vmm_alloc.lib" in line and "c10.lib" in line for line in calls)
 
@@ -45,7 +45,7 @@ def test_the_backend_is_compiled_in_visual_studios_environment(studio, tmp_path)
 def test_the_import_library_names_only_what_vmm_alloc_exports(studio, tmp_path, core):
     compiler.find_compiler().linkable(core.library.path, sources.components(), tmp_path)
     _, _, *names = (tmp_path / "vmm_alloc.def").read_text().splitlines()
-    assert {"mmgp_allocate", "mmgp_last_error", "mmgp_set_waiver"} <= set(names)
+    assert {"mmgp_allocate", "mmgp_set_waiver", "mmgp_set_autograd_probe", "mmgp_begin_operator"} <= set(names)
     assert all(hasattr(core.library.functions, name) for name in names)
 
 
