@@ -104,7 +104,7 @@ mmgp_result mmgp_origin_of_caller(mmgp_ledger* ledger, uint64_t size, uint32_t* 
 mmgp_result mmgp_take_activity(mmgp_ledger* ledger, int32_t device, mmgp_activity* activity) {
   return guarded([&] {
     const Ledger::Activity now = ledger->take_activity(device);
-    *activity = {now.allocated, now.peak_allocated, now.peak_reserved, now.highest, now.changes};
+    *activity = {now.allocated, now.peak_allocated, now.peak_reserved, now.changes};
   });
 }
 

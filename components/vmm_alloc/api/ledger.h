@@ -43,7 +43,7 @@ typedef struct {
 
 /* The peaks are those since the previous request. `changes` rises whenever the groups of the present have changed. */
 typedef struct {
-  uint64_t allocated, peak_allocated, peak_reserved, highest, changes;
+  uint64_t allocated, peak_allocated, peak_reserved, changes;
 } mmgp_activity;
 
 /* `inner` and `outer` are the addresses of the innermost and the outermost module, or 0. Each has its class's address

@@ -8,24 +8,18 @@
 namespace mmgp {
 namespace {
 
-constexpr auto kRelaxed = std::memory_order_relaxed;
 constexpr std::chrono::seconds kMemoryOfHighs{60};
-
-void raise_to(std::atomic<Bytes>& peak, Bytes level) {
-  if (level > peak.load(kRelaxed)) peak.store(level, kRelaxed);
-}
 
 }  // namespace
 
-void Ledger::note_allocation(int device, Address address, Bytes size, Levels now, Away away) noexcept try {
+void Ledger::record_allocation(int device, Address address, Bytes size, Levels now, Away away, Record record) noexcept
+    try {
   Gauges& gauges = gauges_of(device);
-  const bool is_counted = size >= least_.load(kRelaxed);
-  const bool is_recorded = size >= kLarge || gauges.small.note_allocation(Attribution::is_in_backward) || is_counted;
-  if (!is_recorded && now.allocated <= gauges.lowest_peak.load(kRelaxed)) return note_levels(gauges, now);
+  const bool is_recorded = record != Record::kPeakAlone, is_counted = record == Record::kEntryAndTotals;
   const Attribution::Caller caller = is_recorded ? Attribution::look_at_caller(size) : Attribution::Caller{};
   if (caller.role != Role::kUnknown) gauges.small.note_training();
   const Lock lock(mutex_);
-  note_levels(gauges, now);  // Under the lock, so that no moment has these bytes and lacks their entry.
+  gauges.note(now);  // Under the lock, so that no moment has these bytes and lacks their entry.
   const auto time = os::coarse_now();
   if (is_recorded) {
     // Half of the table is kept for the allocations that must be recorded.
@@ -48,14 +42,9 @@ void Ledger::note_allocation(int device, Address address, Bytes size, Levels now
   return;
 }
 
-void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated) noexcept try {
-  Gauges& gauges = gauges_of(device);
-  if (size < kLarge) {
-    gauges.small.note_free();
-    if (small_entries_like(address).load(kRelaxed) == 0) return gauges.allocated.store(allocated, kRelaxed);
-  }
+void Ledger::record_free(int device, Address address, Bytes allocated) noexcept try {
   const Lock lock(mutex_);
-  gauges.allocated.store(allocated, kRelaxed);
+  gauges_of(device).allocated.store(allocated, kRelaxed);
   if (const auto entry = remove(device, address); entry && entry->counted_in == totals_number_) {
     Totals& totals = totals_of(entry->origin);
     ++totals.freed;
@@ -79,7 +68,7 @@ void Ledger::note_move(int device, Address from, Address to, Away away) noexcept
 
 void Ledger::note_inherited(int device, Bytes size, Levels now) noexcept try {
   const Lock lock(mutex_);
-  note_levels(gauges_of(device), now);
+  gauges_of(device).note(now);
   const auto time = os::coarse_now();
   const auto before = remove(device, Address{});  // The inherited entry is kept at address 0, which no block has.
   if (size > 0) add(device, {Address{}, size, {}, before ? before->born : time, Origins::kInherited});
@@ -143,8 +132,7 @@ Ledger::Activity Ledger::take_activity(int device) {
     book.highs_forgotten = time;
     gauges.small.forget_old_highs();
   }
-  return {gauges.allocated, gauges.recent_allocated.exchange(0), gauges.recent_reserved.exchange(0),
-          book.entries.peak(When::kHighest).total, book.changes};
+  return {gauges.allocated, gauges.recent_allocated.exchange(0), gauges.recent_reserved.exchange(0), book.changes};
 }
 
 std::uint32_t Ledger::begin_phase() {
@@ -217,17 +205,6 @@ Origins::Description Ledger::describe(OriginId origin) {
 std::string Ledger::describe_stack(std::uint32_t stack) {
   const Lock lock(mutex_);
   return attribution_.origins.describe_stack(stack);
-}
-
-std::atomic<std::uint32_t>& Ledger::small_entries_like(Address address) {
-  return entries_by_hash_[(python::mix(0, raw(address)) >> 32) % entries_by_hash_.size()];
-}
-
-void Ledger::note_levels(Gauges& gauges, Levels now) {
-  gauges.used.store(true, kRelaxed);
-  gauges.allocated.store(now.allocated, kRelaxed);
-  raise_to(gauges.recent_allocated, now.allocated);
-  raise_to(gauges.recent_reserved, now.reserved);
 }
 
 void Ledger::add(int device, const Entries::Entry& entry) {

@@ -36,7 +36,7 @@ class Ledger {
   };
   // See mmgp_activity in api/ledger.h.
   struct Activity {
-    Bytes allocated, peak_allocated, peak_reserved, highest;
+    Bytes allocated, peak_allocated, peak_reserved;
     std::uint64_t changes;
   };
   // What the framework knows an allocation to be. Without modules, only its role changes.
@@ -80,8 +80,18 @@ class Ledger {
   std::string describe_stack(std::uint32_t stack);
 
  private:
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+
+  enum class Record { kPeakAlone, kEntry, kEntryAndTotals };
   // An allocation that is not recorded updates only these gauges, and takes no lock unless it sets a new peak.
   struct Gauges {
+    void note(Levels now) {
+      used.store(true, kRelaxed);
+      allocated.store(now.allocated, kRelaxed);
+      if (now.allocated > recent_allocated.load(kRelaxed)) recent_allocated.store(now.allocated, kRelaxed);
+      if (now.reserved > recent_reserved.load(kRelaxed)) recent_reserved.store(now.reserved, kRelaxed);
+    }
+
     std::atomic<bool> used{false};
     std::atomic<Bytes> allocated{0}, lowest_peak{0}, recent_allocated{0}, recent_reserved{0};
     SmallAllocations small;
@@ -97,8 +107,11 @@ class Ledger {
   Book& book_of(int device) MMGP_REQUIRES(mutex_) { return books_.at(static_cast<std::size_t>(device)); }
   const Origins& locked_origins() const MMGP_REQUIRES(mutex_) { return attribution_.origins; }
   Gauges& gauges_of(int device) { return gauges_.at(static_cast<std::size_t>(device)); }
-  std::atomic<std::uint32_t>& small_entries_like(Address address);
-  static void note_levels(Gauges& gauges, Levels now);
+  std::atomic<std::uint32_t>& small_entries_like(Address address) {
+    return entries_by_hash_[(python::mix(0, raw(address)) >> 32) % entries_by_hash_.size()];
+  }
+  void record_allocation(int device, Address address, Bytes size, Levels now, Away away, Record record) noexcept;
+  void record_free(int device, Address address, Bytes allocated) noexcept;
   void add(int device, const Entries::Entry& entry) MMGP_REQUIRES(mutex_);
   std::optional<Entries::Entry> remove(int device, Address address) MMGP_REQUIRES(mutex_);
   Totals& totals_of(OriginId origin) MMGP_REQUIRES(mutex_);
@@ -120,5 +133,28 @@ class Ledger {
   std::uint32_t totals_number_ MMGP_GUARDED_BY(mutex_) = 1;
   std::uint32_t phase_ MMGP_GUARDED_BY(mutex_) = 0;
 };
+
+// These two are inline because a job's other code evicts them from the processor's caches between two allocations. Most
+// calls record nothing, and fetching their instructions takes longer than running them.
+inline void Ledger::note_allocation(int device, Address address, Bytes size, Levels now, Away away) noexcept {
+  if (static_cast<std::size_t>(device) >= gauges_.size()) return;
+  Gauges& gauges = gauges_of(device);
+  const bool is_wanted = size >= kLarge || gauges.small.note_allocation(Attribution::is_in_backward);
+  const Record record = size >= least_.load(kRelaxed) ? Record::kEntryAndTotals
+                        : is_wanted                   ? Record::kEntry
+                                                      : Record::kPeakAlone;
+  if (record == Record::kPeakAlone && now.allocated <= gauges.lowest_peak.load(kRelaxed)) return gauges.note(now);
+  record_allocation(device, address, size, now, away, record);
+}
+
+inline void Ledger::note_free(int device, Address address, Bytes size, Bytes allocated) noexcept {
+  if (static_cast<std::size_t>(device) >= gauges_.size()) return;
+  if (size < kLarge) {
+    Gauges& gauges = gauges_of(device);
+    gauges.small.note_free();
+    if (small_entries_like(address).load(kRelaxed) == 0) return gauges.allocated.store(allocated, kRelaxed);
+  }
+  record_free(device, address, allocated);
+}
 
 }  // namespace mmgp

@@ -32,7 +32,7 @@ class Moment(Structure):
 
 
 class Activity(Structure):
-    _fields_ = fields(c_uint64, "allocated peak_allocated peak_reserved highest changes")
+    _fields_ = fields(c_uint64, "allocated peak_allocated peak_reserved changes")
 
 
 class Python(Structure):
