@@ -65,6 +65,19 @@ def test_copies_and_readers_are_ordered_by_events(profile):
 
 
 @in_child()
+def test_pinning_gives_the_pageable_copies_back_without_an_event_for_each_chunk():
+    mmgp.install()
+    model = Copier([9] * 16)
+    allocator.ram.release()
+    cursor, before = allocator.events.since()[1], allocator.ram.stats()["releases"]
+    offload.profile(model, 2, budgets=30)
+    found = [each for each in allocator.events.since(cursor)[0] if each["kind"] == "ram release"]
+    assert {each.get("cause") for each in found} == {"pinning"}
+    assert sum(each["count"] for each in found) == allocator.ram.stats()["releases"] - before > 1
+    assert sum(each["size"] for each in found) >= 16 * 9 * MIB
+
+
+@in_child()
 def test_the_cpu_never_waits_for_pinned_weights():
     model = Copier([2] * 12)
     offload.profile(model, 2, budgets=7)

@@ -81,6 +81,12 @@ def release() -> int:
     return freed
 
 
+def release_for_pinning() -> None:
+    """Works like `release`, but a run of calls makes one event a second."""
+    if _allocator is not None:
+        _allocator.release(is_for_pinning=True)
+
+
 def reset_peak() -> None:
     if _allocator is not None:
         _allocator.reset_peak()

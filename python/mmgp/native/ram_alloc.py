@@ -40,6 +40,7 @@ FUNCTIONS: abi.Signatures = {
     "mmgp_ram_install": (c_char_p, c_uint64, c_int64, c_int64),
     "mmgp_ram_set_enabled": (None, c_int32),
     "mmgp_ram_release": (c_uint64,),
+    "mmgp_ram_release_for_pinning": (c_uint64,),
     "mmgp_ram_reset_peak": (None,),
     "mmgp_ram_get_stats": (None, POINTER(RamStats)),
     "mmgp_ram_set_watcher": (None, c_void_p, c_void_p),
@@ -73,9 +74,9 @@ class RamAllocator:
     def set_enabled(self, enabled: bool) -> None:
         self._c.mmgp_ram_set_enabled(enabled)
 
-    def release(self) -> int:
-        """Gives the cache back to the system, and returns its bytes."""
-        return int(self._c.mmgp_ram_release())
+    def release(self, is_for_pinning: bool = False) -> int:
+        """Gives the cache back to the system, and returns its bytes. For pinning, it also leaves a notice."""
+        return int(self._c.mmgp_ram_release_for_pinning() if is_for_pinning else self._c.mmgp_ram_release())
 
     def reset_peak(self) -> None:
         self._c.mmgp_ram_reset_peak()

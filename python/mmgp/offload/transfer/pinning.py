@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 
+from mmgp._install import ram
 from mmgp._install.host_memory import HOST_MEMORY
 from mmgp._telemetry import holdings
-from mmgp.allocator import events, ram
+from mmgp.allocator import events
 from mmgp.errors import RamShortError
 from mmgp.offload.gpu import Gpu
 from mmgp.offload.options import MAIN_IDS, Options
@@ -179,7 +180,6 @@ def _make_ring(uploader: Uploader, pageable: Iterable[WeightGroup], room: int) -
 
 def _return_freed_ram() -> None:
     """Returns the RAM that the pageable copies took to the operating system."""
-    if ram.stats()["cached"]:
-        ram.release()
+    ram.release_for_pinning()
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has `malloc_trim`, or needs it.
         ctypes.CDLL(None).malloc_trim(0)
