@@ -56,6 +56,12 @@ def test_a_job_that_does_not_fit_still_has_its_whole_peak(replay):
     assert (answer["fits"], answer["failed_line"], answer["peak_live"]) == (False, 1, 16 * MIB - 1)
 
 
+@pytest.mark.parametrize(("vram", "is_said"), [("100%", True), ("15MiB", False)])
+def test_it_says_why_a_job_fails_in_a_gpu_as_large_as_its_peak(replay, vram, is_said):
+    status, output, _ = replay(TRACE, "--vram", vram)
+    assert (status, "The tensors alone would fit" in output) == (1, is_said)
+
+
 def test_an_empty_trace_fits_with_a_warning(replay):
     status, _, error = replay("\n")
     assert (status, "has no events" in error) == (0, True)

@@ -79,6 +79,8 @@ def _fit(outcome: Outcome) -> str:
         verdict += ", with no --vram to limit it"
     if has_failed:
         verdict += f": the trace's line {outcome.failed_line} asks for {in_words(outcome.failed_bytes or 0)}"
+        if outcome.vram is not None and outcome.peak_live <= outcome.vram:
+            verdict += ". The tensors alone would fit, but the pages that hold them are not all full"
     elif outcome.fits is None:
         verdict = f"It is not known whether the whole job fits. {verdict}"
     held = in_words(outcome.peak_reserved)
