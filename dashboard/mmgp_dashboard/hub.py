@@ -54,11 +54,10 @@ class Hub:
 
     def _forget_old_ones(self) -> None:
         """Those that ran out of memory are counted apart, so that a run of short jobs does not push them out."""
+        ended = [(name, each) for name, each in self.processes.items() if each.writer is None]
         for has_failed in (False, True):
-            ended = (name for name, each in self.processes.items() if each.writer is None)
-            for name in [name for name in ended if bool(self.processes[name].holdings.failures) == has_failed][
-                :-_ENDED_KEPT
-            ]:
+            alike = [name for name, each in ended if bool(each.holdings.failures) == has_failed]
+            for name in alike[:-_ENDED_KEPT]:
                 del self.processes[name]
 
     async def _listen(self, path: Path) -> None:

@@ -72,7 +72,7 @@ def compose(process: Process, choice: Choice) -> models.Scene:
         sample=sample,
         series=process.series(start, end, choice.points) if choice.points else None,
         when=when,
-        view=view and view.model_copy(update={"groups": [], "holders": view.holders[:_HOLDERS_SHOWN]}),
+        view=view and view.model_copy(update={"holders": view.holders[:_HOLDERS_SHOWN]}),
         is_nearby=view is not None and when != "failure" and _is_outside(view.time_s, when, since, until, latest),
         highest=_higher_than(view, process, device, since, until) if when == "peak" else None,
         failures=[_failed(each, each is fatal) for each in failures],

@@ -41,19 +41,19 @@ def leaks(process: Process, device: str, end: float) -> models.Leaks:
 
 
 def _find(process: Process, device: str, end: float, finder: LeakFinder) -> models.Leaks:
-    archive = process.holdings.archives.get(device)
-    found = (
-        [models.Leak(**each) for each in finder.find(archive.moments, process.holdings.origins_on(device), end)]
-        if archive
-        else []
-    )
-    capacity = views.situation_at(process, device, end).capacity
-    # A job runs out of memory at its peak, so the time is that until its recent peak reaches the capacity.
-    peak = views.peak_in(process, device, end - min(each.seconds for each in found) / 4, end) if found else None
-    until_full = (
-        max(capacity - peak.total, 0) / sum(each.bytes_a_second for each in found) if peak and capacity else None
-    )
+    archive, origins = process.holdings.archives.get(device), process.holdings.origins_on(device)
+    found = [models.Leak(**each) for each in finder.find(archive.moments, origins, end)] if archive else []
+    until_full = _seconds_until_full(process, device, end, found) if found else None
     return models.Leaks(leaks=found[:_MOST_LEAKS], seconds_until_full=until_full)
+
+
+def _seconds_until_full(process: Process, device: str, end: float, found: list[models.Leak]) -> float | None:
+    """A job runs out of memory at its peak, so the time is that until its recent peak reaches the capacity."""
+    capacity = views.situation_at(process, device, end).capacity
+    peak = views.peak_in(process, device, end - min(each.seconds for each in found) / 4, end)
+    if peak is None or not capacity:
+        return None
+    return max(capacity - peak.total, 0) / sum(each.bytes_a_second for each in found)
 
 
 def traffic(process: Process, gpu: str, start: float, end: float) -> models.Traffic | None:

@@ -20,12 +20,13 @@ def all_views(process: Process) -> list[models.View]:
     """Returns each device's present and highest moment, and the latest failure."""
     views = []
     for device in sorted(process.holdings.archives):
-        for when, moment in (("now", state_at(process, device, math.inf)), ("peak", peak_in(process, device))):
-            if moment is not None:
-                views.append(
-                    of_a_state(process, device, moment) if when == "now" else of_a_peak(process, device, moment)
-                )
-    return views + [of_a_failure(process, each) for each in process.holdings.failures[-1:]]
+        if state := state_at(process, device, math.inf):
+            views.append(_with_groups(process, of_a_state(process, device, state), state))
+        if peak := peak_in(process, device):
+            views.append(_with_groups(process, of_a_peak(process, device, peak), peak))
+    for failure in process.holdings.failures[-1:]:
+        views.append(_with_groups(process, of_a_failure(process, failure), failure.moment))
+    return views
 
 
 def state_at(process: Process, device: str, time: float) -> Moment | None:
@@ -106,11 +107,15 @@ def _view(
     requested: int | None = None,
 ) -> models.View:
     groups, origins = moment.groups(), process.holdings.origins_on(device)
-    rows = [
-        {**origins.get(row["origin"], UNKNOWN)._asdict(), **row} for row in report.by_origin(groups, time - moment.t)
-    ]
     return models.View.model_validate(
         {"device": device, "when": when, "phase": moment.phase, "time_s": time, "total": moment.total}
-        | {"unlisted": max(moment.total - sum(group.bytes for group in groups), 0), "groups": rows}
+        | {"unlisted": max(moment.total - sum(group.bytes for group in groups), 0), "groups": []}
         | {"requested": requested, "advice": tip, **break_down(groups, origins, moment.total, time - moment.t)}
     )
+
+
+def _with_groups(process: Process, view: models.View, moment: Moment) -> models.View:
+    """Adds a row for each origin. The page does not need those, and they can be many."""
+    origins, rows = process.holdings.origins_on(view.device), report.by_origin(moment.groups(), view.time_s - moment.t)
+    groups = [models.Group.model_validate(origins.get(row["origin"], UNKNOWN)._asdict() | row) for row in rows]
+    return view.model_copy(update={"groups": groups})
