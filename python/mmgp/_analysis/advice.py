@@ -86,20 +86,19 @@ def at_a_failure(failure: Failure, origins: Origins) -> dict[str, Any] | None:
 def _steps(job: Job, situation: Situation) -> Iterator[_Step]:
     """Yields the steps that apply to a job. Those that cost it the least come first."""
     needs = job.needs
-    one_block = needs.one_block
     if job.piled_from and needs.piled > needs.peak * _LEAST_WORTH_SAYING:
         text = f"Tensors of many passes pile up, most of them from {job.piled_from.line}."
         text += " Keep no result on the GPU, or with its graph."
         yield _Step(text, "kept = result.detach().cpu()", replace(needs, piled=0))
     if not job.trains and needs.in_blocks + needs.outside_blocks:
         text = "No optimizer or backward pass is in sight. If the job does not train, turn autograd off."
-        without = replace(needs, in_blocks=one_block, outside_blocks=needs.outside_blocks / 2)
+        without = replace(needs, in_blocks=needs.one_block, outside_blocks=needs.outside_blocks / 2)
         yield _Step(text, "with torch.inference_mode():", without)
     if needs.temporaries and situation.adam_temporaries:
         text = "Make the optimizer a fused one before its first step, so that it needs no temporaries."
         yield _Step(text, 'for group in optimizer.param_groups: group["fused"] = True', replace(needs, temporaries=0))
     # With checkpoints, each block keeps only its input, and one at a time has its activations and their gradients.
-    kept = needs.in_blocks / job.tensors_a_block + 2 * one_block
+    kept = needs.in_blocks / job.tensors_a_block + 2 * needs.one_block
     if job.trains and kept < needs.in_blocks and not _has(job.activation_frames, "torch/utils/checkpoint.py"):
         library = next((name for name in _CHECKPOINTING if _has(job.activation_frames, f"{name}/models/")), "")
         text = "Recompute each block's activations in the backward pass, instead of saving them."

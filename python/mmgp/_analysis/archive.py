@@ -68,10 +68,9 @@ class Archive:
         moments = self.moments
         top = max(range(len(moments)), key=lambda index: moments[index].total)
         candidates = [index for index in range(1, len(moments) - 1) if index != top]
+        candidates.sort(key=lambda index: self._importance(index, moments[top].total))
         dropped: set[int] = set()
-        for index in sorted(candidates, key=lambda at: self._importance(at, moments[top].total))[
-            : len(moments) // 10 + 1
-        ]:
+        for index in candidates[: len(moments) // 10 + 1]:
             if not dropped & {index - 1, index + 1}:
                 dropped.add(index)
         self.moments = [each for index, each in enumerate(moments) if index not in dropped]

@@ -115,7 +115,7 @@ class Names:
     def _place_unless_named(self, modules: Iterable[tuple[str, Any]], model: Model) -> None:
         for path, module in modules:
             present = self.model_of(module)
-            if present in (None, model) or not (present and present.is_named and present.root() is not None):
+            if present is None or present is model or not present.is_named or present.root() is None:
                 self._place(module, model, path)
 
     def _place(self, module: Any, model: Model, path: str) -> None:

@@ -22,7 +22,10 @@ def _uploads(device: int) -> dict[str, int]:
 
 
 def _paging(core: Core, device: int) -> dict[str, int]:
-    stats = core.paging.stats(device)
+    """Returns nothing for a job that has never paged. A recording has a pager too."""
+    stats = core.paging.stats(device) if INSTALLATION.pager.library else None
+    if stats is None or not (INSTALLATION.pages or stats.moved_out):
+        return {}
     moved = {"moved_out": stats.moved_out, "moved_in": stats.moved_in, "waited_us": round(stats.seconds_waited * 1e6)}
     return {"paged_out": stats.paged_out.current, "fixed": stats.fixed, **moved}
 
@@ -30,7 +33,6 @@ def _paging(core: Core, device: int) -> dict[str, int]:
 class Sampler:
     def __init__(self) -> None:
         self._earlier: dict[int, dict[str, Any]] = {}  # These are PyTorch's own statistics at the last sample.
-
         self.pinned: dict[str, int] = {}  # These are the bytes of pinned RAM at the last sample, by owner.
 
     def sample(self, gpus: Mapping[int, Activity], cpu: Activity | None) -> Sample:
@@ -57,9 +59,7 @@ class Sampler:
                 "peak": max(activity.peak_allocated, allocated),
                 "peak_reserved": max(activity.peak_reserved, reserved),
             }
-            paging = _paging(core, device) if INSTALLATION.pager.library else {}
-            paging = paging if INSTALLATION.pages or paging.get("moved_out") else {}  # A recording has a pager too.
-            yield device, {**figures, **peaks, **paging}
+            yield device, {**figures, **peaks, **_paging(core, device)}
 
     def _sample_pytorch(self) -> Iterator[tuple[int, dict[str, int]]]:
         """Samples PyTorch's allocator.
