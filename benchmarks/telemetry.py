@@ -7,24 +7,32 @@ import threading
 import time
 import urllib.request
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import mmgp
 from benchmarks import workloads
-from benchmarks.harness import Bench, in_turns, print_table
+from benchmarks.harness import Bench, gpu_seconds, in_turns, print_table
 from mmgp._install.installation import INSTALLATION
 from mmgp._telemetry.recorder import VRAM
 from mmgp.agent.service import Agent
 from mmgp.allocator import debug, events
 from mmgp.sizes import MIB
 
-PAIRS_A_ROUND, JOBS_A_TURN = 2, 5
+JOBS = ("llama_generate", "resnet_train")
+PAIRS_A_ROUND, JOBS_A_TURN = 6, 2  # A shared host's speed drifts by more than watching costs, so the turns are short.
 DEPTH = 40
 CALLS = 50_000
 
 _agents: list[Agent] = []
+
+
+class Run(NamedTuple):
+    seconds: float
+    agent_seconds: float  # The agent's thread has computed for this long meanwhile.
+    allocations: int
+    recorded: int
 
 
 def set_watched(is_watched: bool) -> str:
@@ -44,12 +52,19 @@ def set_watched(is_watched: bool) -> str:
     return _agents[0].name
 
 
-def generate() -> tuple[float, float]:
-    """The job's seconds, and those that the agent's thread has computed meanwhile."""
+def _counts() -> tuple[int, int]:
+    """Returns the allocations so far, and the ledger's changes, of which each recorded allocation makes two."""
+    return torch.cuda.memory_stats()["allocation.all.allocated"], VRAM.ledger.take_activity(
+        0
+    ).changes if VRAM.ledger else 0
+
+
+def run(name: str) -> Run:
     clocks = [time.pthread_getcpuclockid(each._thread.ident or 0) for each in _agents]
-    busy, start = sum(map(time.clock_gettime, clocks)), time.perf_counter()
-    workloads.llama_generate()
-    return time.perf_counter() - start, sum(map(time.clock_gettime, clocks)) - busy
+    before, busy = _counts(), sum(map(time.clock_gettime, clocks))
+    seconds = gpu_seconds(workloads.ALL[name])
+    busy, after = sum(map(time.clock_gettime, clocks)) - busy, _counts()
+    return Run(seconds, busy, after[0] - before[0], (after[1] - before[1]) // 2)
 
 
 def allocate(is_debugging: bool) -> float:
@@ -105,32 +120,45 @@ def reading(url: str, process: str) -> Iterator[None]:
         thread.join()
 
 
-def compare(bench: Bench) -> dict[str, Any]:
-    jobs: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
-    calls: dict[bool, list[float]] = {False: [], True: []}
-    bench.run("mmgp", generate)
-    with mmgp.dashboard.launch(0, open_browser=False) as dashboard:
-        for pair in range(PAIRS_A_ROUND * bench.rounds):
-            for is_on in in_turns((False, True), pair):
-                calls[is_on].append(bench.run("mmgp", allocate, is_on))
-                process = bench.run("mmgp", set_watched, is_on)
-                with reading(dashboard.url, process) if is_on else contextlib.nullcontext():
-                    jobs[is_on] += [bench.run("mmgp", generate) for _ in range(JOBS_A_TURN)]
+def _take_turns(bench: Bench, url: str, name: str) -> dict[bool, list[Run]]:
+    runs: dict[bool, list[Run]] = {False: [], True: []}
+    bench.run("mmgp", run, name)
+    for pair in range(PAIRS_A_ROUND * bench.rounds):
+        for is_on in in_turns((False, True), pair):
+            process = bench.run("mmgp", set_watched, is_on)
+            with reading(url, process) if is_on else contextlib.nullcontext():
+                runs[is_on] += [bench.run("mmgp", run, name) for _ in range(JOBS_A_TURN)]
     bench.run("mmgp", set_watched, False)
-    seconds = {is_on: [each for each, _ in runs] for is_on, runs in jobs.items()}
+    return runs
+
+
+def _row(name: str, bare: list[float], watched: list[float]) -> list[str]:
+    """Each watched run is also compared with the bare one at its place in the neighbouring turn."""
+    cells = (f"{statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})" for each in (bare, watched))
+    low, _, high = statistics.quantiles(ours / theirs - 1 for ours, theirs in zip(watched, bare, strict=True))
+    cost = statistics.median(watched) / statistics.median(bare) - 1
+    return [f"{name}, {len(bare)} runs each", *cells, f"{cost:.1%} ({low:.1%} to {high:.1%})"]
+
+
+def compare(bench: Bench) -> dict[str, Any]:
+    with mmgp.dashboard.launch(0, open_browser=False) as dashboard:
+        jobs = {name: _take_turns(bench, dashboard.url, name) for name in JOBS}
+    calls: dict[bool, list[float]] = {False: [], True: []}
+    for pair in range(2 * bench.rounds):
+        for is_on in in_turns((False, True), pair):
+            calls[is_on].append(bench.run("mmgp", allocate, is_on))
+    bench.run("mmgp", set_watched, False)
+    rows = [_row(f"{name}, s", *([each.seconds for each in runs[on]] for on in runs)) for name, runs in jobs.items()]
     print_table(
-        "The median, and the range",
-        ["", "bare allocator", "watched"],
-        [
-            [
-                name,
-                *(
-                    f"{statistics.median(row[on]):.3f} ({min(row[on]):.3f} to {max(row[on]):.3f})"
-                    for on in (False, True)
-                ),
-            ]
-            for name, row in (("llama_generate, s", seconds), ("an allocation and its free, µs", calls))
-        ],
+        "The median and the range, and the medians' difference with the middle half of the pairs'",
+        ["", "bare allocator", "watched", "cost"],
+        [*rows, _row("an allocation and its free, µs", *calls.values())],
     )
-    print(f"The agent computed for {sum(busy for _, busy in jobs[True]) / sum(seconds[True]):.2%} of the time.")
-    return {"llama_generate": jobs, "calls": calls}
+    for name, runs in jobs.items():
+        usual = Run(*map(statistics.median, zip(*runs[True], strict=True)))
+        longest = ", ".join(f"{each:.3f}" for each in sorted(each.agent_seconds for each in runs[True])[-3:])
+        print(
+            f"{name}: the agent computed for {usual.agent_seconds / usual.seconds:.2%} of a usual run, and at most for "
+            f"{longest} s. The ledger recorded {usual.recorded:,.0f} of {usual.allocations:,.0f} allocations."
+        )
+    return {**jobs, "calls": calls}
