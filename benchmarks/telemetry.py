@@ -20,19 +20,23 @@ from mmgp.agent.service import Agent
 from mmgp.allocator import debug, events
 from mmgp.sizes import MIB
 
-JOBS = ("llama_generate", "resnet_train")
-PAIRS_A_ROUND, JOBS_A_TURN = 6, 2  # A shared host's speed drifts by more than watching costs, so the turns are short.
+# A shared host's speed drifts by more than watching costs, so the turns are short. Each outlasts the agent's period.
+RUNS_A_TURN = {"llama_generate": 2, "resnet_train": 3}
+PAIRS_A_ROUND = 6
+AGENTS_PERIOD = 1.0  # These are the seconds between two of its samples.
 DEPTH = 40
 CALLS = 50_000
 
 _agents: list[Agent] = []
 
 
-class Run(NamedTuple):
+class Turn(NamedTuple):
+    """Each figure is the mean of the turn's runs."""
+
     seconds: float
     agent_seconds: float  # The agent's thread has computed for this long meanwhile.
-    allocations: int
-    recorded: int
+    allocations: float
+    recorded: float
 
 
 def set_watched(is_watched: bool) -> str:
@@ -59,12 +63,14 @@ def _counts() -> tuple[int, int]:
     ).changes if VRAM.ledger else 0
 
 
-def run(name: str) -> Run:
+def take_turn(name: str) -> Turn:
     clocks = [time.pthread_getcpuclockid(each._thread.ident or 0) for each in _agents]
     before, busy = _counts(), sum(map(time.clock_gettime, clocks))
-    seconds = gpu_seconds(workloads.ALL[name])
+    seconds = gpu_seconds(lambda: [workloads.ALL[name]() for _ in range(RUNS_A_TURN[name])])
     busy, after = sum(map(time.clock_gettime, clocks)) - busy, _counts()
-    return Run(seconds, busy, after[0] - before[0], (after[1] - before[1]) // 2)
+    return Turn(
+        *(each / RUNS_A_TURN[name] for each in (seconds, busy, after[0] - before[0], (after[1] - before[1]) / 2))
+    )
 
 
 def allocate(is_debugging: bool) -> float:
@@ -120,45 +126,48 @@ def reading(url: str, process: str) -> Iterator[None]:
         thread.join()
 
 
-def _take_turns(bench: Bench, url: str, name: str) -> dict[bool, list[Run]]:
-    runs: dict[bool, list[Run]] = {False: [], True: []}
-    bench.run("mmgp", run, name)
+def _take_turns(bench: Bench, url: str, name: str) -> dict[bool, list[Turn]]:
+    """A new agent samples at once. So that turns get their share of samples, they begin at all points of its period."""
+    turns: dict[bool, list[Turn]] = {False: [], True: []}
+    bench.run("mmgp", take_turn, name)
     for pair in range(PAIRS_A_ROUND * bench.rounds):
         for is_on in in_turns((False, True), pair):
             process = bench.run("mmgp", set_watched, is_on)
             with reading(url, process) if is_on else contextlib.nullcontext():
-                runs[is_on] += [bench.run("mmgp", run, name) for _ in range(JOBS_A_TURN)]
+                time.sleep((pair % PAIRS_A_ROUND + 0.5) / PAIRS_A_ROUND * AGENTS_PERIOD)
+                turns[is_on].append(bench.run("mmgp", take_turn, name))
     bench.run("mmgp", set_watched, False)
-    return runs
+    return turns
 
 
 def _row(name: str, bare: list[float], watched: list[float]) -> list[str]:
-    """Each watched run is also compared with the bare one at its place in the neighbouring turn."""
+    """Each watched turn is also compared with the bare one of its pair."""
     cells = (f"{statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})" for each in (bare, watched))
     low, _, high = statistics.quantiles(ours / theirs - 1 for ours, theirs in zip(watched, bare, strict=True))
     cost = statistics.median(watched) / statistics.median(bare) - 1
-    return [f"{name}, {len(bare)} runs each", *cells, f"{cost:.1%} ({low:.1%} to {high:.1%})"]
+    return [f"{name}, {len(bare)} turns each", *cells, f"{cost:.1%} ({low:.1%} to {high:.1%})"]
 
 
 def compare(bench: Bench) -> dict[str, Any]:
     with mmgp.dashboard.launch(0, open_browser=False) as dashboard:
-        jobs = {name: _take_turns(bench, dashboard.url, name) for name in JOBS}
+        jobs = {name: _take_turns(bench, dashboard.url, name) for name in RUNS_A_TURN}
     calls: dict[bool, list[float]] = {False: [], True: []}
     for pair in range(2 * bench.rounds):
         for is_on in in_turns((False, True), pair):
             calls[is_on].append(bench.run("mmgp", allocate, is_on))
     bench.run("mmgp", set_watched, False)
-    rows = [_row(f"{name}, s", *([each.seconds for each in runs[on]] for on in runs)) for name, runs in jobs.items()]
+    rows = [_row(f"{name}, s", *([each.seconds for each in job[on]] for on in job)) for name, job in jobs.items()]
     print_table(
         "The median and the range, and the medians' difference with the middle half of the pairs'",
         ["", "bare allocator", "watched", "cost"],
         [*rows, _row("an allocation and its free, µs", *calls.values())],
     )
-    for name, runs in jobs.items():
-        usual = Run(*map(statistics.median, zip(*runs[True], strict=True)))
-        longest = ", ".join(f"{each:.3f}" for each in sorted(each.agent_seconds for each in runs[True])[-3:])
+    for name, job in jobs.items():
+        usual = Turn(*map(statistics.median, zip(*job[True], strict=True)))
+        longest = sorted(each.agent_seconds * RUNS_A_TURN[name] for each in job[True])[-3:]
         print(
-            f"{name}: the agent computed for {usual.agent_seconds / usual.seconds:.2%} of a usual run, and at most for "
-            f"{longest} s. The ledger recorded {usual.recorded:,.0f} of {usual.allocations:,.0f} allocations."
+            f"{name}: the agent computed for {usual.agent_seconds / usual.seconds:.2%} of a usual turn, "
+            f"and in its busiest for {', '.join(f'{each:.3f}' for each in longest)} s. "
+            f"The ledger recorded {usual.recorded:,.0f} of a run's {usual.allocations:,.0f} allocations."
         )
     return {**jobs, "calls": calls}
