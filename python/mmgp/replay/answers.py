@@ -80,7 +80,7 @@ def _fit(outcome: Outcome) -> str:
     if has_failed:
         verdict += f": the trace's line {outcome.failed_line} asks for {in_words(outcome.failed_bytes or 0)}"
         if outcome.vram is not None and outcome.peak_live <= outcome.vram:
-            verdict += ". The tensors alone would fit, but the pages that hold them are not all full"
+            verdict += ". The tensors alone would fit, but the rest lies in pools, or in pages that are partly in use"
     elif outcome.fits is None:
         verdict = f"It is not known whether the whole job fits. {verdict}"
     held = in_words(outcome.peak_reserved)
