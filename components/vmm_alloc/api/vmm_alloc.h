@@ -11,7 +11,7 @@
 
 #define MMGP_VMM_VERSION "0.6.0"
 /* The ABI number goes up whenever a caller built for the previous header would break. */
-#define MMGP_VMM_ABI 7
+#define MMGP_VMM_ABI 8
 
 #ifdef _WIN32
 #define MMGP_API __declspec(dllexport)

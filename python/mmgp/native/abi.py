@@ -18,7 +18,7 @@ from ctypes import (
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-NUMBER = 7
+NUMBER = 8
 
 FunctionPointer: TypeAlias = CFuncPtr
 # Each value is a C function's result type, followed by its parameters' types.
