@@ -196,15 +196,18 @@ class Inherited(torch.utils.data.Dataset):
 def test_workers_are_forked_while_another_thread_allocates():
     ram.install(cache_gb=1 / 64, pressure_gb=0)
     torch.set_num_threads(1)
-    done, data = threading.Event(), Inherited()
+    is_warm, done, data = threading.Event(), threading.Event(), Inherited()
 
     def churn():
         while not done.is_set():
             torch.ones(40 * MIB, dtype=torch.uint8)  # Over the cap, so the lock is held for long.
+            is_warm.set()
 
     thread = threading.Thread(target=churn)
     thread.start()
     try:
+        # An operator's first call takes glibc's lock for exit handlers, which a fork would leave locked in the worker.
+        assert is_warm.wait(60)
         for _ in range(5):
             for index, (tensor, *checks) in enumerate(
                 DataLoader(data, None, num_workers=2, timeout=60, multiprocessing_context="fork")
