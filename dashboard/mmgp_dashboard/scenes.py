@@ -92,7 +92,7 @@ def _view(
         return views.of_a_failure(process, failure)
     if when == "peak":
         peak = views.peak_in(process, device, since, until)
-        return peak and views.of_a_peak(process, device, peak, since)
+        return peak and views.of_a_peak(process, device, peak, since, until)
     # A moment that is later than the last sample is the peak of a window that the tiles do not show yet.
     is_sampled = process.state == "running" or until < process.latest_time
     state = views.state_at(process, device, process.history.at(until).get("t", until) if is_sampled else until)

@@ -55,8 +55,10 @@ def of_a_state(process: Process, device: str, moment: Moment, end: float = math.
     return _view(process, device, "now", moment, max(min(moment.until, end), moment.t))
 
 
-def of_a_peak(process: Process, device: str, moment: Moment, start: float = -math.inf) -> models.View:
-    failures = [each for each in process.holdings.failures if f"gpu{each.device}" == device]
+def of_a_peak(
+    process: Process, device: str, moment: Moment, start: float = -math.inf, end: float = math.inf
+) -> models.View:
+    failures = [each for each in process.holdings.failures if f"gpu{each.device}" == device and each.moment.t <= end]
     tip = advice.at_a_peak(
         moment, process.holdings.origins_on(device), situation_at(process, device, moment.t), failures
     )

@@ -207,7 +207,15 @@ def test_tensors_of_many_passes_are_named_instead_of_checkpointed(role):
     failed = Failure(0, held, 200 * MIB, 0, situation := Situation(4 * GIB, 4 * GIB, trainable=MIB))
     found = advice.at_a_failure(failed, origins)
     assert ("net.py:7" in found["text"], "detach" in found["code"], found["fits"]) == (True, True, True)
+    assert ("If they are results" in found["text"]) == (role == "other")
     assert advice.at_a_peak(held, origins, situation, [failed]) == found
+
+
+def test_tensors_of_many_sizes_from_one_line_are_no_pile():
+    held = moment(60, Group(0, 146, 3 * GIB, 500 * MIB, 0, 50, 48))
+    failed = Failure(0, held, 2 * GIB, 0, Situation(4 * GIB, 4 * GIB))
+    found = advice.at_a_failure(failed, {0: Origin(line="load.py:7 in read", role="other")})
+    assert found["code"] == "mmgp.install(spill=True)"
 
 
 def test_checkpointing_is_not_advised_if_the_logits_would_not_fit():

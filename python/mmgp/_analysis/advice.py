@@ -34,10 +34,8 @@ def at_a_peak(
     A peak that has ended in one of the `failures` gets that one's advice.
     """
     for failure in failures:
-        if (
-            abs(failure.moment.t - moment.t) <= _SECONDS_TO_A_FAILURE
-            and failure.moment.total >= _NEARLY_FULL * moment.total
-        ):
+        lower, higher = sorted((moment.total, failure.moment.total))
+        if abs(failure.moment.t - moment.t) <= _SECONDS_TO_A_FAILURE and lower >= _NEARLY_FULL * higher:
             return at_a_failure(failure, origins)
     if not situation.total or not moment.total:
         return None
@@ -87,8 +85,13 @@ def _steps(job: Job, situation: Situation) -> Iterator[_Step]:
     """Yields the steps that apply to a job. Those that cost it the least come first."""
     needs = job.needs
     if job.piled_from and needs.piled > needs.peak * _LEAST_WORTH_SAYING:
-        text = f"Tensors of many passes pile up, most of them from {job.piled_from.line}."
-        text += " Keep no result on the GPU, or with its graph."
+        line = job.piled_from.line
+        if job.piled_from.role == "activations":
+            text = f"Tensors of many passes pile up, most of them from {line}."
+            text += " Keep no result on the GPU, or with its graph."
+        else:  # A cache that is needed looks the same.
+            text = f"Many tensors from {line} are alive at once."
+            text += " If they are results of earlier passes, keep none on the GPU."
         yield _Step(text, "kept = result.detach().cpu()", replace(needs, piled=0))
     if not job.trains and needs.in_blocks + needs.outside_blocks:
         text = "No optimizer or backward pass is in sight. If the job does not train, turn autograd off."

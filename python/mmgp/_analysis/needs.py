@@ -13,6 +13,7 @@ _FREED_IN_A_FORWARD = 0.25  # A forward pass frees at most this share of its act
 _TINY = 1 / 16  # A tensor below this share of the largest does not count among a block's.
 _USUAL_TENSORS_A_BLOCK = 8
 _PASSES_IN_A_PILE, _TENSORS_IN_A_PILE = 4, 8
+_LEAST_MEAN_IN_A_PILE = 1 / 4  # This is a share of the largest tensor. Passes leave alike ones, and a loader does not.
 _COPIES_OF_THE_LOGITS = 4  # They are the logits, their softmax, and a gradient for each.
 _MARGIN = 0.15  # The passes may take this much more than is estimated.
 
@@ -128,7 +129,8 @@ def _piles(rows: Sequence[tuple[Group, Origin]]) -> Counter[int]:
         if origin.role == "activations":
             is_pile = group.allocations >= _PASSES_IN_A_PILE and spread > whole / 2
         else:
-            is_pile = origin.role == "other" and group.allocations >= _TENSORS_IN_A_PILE
+            are_alike = group.bytes >= group.allocations * group.largest * _LEAST_MEAN_IN_A_PILE
+            is_pile = origin.role == "other" and group.allocations >= _TENSORS_IN_A_PILE and are_alike
         if is_pile:
             piles[index] = group.bytes - group.bytes // group.allocations
     return piles
