@@ -25,6 +25,9 @@ class Holdings:
     def origins_on(self, device: str) -> dict[int, Origin]:
         return self._origins["ram" if device == "ram" else "vram"]
 
+    def failures_until(self, time: float) -> list[Failure]:
+        return [each for each in self.failures if each.moment.t <= time]
+
     def add_origins(self, message: messages.Origins) -> None:
         stacks = [self._stacks.setdefault(each, each) for each in message.stacks]
         if any(row[-1] >= len(stacks) for row in message.origins):

@@ -44,7 +44,7 @@ def compose(process: Process, choice: Choice) -> models.Scene:
     summary, latest = process.summary(), process.latest_time
     since, until = choice.looked_at()
     until = min(until, latest)
-    failures = [each for each in process.holdings.failures if each.moment.t <= until]
+    failures = process.holdings.failures_until(until)
     fatal = next((each for each in failures[-1:] if _is_fatal(process, each)), None)
     gpus = sorted(
         {name.partition(".")[0] for name in summary.latest if name.startswith("gpu")}

@@ -58,7 +58,7 @@ def of_a_state(process: Process, device: str, moment: Moment, end: float = math.
 def of_a_peak(
     process: Process, device: str, moment: Moment, start: float = -math.inf, end: float = math.inf
 ) -> models.View:
-    failures = [each for each in process.holdings.failures if f"gpu{each.device}" == device and each.moment.t <= end]
+    failures = [each for each in process.holdings.failures_until(end) if f"gpu{each.device}" == device]
     tip = advice.at_a_peak(
         moment, process.holdings.origins_on(device), situation_at(process, device, moment.t), failures
     )
@@ -88,7 +88,7 @@ def report_at(process: Process, kind: str, start: float, end: float) -> dict[str
     found = report.Findings(
         0 if process.status.records_all else _USUAL_MIN_BYTES,
         peaks,
-        [each for each in process.holdings.failures if each.moment.t <= end and kind == "vram"],
+        process.holdings.failures_until(end) if kind == "vram" else [],
         [(number, state) for number, name in devices.items() if (state := state_at(process, name, end))],
         {number: situation_at(process, devices[number], peak.t) for number, peak in peaks},
     )
