@@ -29,7 +29,7 @@ class Bench:
         self.rounds = rounds
         self.card = Card()
         self.spills: Spill = False
-        self.has_run_workloads = False  # The default's worker and mmgp's have loaded the workloads' kernels.
+        self.warm: set[str] = set()  # These allocators' workers have loaded the workloads' kernels.
         os.environ["PYTHONHASHSEED"] = "0"  # Every worker lays out its dictionaries alike.
         spawn = multiprocessing.get_context("spawn")
         self.workers = {name: ProcessPoolExecutor(1, spawn, _set_up, (name,)) for name in ALLOCATORS}

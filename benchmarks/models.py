@@ -1,6 +1,5 @@
 """The real workloads: their results and their time, with room to spare and in a GPU that barely holds them."""
 
-import functools
 import gc
 import statistics
 import time
@@ -86,11 +85,12 @@ def _verdict(runs: dict[str, list[Run]]) -> str:
     return "the default's vary by {:.0e}, mmgp's by {:.0e}".format(*spreads)
 
 
-@functools.cache
 def warm_up(bench: Bench) -> None:
-    """Several parts need this, and a worker keeps its kernels."""
+    if bench.warm.issuperset(ALLOCATORS):
+        return
     for future in [worker.submit(_warm_up, index) for index, worker in enumerate(bench.workers.values())]:
         future.result()
+    bench.warm.update(ALLOCATORS)
 
 
 def compare(bench: Bench) -> dict[str, Any]:

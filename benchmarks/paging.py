@@ -149,7 +149,7 @@ def _with_room(bench: Bench, name: str) -> float:
 
 def compare(bench: Bench) -> dict[str, Any]:
     warm_up(bench, list(workloads.ALL.values()))
-    bench.has_run_workloads = True
+    bench.warm.update(("default", "mmgp"))
     results, simulations = {}, {}
     # The simulation needs no GPU, so it runs on one core meanwhile.
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as simulator:

@@ -57,7 +57,7 @@ def compare(bench: Bench) -> dict[str, Any]:
             for name, each in jobs.items()
         ],
     )
-    if not bench.has_run_workloads:
+    if not bench.warm.issuperset(("default", "mmgp")):
         warm_up(bench, [workloads.ALL[name] for name in {workload for workload, _ in large_jobs.PEERS.values()}])
     peers = {name: _measure_peer(bench, *case) for name, case in large_jobs.PEERS.items()}
     print_table(

@@ -16,14 +16,13 @@ from benchmarks import workloads
 from benchmarks.harness import Bench, gpu_seconds, in_turns, print_table
 from mmgp._install.installation import INSTALLATION
 from mmgp._telemetry.recorder import VRAM
-from mmgp.agent.service import Agent
+from mmgp.agent.service import _BETWEEN_SAMPLES, Agent
 from mmgp.allocator import debug, events
 from mmgp.sizes import MIB
 
 # A shared host's speed drifts by more than watching costs, so the turns are short. Each outlasts the agent's period.
 RUNS_A_TURN = {"llama_generate": 2, "resnet_train": 3}
 PAIRS_A_ROUND = 6
-AGENTS_PERIOD = 1.0  # These are the seconds between two of its samples.
 DEPTH = 40
 CALLS = 50_000
 
@@ -56,21 +55,18 @@ def set_watched(is_watched: bool) -> str:
     return _agents[0].name
 
 
-def _counts() -> tuple[int, int]:
-    """Returns the allocations so far, and the ledger's changes, of which each recorded allocation makes two."""
-    return torch.cuda.memory_stats()["allocation.all.allocated"], VRAM.ledger.take_activity(
-        0
-    ).changes if VRAM.ledger else 0
+def _counts() -> tuple[float, float, float]:
+    """Returns the figures of a `Turn` but its seconds, as totals so far."""
+    busy = sum(time.clock_gettime(time.pthread_getcpuclockid(each._thread.ident or 0)) for each in _agents)
+    changes = VRAM.ledger.take_activity(0).changes if VRAM.ledger else 0  # A recorded allocation makes two.
+    return busy, torch.cuda.memory_stats()["allocation.all.allocated"], changes / 2
 
 
 def take_turn(name: str) -> Turn:
-    clocks = [time.pthread_getcpuclockid(each._thread.ident or 0) for each in _agents]
-    before, busy = _counts(), sum(map(time.clock_gettime, clocks))
-    seconds = gpu_seconds(lambda: [workloads.ALL[name]() for _ in range(RUNS_A_TURN[name])])
-    busy, after = sum(map(time.clock_gettime, clocks)) - busy, _counts()
-    return Turn(
-        *(each / RUNS_A_TURN[name] for each in (seconds, busy, after[0] - before[0], (after[1] - before[1]) / 2))
-    )
+    runs, before = RUNS_A_TURN[name], _counts()
+    seconds = gpu_seconds(lambda: [workloads.ALL[name]() for _ in range(runs)])
+    rises = [now - then for now, then in zip(_counts(), before, strict=True)]
+    return Turn(*(each / runs for each in (seconds, *rises)))
 
 
 def allocate(is_debugging: bool) -> float:
@@ -134,7 +130,7 @@ def _take_turns(bench: Bench, url: str, name: str) -> dict[bool, list[Turn]]:
         for is_on in in_turns((False, True), pair):
             process = bench.run("mmgp", set_watched, is_on)
             with reading(url, process) if is_on else contextlib.nullcontext():
-                time.sleep((pair % PAIRS_A_ROUND + 0.5) / PAIRS_A_ROUND * AGENTS_PERIOD)
+                time.sleep((pair % PAIRS_A_ROUND + 0.5) / PAIRS_A_ROUND * _BETWEEN_SAMPLES)
                 turns[is_on].append(bench.run("mmgp", take_turn, name))
     bench.run("mmgp", set_watched, False)
     return turns
