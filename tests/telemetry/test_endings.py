@@ -77,6 +77,9 @@ WORKER = "import multiprocessing; worker = multiprocessing.get_context('fork').P
         ("exec('try: 1 / 0\\nexcept Exception: sys.exit(1)')", "ZeroDivisionError: division by zero"),
         ("sys.exit(3)", "SystemExit: 3"),
         ("sys.exit(0)", ""),
+        ("exit(4)", "SystemExit: 4"),
+        ("quit(code='no data')", "SystemExit: no data"),
+        ("exit()", ""),
         ("error = ValueError('bad'); error.__notes__ = ['in batch 3']; raise error", "ValueError: bad"),
         (WORKER.format("None"), ""),
         (WORKER.format("sys.exit(2)"), "SystemExit: 2"),
@@ -88,6 +91,18 @@ def test_each_way_to_exit_has_its_state(url, code, error):
     job.end_with(f"{code}; worker.start(); worker.join()" if "worker" in code else f"wait(); {code}")
     (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
     assert (process["state"], process["error"]) == ("failed" if error else "finished", error)
+
+
+@pytest.mark.parametrize(("status", "state", "error"), [(5, "failed", "SystemExit: 5"), (0, "finished", "")])
+def test_a_script_under_mmgp_run_may_raise_its_exit(url, tmp_path, status, state, error):
+    (tmp_path / "script.py").write_text(
+        "import time\nfrom mmgp import agent\n"
+        f"while not agent.start()._links: time.sleep(0.05)\nraise SystemExit({status})\n"
+    )
+    command = [sys.executable, "-m", "mmgp", "run", "script.py"]
+    assert subprocess.run(command, cwd=tmp_path, env=environment(), timeout=120).returncode == status
+    (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
+    assert (process["state"], process["error"]) == (state, error)
 
 
 def test_a_burst_of_caught_errors_loses_no_peak_and_the_holders_are_the_present_ones(url):

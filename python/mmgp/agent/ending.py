@@ -1,15 +1,16 @@
 """Tells, while the process exits, whether it has failed."""
 
-import functools
+import contextlib
 import sys
 import threading
 import time
 import traceback
-from typing import NoReturn
+from _sitebuiltins import Quitter
+from collections.abc import Iterator
 
 from mmgp._telemetry.event_format import clean
 
-_SECONDS_TO_EXIT = 30  # A call of `sys.exit` that is older than this must have been caught.
+_SECONDS_TO_EXIT = 30  # A `SystemExit` that is older than this must have been caught.
 
 
 class Ending:
@@ -18,24 +19,28 @@ class Ending:
         self._is_watching = False
 
     def watch(self) -> None:
-        """Wraps `sys.exit`, through which launchers report errors. Python tells no exit handler of the status."""
+        """Wraps `sys.exit`, `exit` and `quit`, because Python tells no exit handler of the status."""
         if self._is_watching:
             return
-        self._is_watching, real_exit = True, sys.exit
+        self._is_watching = True
+        sys.exit = self.noting_exit()(sys.exit)
+        Quitter.__call__ = self.noting_exit()(Quitter.__call__)  # type: ignore[method-assign]
 
-        @functools.wraps(real_exit)
-        def noting_exit(status: str | int | None = None, /) -> NoReturn:
+    @contextlib.contextmanager
+    def noting_exit(self) -> Iterator[None]:
+        """Notes the status of a `SystemExit` that leaves the block in the main thread."""
+        try:
+            yield
+        except SystemExit as leaving:
             if threading.current_thread() is threading.main_thread():
-                self._exit = (time.monotonic(), _describe_exit(status, sys.exc_info()[1]))
-            real_exit(status)
-
-        sys.exit = noting_exit
+                self._exit = (time.monotonic(), _describe_exit(leaving))
+            raise
 
     def error(self) -> str:
         """Returns why the process is failing, or nothing. The exiting thread must call it."""
         in_flight = sys.exc_info()[1]  # multiprocessing runs a worker's exit handlers while its exception passes.
         if isinstance(in_flight, SystemExit):
-            return _describe_exit(in_flight.code, in_flight.__context__)
+            return _describe_exit(in_flight)
         if error := in_flight or uncaught_exception():
             return _describe(error)
         when, text = self._exit
@@ -48,11 +53,12 @@ def uncaught_exception() -> BaseException | None:
     return None if is_interactive else getattr(sys, "last_value", None)
 
 
-def _describe_exit(status: object, handled: BaseException | None) -> str:
+def _describe_exit(leaving: SystemExit) -> str:
+    status, handled = leaving.code, leaving.__context__
     if status is None or (isinstance(status, int) and status == 0):
         return ""
     is_cause = handled is not None and not isinstance(handled, SystemExit)
-    return _describe(handled if handled and is_cause else SystemExit(status))
+    return _describe(handled if handled and is_cause else leaving)
 
 
 def _describe(error: BaseException) -> str:

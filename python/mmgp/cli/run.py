@@ -13,6 +13,7 @@ from mmgp import switch, variables
 from mmgp._install.installation import INSTALLATION
 from mmgp._install.settings import parse_limit
 from mmgp._torch import driver_probe
+from mmgp.agent.ending import ENDING
 from mmgp.cli import run_program, run_python
 from mmgp.errors import UnavailableError
 from mmgp.replay import recording
@@ -63,7 +64,8 @@ def execute(arguments: argparse.Namespace) -> int:
     main, code = run_python.load(parser, target, arguments.module)
     if "torch" in sys.modules or not run_python.sets_variables_first(code):
         switch.call_now()
-    run_python.run(main, code)
+    with ENDING.noting_exit():
+        run_python.run(main, code)
     return 0
 
 
