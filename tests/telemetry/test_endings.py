@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from isolation import environment
+from isolation import environment, python
 from jobs import Job, client, eventually, is_up, processes
 from mmgp.protocol import leases
 from mmgp.sizes import MIB
@@ -83,6 +83,7 @@ WORKER = "import multiprocessing; worker = multiprocessing.get_context('fork').P
         ("error = ValueError('bad'); error.__notes__ = ['in batch 3']; raise error", "ValueError: bad"),
         (WORKER.format("None"), ""),
         (WORKER.format("sys.exit(2)"), "SystemExit: 2"),
+        (f"agent.ENDING.watch(); exec('try: exit(1)\\nexcept SystemExit: pass'); {WORKER.format('None')}", ""),
     ],
 )
 def test_each_way_to_exit_has_its_state(url, code, error):
@@ -93,16 +94,28 @@ def test_each_way_to_exit_has_its_state(url, code, error):
     assert (process["state"], process["error"]) == ("failed" if error else "finished", error)
 
 
-@pytest.mark.parametrize(("status", "state", "error"), [(5, "failed", "SystemExit: 5"), (0, "finished", "")])
-def test_a_script_under_mmgp_run_may_raise_its_exit(url, tmp_path, status, state, error):
-    (tmp_path / "script.py").write_text(
-        "import time\nfrom mmgp import agent\n"
-        f"while not agent.start()._links: time.sleep(0.05)\nraise SystemExit({status})\n"
+FROZEN = "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass Bad(Exception): index: int\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "code", "status", "error"),
+    [
+        ("__main__.py", "raise SystemExit(5)", 5, "SystemExit: 5"),
+        ("__main__.py", "raise SystemExit(0)", 0, ""),
+        ("__main__.py", "try: exit(1)\nexcept SystemExit: pass", 0, ""),
+        ("__main__.py", "agent.ending._SECONDS_TO_EXIT = 0; exit(6)", 6, "SystemExit: 6"),
+        ("__main__.py", f"{FROZEN}raise Bad(7)", 1, "Bad: 7"),
+        ("__init__.py", "raise SystemExit('no data')", 1, "SystemExit: no data"),
+    ],
+)
+def test_mmgp_run_knows_how_its_program_has_ended(url, tmp_path, file, code, status, error):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / file).write_text(
+        f"import time\nfrom mmgp import agent\nwhile not agent.start()._links: time.sleep(0.05)\n{code}\n"
     )
-    command = [sys.executable, "-m", "mmgp", "run", "script.py"]
-    assert subprocess.run(command, cwd=tmp_path, env=environment(), timeout=120).returncode == status
+    assert python("-m", "mmgp", "run", "-m", "job", cwd=tmp_path).returncode == status
     (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
-    assert (process["state"], process["error"]) == (state, error)
+    assert (process["state"], process["error"]) == ("failed" if error else "finished", error)
 
 
 def test_a_burst_of_caught_errors_loses_no_peak_and_the_holders_are_the_present_ones(url):

@@ -49,6 +49,7 @@ def _after_fork() -> None:
     if _agent is not None:
         _agent.abandon()
     _agent, _starting = None, threading.Lock()
+    ENDING.forget()
 
 
 atexit.register(_at_exit)

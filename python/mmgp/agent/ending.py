@@ -1,21 +1,24 @@
 """Tells, while the process exits, whether it has failed."""
 
-import contextlib
+import functools
+import math
 import sys
 import threading
 import time
 import traceback
 from _sitebuiltins import Quitter
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NoReturn, TypeVar, cast
 
 from mmgp._telemetry.event_format import clean
 
 _SECONDS_TO_EXIT = 30  # A `SystemExit` that is older than this must have been caught.
+_Exit = TypeVar("_Exit", bound=Callable[..., NoReturn])
 
 
 class Ending:
     def __init__(self) -> None:
-        self._exit = (0.0, "")
+        self._exit = (0.0, "")  # These are the time until which an exit counts, and its error.
         self._is_watching = False
 
     def watch(self) -> None:
@@ -23,18 +26,16 @@ class Ending:
         if self._is_watching:
             return
         self._is_watching = True
-        sys.exit = self.noting_exit()(sys.exit)
-        Quitter.__call__ = self.noting_exit()(Quitter.__call__)  # type: ignore[method-assign]
+        sys.exit = self._noting(sys.exit)
+        Quitter.__call__ = self._noting(Quitter.__call__)  # type: ignore[method-assign]
 
-    @contextlib.contextmanager
-    def noting_exit(self) -> Iterator[None]:
-        """Notes the status of a `SystemExit` that leaves the block in the main thread."""
-        try:
-            yield
-        except SystemExit as leaving:
-            if threading.current_thread() is threading.main_thread():
-                self._exit = (time.monotonic(), _describe_exit(leaving))
-            raise
+    def settle(self, leaving: SystemExit) -> None:
+        """Notes an exit that has left the program, so that nothing can catch it."""
+        self._exit = (math.inf, _describe_exit(leaving))
+
+    def forget(self) -> None:
+        """Drops the noted exit, which the program has caught."""
+        self._exit = (0.0, "")
 
     def error(self) -> str:
         """Returns why the process is failing, or nothing. The exiting thread must call it."""
@@ -43,8 +44,20 @@ class Ending:
             return _describe_exit(in_flight)
         if error := in_flight or uncaught_exception():
             return _describe(error)
-        when, text = self._exit
-        return text if time.monotonic() - when < _SECONDS_TO_EXIT else ""
+        until, text = self._exit
+        return text if time.monotonic() < until else ""
+
+    def _noting(self, real_exit: _Exit) -> _Exit:
+        @functools.wraps(real_exit)
+        def noting_exit(*arguments: object, **keywords: object) -> NoReturn:
+            try:
+                real_exit(*arguments, **keywords)
+            except SystemExit as leaving:
+                if threading.current_thread() is threading.main_thread():
+                    self._exit = (time.monotonic() + _SECONDS_TO_EXIT, _describe_exit(leaving))
+                raise
+
+        return cast(_Exit, noting_exit)
 
 
 def uncaught_exception() -> BaseException | None:

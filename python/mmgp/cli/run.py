@@ -60,13 +60,21 @@ def execute(arguments: argparse.Namespace) -> int:
                 mmgp.dashboard.serve()
     except (ValueError, OSError, UnavailableError) as error:
         parser.error(str(error))
+    try:
+        _run_here(arguments, target)
+    except SystemExit as leaving:
+        ENDING.settle(leaving)
+        raise
+    ENDING.forget()
+    return 0
+
+
+def _run_here(arguments: argparse.Namespace, target: str) -> None:
     switch.call_after_import(lambda: _install_here(arguments))  # Finding a module runs its package's code.
-    main, code = run_python.load(parser, target, arguments.module)
+    main, code = run_python.load(arguments.parser, target, arguments.module)
     if "torch" in sys.modules or not run_python.sets_variables_first(code):
         switch.call_now()
-    with ENDING.noting_exit():
-        run_python.run(main, code)
-    return 0
+    run_python.run(main, code)
 
 
 def _program(command: list[str], is_module: bool) -> list[str] | None:
