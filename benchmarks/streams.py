@@ -16,7 +16,7 @@ _REQUESTS = 100  # Each thread serves this many in a round.
 _ROWS = (600, 900, 1300, 1700, 2200, 2900, 3600)
 _WARM_ROUNDS = 3
 _TURNS_IN_A_ROUND = 3
-_LIMIT_OVER_LIVE = 1.05
+_LIMITS_OVER_LIVE = (1.05, 1.1, 1.2, 1.5)
 
 _state: dict[str, Any] = {}
 
@@ -67,42 +67,55 @@ def _round(number: int, kept: list[ThreadPoolExecutor] | None = None) -> dict[st
     }
 
 
-def _rounds_in_kept_threads(count: int, limit: int) -> list[dict[str, float]]:
-    """The list is empty if they do not fit."""
+def _rounds_in_kept_threads(count: int, limit: int) -> list[dict[str, float]] | str:
+    """Returns the error's message if they do not fit."""
     _start()
     mmgp.allocator.set_vram_limit(limit)
     threads = _new_threads()
     try:
         return [_round(number, threads) for number in range(count)]
-    except torch.OutOfMemoryError:
-        return []
+    except torch.OutOfMemoryError as error:
+        return str(error)
     finally:
         for thread in threads:
             thread.shutdown()
         mmgp.allocator.set_vram_limit(0)
 
 
+def _under_rising_limits(bench: Bench, count: int, live: float) -> dict[str, list[dict[str, float]] | str]:
+    """Stops at the first limit that fits. The live peak depends on the threads' timing, which a limit changes."""
+    runs = {}
+    for ratio in _LIMITS_OVER_LIVE:
+        limit = int(live * ratio)
+        rounds = bench.run("mmgp", _rounds_in_kept_threads, count, limit)
+        runs[f"mmgp, threads kept, limited to {limit / MIB:.0f} MiB"] = rounds
+        if not isinstance(rounds, str):
+            break
+    return runs
+
+
 def compare(bench: Bench) -> dict[str, Any]:
     bench.run_in_all(_start)
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in ALLOCATORS}
+    runs: dict[str, Any] = {name: [] for name in ALLOCATORS}
     count = _WARM_ROUNDS + bench.rounds * _TURNS_IN_A_ROUND
     for turn in range(count):
         for name in in_turns(ALLOCATORS, turn):
             runs[name].append(bench.run(name, _round, turn))
     for name in ("default", "mmgp"):
         runs[f"{name}, threads kept"] = bench.run(name, _rounds_in_kept_threads, count, 0)
-    limit = int(runs["mmgp, threads kept"][-1]["live"] * _LIMIT_OVER_LIVE)
-    limited = bench.run("mmgp", _rounds_in_kept_threads, count, limit)
+    limited = _under_rising_limits(bench, count, runs["mmgp, threads kept"][-1]["live"])
     bench.run_in_all(_stop)
 
-    def row(name: str, rounds: list[dict[str, float]]) -> list[str]:
+    def row(name: str, rounds: list[dict[str, float]] | str) -> list[str]:
+        if isinstance(rounds, str):
+            print(f"{name}: {rounds}")
+            return [name, "out of memory", "", "", ""]
+        rounds = rounds[_WARM_ROUNDS:]
         time, calls = (statistics.median(each[key] for each in rounds) for key in ("microseconds", "driver calls"))
         sizes = (f"{rounds[-1][key] / MIB:.0f}" for key in ("live", "held"))
         return [name, f"{time:.0f}", *sizes, f"{calls:.0f}" if name.startswith("mmgp") else ""]
 
-    label = f"mmgp, threads kept, limited to {limit / MIB:.0f} MiB"
-    rows = [row(name, rounds[_WARM_ROUNDS:]) for name, rounds in runs.items()]
-    rows.append(row(label, limited[_WARM_ROUNDS:]) if limited else [label, "out of memory", "", "", ""])
+    rows = [row(name, rounds) for name, rounds in (runs | limited).items()]
     header = ["allocator", "µs a request", "live MiB", "held MiB", "driver calls a round"]
     print_table("A server with eight streams", header, rows)
-    return {**runs, "limited": limited}
+    return runs | limited
