@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from mmgp import protocol
+from mmgp_dashboard.connection import Connection
 from mmgp_dashboard.process import Process
 
 _ENDED_KEPT = 32
@@ -42,7 +43,7 @@ class Hub:
             self._post_mortems_read &= saved
             for path in saved - self._post_mortems_read:
                 # What a connection has yet to deliver is older than what the file adds.
-                is_connected = path.stem in self.processes and self.processes[path.stem].writer is not None
+                is_connected = path.stem in self.processes and self.processes[path.stem].connection is not None
                 if not path.with_suffix(protocol.AGENT).exists() and not is_connected:
                     self._read_post_mortem(path)
             self._forget_old_ones()
@@ -54,40 +55,52 @@ class Hub:
 
     def _forget_old_ones(self) -> None:
         """Those that ran out of memory are counted apart, so that a run of short jobs does not push them out."""
-        ended = [(name, each) for name, each in self.processes.items() if each.writer is None]
+        ended = [(name, each) for name, each in self.processes.items() if each.connection is None]
         for has_failed in (False, True):
             alike = [name for name, each in ended if bool(each.holdings.failures) == has_failed]
             for name in alike[:-_ENDED_KEPT]:
                 del self.processes[name]
 
     async def _listen(self, path: Path) -> None:
-        connection = await asyncio.get_running_loop().run_in_executor(self._connecting, protocol.connect, path)
-        if connection is None:
+        connected = await asyncio.get_running_loop().run_in_executor(self._connecting, protocol.connect, path)
+        if connected is None:
             await asyncio.sleep(_BEFORE_RETRYING)
             return
-        reader, writer = await asyncio.open_connection(sock=connection, limit=protocol.LONGEST_MESSAGE)
+        connection = await Connection.over(connected)
         process = self.processes.setdefault(path.stem, Process(path.stem))
-        process.writer, process.state, process.problem = writer, "running", ""
-        process.send({"type": "holders"})
+        process.connection = connection
+        if process.state in ("gone", "killed"):  # An agent that has dropped the connection seems to be killed too.
+            process.state = "running"
         try:
-            while True:
-                process.receive(await reader.readuntil())
-                self._announce()
-                await asyncio.sleep(0)
-        except (asyncio.IncompleteReadError, OSError):
+            await self._follow(process, connection)
+        except asyncio.IncompleteReadError:  # The process has ended before it accepted the connection.
             if process.state == "running":
-                process.state = "faulty" if process.problem else "killed"
+                process.state = "gone"
         except (ValueError, asyncio.LimitOverrunError) as error:
             process.state, process.problem = "faulty", _explain(error)
         finally:
-            process.writer = None
+            process.connection = None
             process.version += 1
             if process.state != "faulty":  # A faulty one is tried again.
                 process.holdings.shrink()
-            writer.transport.abort()
+            connection.close()
             self._announce()
         if process.state == "faulty":
             await asyncio.sleep(_BEFORE_RETRYING)
+
+    async def _follow(self, process: Process, connection: Connection) -> None:
+        """Applies the agent's messages until it leaves. Raises IncompleteReadError if it has sent none."""
+        line = await connection.read_line()
+        process.state, process.problem = "running", ""
+        process.send({"type": "holders"})
+        with contextlib.suppress(asyncio.IncompleteReadError):
+            while True:
+                process.receive(line)
+                self._announce()
+                await asyncio.sleep(0)
+                line = await connection.read_line()
+        if process.state == "running":
+            process.state = "faulty" if process.problem else "killed"
 
     def _read_post_mortem(self, path: Path) -> None:
         self._post_mortems_read.add(path)

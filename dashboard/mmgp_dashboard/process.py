@@ -9,11 +9,11 @@ from mmgp import protocol
 from mmgp._analysis.moments import Failure
 from mmgp.protocol.history import History
 from mmgp_dashboard import messages, models
+from mmgp_dashboard.connection import Connection
 from mmgp_dashboard.event_log import EventLog
 from mmgp_dashboard.holdings import Holdings
 
 _DETAIL = 2000
-_LONGEST_BACKLOG = 64 << 10
 # These durations are in seconds.
 _LONGEST_USUAL_SILENCE = 5  # An agent sends a sample at least every three.
 _BETWEEN_MAPS = 2
@@ -31,7 +31,7 @@ class Process:
         self.holdings = Holdings()
         self.maps: list[models.PageMap] = []
         self.reports: dict[str, dict[str, Any]] = {}
-        self.writer: asyncio.StreamWriter | None = None
+        self.connection: Connection | None = None
         self.version = 0
         self._heard_at, self._map_asked_at = time.monotonic(), 0.0
         self._waiting: dict[str, asyncio.Event] = {}
@@ -111,11 +111,7 @@ class Process:
 
     def send(self, request: protocol.Message) -> bool:
         """Sends a request to the agent. Returns False if the process has ended or is not reading."""
-        writer = self.writer
-        if writer is None or writer.is_closing() or writer.transport.get_write_buffer_size() > _LONGEST_BACKLOG:
-            return False
-        writer.write(protocol.encode(request))
-        return True
+        return self.connection is not None and self.connection.send(request)
 
     def refresh_map(self) -> None:
         """Asks for the map of the pages, but not often: each request takes the GIL from the job."""

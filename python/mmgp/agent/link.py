@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import threading
 import time
 
 from mmgp import protocol
@@ -21,6 +22,7 @@ class Link:
         self.cursor = 0  # This is the dashboard's position in the event log.
         self.translator = Translator()
         self.unsent = bytearray()
+        self._sending = threading.Lock()  # The exiting thread may send the farewell.
         self._unread = b""
         self._last_progress = time.monotonic()
 
@@ -29,16 +31,30 @@ class Link:
         has_stalled = time.monotonic() - self._last_progress > _SECONDS_OF_A_STALL
         if len(self.unsent) > protocol.LONGEST_MESSAGE // (4 if has_stalled else 1):
             raise ConnectionError("the reader has stalled")
-        self.unsent += protocol.encode(message)
+        line = protocol.encode(message)
+        with self._sending:
+            self.unsent += line
         self.flush()
 
     def flush(self) -> None:
-        try:
+        with self._sending, contextlib.suppress(BlockingIOError):
             while self.unsent:
                 del self.unsent[: self.connection.send(self.unsent, protocol.NO_SIGNAL)]
                 self._last_progress = time.monotonic()
-        except BlockingIOError:
-            return
+
+    def finish(self) -> bool:
+        """Sends what it can, and returns whether closing would lose nothing more. It does not raise.
+
+        A request that reaches a closed TCP socket destroys what is on its way, so there the reader must hang up first.
+        """
+        try:
+            self.flush()
+            if self.unsent or self.connection.family != socket.AF_INET:
+                return not self.unsent
+            self.connection.shutdown(socket.SHUT_WR)
+            return not self.connection.recv(_MOST_DISCARDED)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
 
     def close(self) -> None:
         """Discards unread requests and closes. They would make TCP reset the connection, and lose the last messages."""

@@ -52,7 +52,8 @@ class Agent:
         self._due = {"sample": 0.0, "fresh": 0.0, "pages": 0.0}
         self._seconds_a_sample = 0.0
         self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self.timeline)
-        self._error, self._is_closing = "", False
+        self._farewell: Message = {}
+        self._is_closing = False
         VRAM.has_agent, VRAM.on_failure = True, self._note_failure
         self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
         self._thread.start()
@@ -63,9 +64,14 @@ class Agent:
 
     def close(self, error: str = "") -> None:
         """Says farewell to the dashboards, with the error that the process is exiting of."""
-        self._error, self._is_closing = error, True
+        self._farewell, self._is_closing = {"type": "bye", "error": error}, True
         self._wake()
         self._thread.join(2 * _SHUTDOWN_TIMEOUT)
+        if self.is_running:  # It is too slow, and without a farewell the process would seem to have been killed.
+            for link in self._links:
+                with contextlib.suppress(OSError):
+                    link.send(self._farewell)
+            self._await_delivery()
         files.remove(self._path)
 
     def abandon(self) -> None:
@@ -241,19 +247,20 @@ class Agent:
     def _send_final_state(self) -> None:
         if not self._links and not self.timeline.failures:
             return
-        farewell, deadline = {"type": "bye", "error": self._error}, time.monotonic() + _SHUTDOWN_TIMEOUT / 2
+        deadline = time.monotonic() + _SHUTDOWN_TIMEOUT / 2
         CENSUS.take_beside_the_job()
         self._due["sample"] = 0
         while self._tick() and time.monotonic() < deadline:
             pass
-        self._post_mortem.complete(farewell)
+        self._post_mortem.complete(self._farewell)
         if self._links:
-            self._broadcast([messages.pages(), farewell])
+            self._broadcast([messages.pages(), self._farewell])
             self._broadcast(map(messages.report, (VRAM, RAM)))
-        deadline = time.monotonic() + _SHUTDOWN_TIMEOUT
-        while (slow := [link for link in self._links if link.unsent]) and time.monotonic() < deadline:
-            time.sleep(0.01)
-            for link in slow:
-                self._guarded(link, link.flush)
+        self._await_delivery()
         for link in self._links:
             link.close()
+
+    def _await_delivery(self) -> None:
+        slow, deadline = self._links, time.monotonic() + _SHUTDOWN_TIMEOUT
+        while (slow := [link for link in slow if not link.finish()]) and time.monotonic() < deadline:
+            time.sleep(0.01)
