@@ -103,7 +103,7 @@ def compare(bench: Bench) -> dict[str, Any]:
             runs[name].append(bench.run(name, _round, turn))
     for name in ("default", "mmgp"):
         runs[f"{name}, threads kept"] = bench.run(name, _rounds_in_kept_threads, count, 0)
-    limited = _under_rising_limits(bench, count, runs["mmgp, threads kept"][-1]["live"])
+    runs |= _under_rising_limits(bench, count, runs["mmgp, threads kept"][-1]["live"])
     bench.run_in_all(_stop)
 
     def row(name: str, rounds: list[dict[str, float]] | str) -> list[str]:
@@ -115,7 +115,7 @@ def compare(bench: Bench) -> dict[str, Any]:
         sizes = (f"{rounds[-1][key] / MIB:.0f}" for key in ("live", "held"))
         return [name, f"{time:.0f}", *sizes, f"{calls:.0f}" if name.startswith("mmgp") else ""]
 
-    rows = [row(name, rounds) for name, rounds in (runs | limited).items()]
+    rows = [row(name, rounds) for name, rounds in runs.items()]
     header = ["allocator", "µs a request", "live MiB", "held MiB", "driver calls a round"]
     print_table("A server with eight streams", header, rows)
-    return runs | limited
+    return runs

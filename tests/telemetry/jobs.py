@@ -107,6 +107,12 @@ def eventually(look, seconds=40):
     return answer
 
 
+def the_ended(url):
+    """Waits until a process has ended. It must be the only one that has."""
+    (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
+    return process
+
+
 def is_up(url):
     try:
         return client(url).get("/api/processes").is_success

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from isolation import environment, python
-from jobs import Job, client, eventually, is_up, processes
+from jobs import Job, client, eventually, is_up, processes, the_ended
 from mmgp.protocol import leases
 from mmgp.sizes import MIB
 
@@ -90,7 +90,7 @@ def test_each_way_to_exit_has_its_state(url, code, error):
     job = Job("any")
     job.run("from mmgp import agent; wait = lambda: (agent.start(), eventually(lambda: agent.start()._links))")
     job.end_with(f"{code}; worker.start(); worker.join()" if "worker" in code else f"wait(); {code}")
-    (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
+    process = the_ended(url)
     assert (process["state"], process["error"]) == ("failed" if error else "finished", error)
 
 
@@ -114,7 +114,7 @@ def test_mmgp_run_knows_how_its_program_has_ended(url, tmp_path, file, code, sta
         f"import time\nfrom mmgp import agent\nwhile not agent.start()._links: time.sleep(0.05)\n{code}\n"
     )
     assert python("-m", "mmgp", "run", "-m", "job", cwd=tmp_path).returncode == status
-    (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
+    process = the_ended(url)
     assert (process["state"], process["error"]) == ("failed" if error else "finished", error)
 
 

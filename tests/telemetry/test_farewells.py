@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from jobs import Job, eventually, processes
+from jobs import Job, eventually, processes, the_ended
 from mmgp import protocol
 from mmgp.agent import link
 from mmgp_dashboard.hub import Hub
@@ -13,6 +13,15 @@ from mmgp_dashboard.hub import Hub
 HELLO = {"type": "hello", "protocol": protocol.VERSION, "pid": 1, "command": "train.py", "rank": None, "started": 0}
 SAMPLES = [{"type": "samples", "samples": [{"t": second}]} for second in range(50)]
 BYE = {"type": "bye", "error": "SystemExit: 4"}
+
+
+@pytest.fixture
+def job(url):
+    """A job whose agent the server has heard."""
+    job = Job("any")
+    job.run("from mmgp import agent; agent.start()")
+    eventually(lambda: [each for each in processes(url) if each["latest"]])
+    return job
 
 
 @pytest.fixture
@@ -63,10 +72,7 @@ def test_a_connection_that_was_never_accepted_does_not_tell_how_the_job_has_ende
     assert (process.state, process.error) == ("failed", "SystemExit: 4")
 
 
-def test_a_job_that_has_dropped_the_server_is_running_again_before_it_answers(url):
-    job = Job("any")
-    job.run("from mmgp import agent; agent.start()")
-    eventually(lambda: [each for each in processes(url) if each["latest"]])
+def test_a_job_that_has_dropped_the_server_is_running_again_before_it_answers(url, job):
     job.run("agent.start()._admit = lambda: time.sleep(0.1); agent.start()._links[0].connection.shutdown(2)")
     assert eventually(lambda: [each for each in processes(url, state="running") if each["silent_s"]])
     job.end_with()
@@ -87,12 +93,9 @@ def test_over_tcp_the_agent_stays_until_the_reader_has_hung_up():
 
 
 @pytest.mark.parametrize("backlog", [0, 2 << 20])
-def test_an_agent_that_is_too_slow_for_the_exit_still_says_farewell(url, backlog):
-    job = Job("any")
-    job.run("from mmgp import agent; agent.start()")
-    eventually(lambda: [each for each in processes(url) if each["latest"]])
+def test_an_agent_that_is_too_slow_for_the_exit_still_says_farewell(url, job, backlog):
     job.run("stuck = []; agent.start()._tick = lambda: (stuck.append(True), time.sleep(60)); eventually(lambda: stuck)")
     padded = f"""b'{{"type": "pages", "maps": []' + b' ' * {backlog} + b'}}\\n'"""
     job.end_with(f"agent.start()._links[0].unsent += {padded}; sys.exit(3)")
-    (process,) = eventually(lambda: [each for each in processes(url) if each["state"] != "running"])
+    process = the_ended(url)
     assert (process["state"], process["error"]) == ("failed", "SystemExit: 3")

@@ -52,8 +52,7 @@ class Agent:
         self._due = {"sample": 0.0, "fresh": 0.0, "pages": 0.0}
         self._seconds_a_sample = 0.0
         self._post_mortem = PostMortem(self._path.with_suffix(protocol.POST_MORTEM), self._hello, self.timeline)
-        self._farewell: Message = {}
-        self._is_closing = False
+        self._farewell: Message = {}  # It is empty until the agent is to close.
         VRAM.has_agent, VRAM.on_failure = True, self._note_failure
         self._thread = threading.Thread(target=self._run, name="mmgp agent", daemon=True)
         self._thread.start()
@@ -64,7 +63,7 @@ class Agent:
 
     def close(self, error: str = "") -> None:
         """Says farewell to the dashboards, with the error that the process is exiting of."""
-        self._farewell, self._is_closing = {"type": "bye", "error": error}, True
+        self._farewell = {"type": "bye", "error": error}
         self._wake()
         self._thread.join(2 * _SHUTDOWN_TIMEOUT)
         if self.is_running:  # It is too slow, and without a farewell the process would seem to have been killed.
@@ -100,7 +99,7 @@ class Agent:
     def _run(self) -> None:
         try:
             protocol.tidy(self._path.parent)
-            while not self._is_closing:
+            while not self._farewell:
                 self._wait(self._seconds_of_rest(has_sent_events=self._tick()))
             self._send_final_state()
         except Exception as error:
