@@ -2,7 +2,6 @@
 
 import gc
 import tempfile
-import time
 
 import pytest
 import torch
@@ -146,12 +145,16 @@ def test_offloads_uploads_waits_and_pinned_weights_reach_the_dashboard():
     manager = mmgp.offload.profile({"llm": model}, 1, budgets=1)
     with mmgp.dashboard.serve(0) as dashboard, torch.no_grad():
         path = f"/api/processes/{eventually(lambda: processes(dashboard.url))[0]['id']}"
-        losses, end = set(), time.monotonic() + 3
-        while time.monotonic() < end:
+        losses = set()
+
+        def scene_after_several_steps():
             torch.manual_seed(0)
             losses.add(loss_of(model, 1, 16).item())
-        scene = client(dashboard.url).get(f"{path}/scene").json()
+            scene = client(dashboard.url).get(f"{path}/scene").json()
+            return scene["traffic"] and scene["traffic"]["to_gpu"] > 8 * GIB and scene
+
+        scene = eventually(scene_after_several_steps)
     traffic = scene["traffic"]
     assert (len(losses), scene["present"]["pinned"]["llm"] > 900 * MIB) == (1, True)
-    assert (traffic["to_gpu"] > GIB, traffic["to_ram"], 0 < traffic["waited_s"] < traffic["seconds"]) == (True, 0, True)
+    assert (traffic["to_ram"], 0 < traffic["waited_s"] < traffic["seconds"]) == (0, True), traffic
     manager.release()
