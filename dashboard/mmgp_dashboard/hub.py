@@ -74,8 +74,8 @@ class Hub:
         try:
             await self._follow(process, connection)
         except asyncio.IncompleteReadError:  # The process has ended before it accepted the connection.
-            if process.state == "running":
-                process.state = "gone"
+            if process.state == "running":  # An agent that exits removes its file before it stops listening.
+                process.state = "killed" if path.exists() else "gone"
         except (ValueError, asyncio.LimitOverrunError) as error:
             process.state, process.problem = "faulty", _explain(error)
         finally:

@@ -72,6 +72,14 @@ def test_a_connection_that_was_never_accepted_does_not_tell_how_the_job_has_ende
     assert (process.state, process.error) == ("failed", "SystemExit: 4")
 
 
+@pytest.mark.parametrize("was_heard", [False, True])
+def test_a_killed_job_whose_listener_is_the_last_to_close_is_still_killed(hear, tmp_path, was_heard):
+    (tmp_path / "job.agent").touch()
+    if was_heard:
+        assert hear([HELLO, *SAMPLES]).state == "killed"
+    assert hear([]).state == "killed"
+
+
 def test_a_job_that_has_dropped_the_server_is_running_again_before_it_answers(url, job):
     job.run("agent.start()._admit = lambda: time.sleep(0.1); agent.start()._links[0].connection.shutdown(2)")
     assert eventually(lambda: [each for each in processes(url, state="running") if each["silent_s"]])
